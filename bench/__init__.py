@@ -1,0 +1,1 @@
+"""Benchmarks, and the training run of the README."""

@@ -1,0 +1,98 @@
+"""Plain transformer blocks, written with no thought of FP8."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return x * cos + torch.cat((-second, first), dim=-1) * sin
+
+
+class LlamaBlock(nn.Module):
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, dim: int, hidden: int, heads: int, kv_heads: int, context: int) -> None:
+        super().__init__()
+        self.head_dim = dim // heads
+        self.attention_norm = nn.RMSNorm(dim, eps=1e-5)
+        self.q_proj = nn.Linear(dim, dim, bias=False)
+        self.k_proj = nn.Linear(dim, kv_heads * self.head_dim, bias=False)
+        self.v_proj = nn.Linear(dim, kv_heads * self.head_dim, bias=False)
+        self.o_proj = nn.Linear(dim, dim, bias=False)
+        self.mlp_norm = nn.RMSNorm(dim, eps=1e-5)
+        self.gate_proj = nn.Linear(dim, hidden, bias=False)
+        self.up_proj = nn.Linear(dim, hidden, bias=False)
+        self.down_proj = nn.Linear(hidden, dim, bias=False)
+        frequencies = 10000 ** -(torch.arange(0, self.head_dim, 2) / self.head_dim)
+        angles = (torch.arange(context)[:, None] * frequencies).repeat(1, 2)[:, None]
+        self.register_buffer("cos", angles.cos(), persistent=False)
+        self.register_buffer("sin", angles.sin(), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.attention_norm(x)
+        q, k, v = (
+            projection(h).unflatten(-1, (-1, self.head_dim))
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        cos, sin = self.cos[: x.shape[1]].to(q.dtype), self.sin[: x.shape[1]].to(q.dtype)
+        q, k, v = (t.transpose(1, 2) for t in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + self.o_proj(attended.transpose(1, 2).flatten(2))
+        h = self.mlp_norm(x)
+        return x + self.down_proj(F.silu(self.gate_proj(h)) * self.up_proj(h))
+
+
+class VitBlock(nn.Module):
+    def __init__(self, dim: int, hidden: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(dim)
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(dim, dim) for _ in range(4))
+        self.mlp_norm = nn.LayerNorm(dim)
+        self.up_proj = nn.Linear(dim, hidden)
+        self.down_proj = nn.Linear(hidden, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.attention_norm(x)
+        q, k, v = (
+            projection(h).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        x = x + self.o_proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.down_proj(F.gelu(self.up_proj(self.mlp_norm(x))))
+
+
+class ByteLlama(nn.Module):
+    def __init__(self, layers: int, dim: int, hidden: int, heads: int, context: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(256, dim)
+        self.layers = nn.ModuleList(
+            LlamaBlock(dim, hidden, heads, heads, context) for _ in range(layers)
+        )
+        self.norm = nn.RMSNorm(dim, eps=1e-5)
+        self.lm_head = nn.Linear(dim, 256, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = layer(x)
+        return self.lm_head(self.norm(x))
+
+
+class Block(NamedTuple):
+    build: Callable[[], nn.Module]
+    input_shape: tuple[int, int, int]
+
+
+BLOCKS = {
+    "llama-8b": Block(lambda: LlamaBlock(4096, 14336, 32, 8, 2048), (4, 2048, 4096)),
+    "llama-70b": Block(lambda: LlamaBlock(8192, 28672, 64, 8, 2048), (4, 2048, 8192)),
+    "llama-1b": Block(lambda: LlamaBlock(2048, 8192, 32, 8, 2048), (8, 2048, 2048)),
+    "vit-l": Block(lambda: VitBlock(1024, 4096, 16), (128, 256, 1024)),
+}

@@ -1,0 +1,182 @@
+"""torch's private interfaces, and the differences between its versions."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._inductor import compile_fx, config, ir, lowering
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._sympy.functions import FloorDiv
+
+__all__ = ["CustomGraphPass", "FloorDiv", "OpOverload"]
+
+aten = torch.ops.aten
+OpOverload = torch._ops.OpOverload
+
+UNKNOWN_SIZE = 8192
+"""Stands in for a data-dependent size when weighing choices."""
+
+
+# Configuring and calling Inductor
+
+
+def inductor_modes() -> list[str]:
+    return list(torch._inductor.list_mode_options())
+
+
+def inductor_option_names() -> list[str]:
+    return list(config.get_config_copy())
+
+
+def inductor_patches(mode: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What ``backend="inductor"`` makes of a mode and options, checks included."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
+
+
+def inductor_setting(name: str, patches: Mapping[str, Any] | None = None) -> Any:
+    return (patches or {}).get(name, getattr(config, name))
+
+
+def custom_passes(hook: str, patches: Mapping[str, Any]) -> list[Any]:
+    """The passes set on one of Inductor's hooks, which takes a list from torch 2.13 on."""
+    setting = inductor_setting(hook, patches)
+    return list(setting) if isinstance(setting, list | tuple) else [setting] if setting else []
+
+
+def run_inductor(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    patches: dict[str, Any],
+    keep_gemm: Callable[[Mapping[str, Any]], bool] | None = None,
+) -> Any:
+    """Compile `module`.
+
+    Inductor decomposes some thin GEMMs into reductions while it traces, ahead of any pass.
+    `keep_gemm` is given the metadata of the node being traced, and can prevent that.
+    """
+    if keep_gemm is None:
+        return compile_fx.compile_fx(module, inputs, config_patches=patches)
+
+    def unless_kept(decompose: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (
+            NotImplemented
+            if keep_gemm(fx.traceback.get_current_meta())
+            else decompose(*args, **kwargs)
+        )
+
+    with config.patch(patches):
+        table = dict(select_decomp_table())
+    for gemm in table.keys() & {aten.mm.default, aten.addmm.default, aten.bmm.default}:
+        table[gemm] = unless_kept(table[gemm])
+    return compile_fx.compile_fx(module, inputs, config_patches=patches, decompositions=table)
+
+
+def reset_cuda_graphs() -> None:
+    if torch.cuda.is_initialized():
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()
+
+
+def import_source(source: str) -> ModuleType:
+    """Import generated code from a file in Inductor's cache: Triton reads a kernel's file."""
+    return PyCodeCache.load(source)
+
+
+# Graphs and symbolic sizes
+
+
+def expression(size: int | torch.SymInt) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """The size in the call that is being compiled. Reading it adds no guard."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    return UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+
+
+@contextlib.contextmanager
+def fake_mode_of(values: Sequence[Any]) -> Iterator[None]:
+    mode = next((v.fake_mode for v in values if isinstance(v, FakeTensor)), V.fake_mode)
+    with mode, enable_python_dispatcher():
+        yield
+
+
+def source_of(placeholder: fx.Node) -> str:
+    """Where dynamo found a graph input, such as ``L['self']._parameters['weight']``."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return source.name if source is not None else ""
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    return id(tensor._base if tensor._base is not None else tensor)
+
+
+def is_plain_tensor(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor.layout == torch.strided
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+# Inductor's IR, for use inside a lowering
+
+
+def register_lowering(op: Any) -> Callable[..., Any]:
+    return lowering.register_lowering(op, type_promotion_kind=None)
+
+
+def call_eagerly(op: Any, *args: Any) -> Any:
+    return lowering.fallback_handler(op, add_to_fallback_set=False)(*args)
+
+
+def simplify(size: Any) -> sympy.Expr:
+    return V.graph.sizevars.simplify(sympy.sympify(size))
+
+
+def lowering_hint(size: Any) -> int:
+    return V.graph.sizevars.optimization_hint(sympy.sympify(size), fallback=UNKNOWN_SIZE)
+
+
+def realize(tensor: Any) -> tuple[Any, list[sympy.Expr]]:
+    """Put a tensor in memory, in whatever layout Inductor likes, and return it with its strides."""
+    stored = ir.ExternKernel.realize_input(tensor)
+    _, layout = ir.as_storage_and_layout(stored, freeze=True)
+    return ir.TensorBox(stored), [simplify(stride) for stride in layout.stride]
+
+
+def allocate(shape: Sequence[Any], dtype: torch.dtype, device: torch.device, zeroed: bool) -> Any:
+    shape = [sympy.sympify(size) for size in shape]
+    strides = ir.FlexibleLayout.contiguous_strides(shape)
+    if not zeroed:
+        return lowering.empty_strided(shape, strides, dtype=dtype, device=device)
+    zeros = lowering.full(shape, 0, dtype=dtype, device=device)
+    zeros.realize()
+    ir.as_storage_and_layout(zeros, freeze=True, exact_strides=strides)
+    return zeros
+
+
+def sum_first_dim(tensor: Any, dtype: torch.dtype) -> Any:
+    return lowering.to_dtype(lowering.sum_(tensor, [0]), dtype)
+
+
+def launch_triton(kernel: Any, blocks: Any, args: Sequence[Any]) -> None:
+    ir.UserDefinedTritonKernel(
+        kernel_idx=kernel_side_table.add_kernel(kernel),
+        grid=[(sympy.sympify(blocks), 1, 1)],
+        tma_descriptor_metadata={},
+        kernel_args=dict(zip(kernel.arg_names, args, strict=True)),
+    )

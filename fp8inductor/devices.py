@@ -1,0 +1,51 @@
+"""The GPUs that the backend plans for, and what the device at hand can do."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """Measured rates, in FLOP/s and bytes/s."""
+
+    name: str
+    bf16_flops: float
+    fp8_flops: float
+    bandwidth: float
+
+
+TARGETS = {
+    "h100": Gpu("h100", bf16_flops=740e12, fp8_flops=1280e12, bandwidth=3.0e12),
+    "h200": Gpu("h200", bf16_flops=740e12, fp8_flops=1280e12, bandwidth=4.3e12),
+}
+
+
+def why_no_fp8(device: torch.device) -> str | None:
+    """Why `device` can neither run nor emulate FP8 GEMMs, if it cannot."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return f"{device} is not an NVIDIA GPU"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < (8, 9):
+        return f"{device} has compute capability {major}.{minor}, and FP8 needs 8.9 or later"
+    return None
+
+
+def planning_target(device: torch.device, target: str | None) -> Gpu | None:
+    """The GPU whose speed to weigh. A card that has no figures here is planned as an H100."""
+    if target is not None:
+        return TARGETS[target]
+    if device.type != "cuda":
+        return None
+    card = torch.cuda.get_device_name(device).lower()
+    return next((gpu for name, gpu in TARGETS.items() if name in card), TARGETS["h100"])
+
+
+def has_rowwise_fp32_output(device: torch.device) -> bool:
+    """torch has that GEMM only through cuBLAS 12.9 and later, on Hopper."""
+    if device.type != "cuda":
+        return True
+    cuda = tuple(map(int, str(torch.version.cuda).split(".")[:2]))
+    return cuda >= (12, 9) and torch.cuda.get_device_capability(device)[0] == 9

@@ -1,0 +1,236 @@
+"""Writes a program as a Triton kernel.
+
+A block walks down a strip of tiles. What does not vary along the rows is computed ahead of that
+loop, and reductions over the rows are accumulated in it and written after it. A reduction that
+spans several blocks ends in an atomic max or, for a sum, in one partial result per block, so the
+result never depends on the order in which blocks run.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import sympy
+import torch
+
+from . import indexing
+from .indexing import AXES, COL, ROW, Index, Size
+from .pointwise import OPS
+from .program import REDUCTIONS, Output, Program, Value, aligned
+from .tiling import Tiling
+
+_HEADER = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from fp8inductor.kernels.device_functions import exact_scale, magnitude, power_of_two_scale
+
+
+@triton.jit
+"""
+_COORDINATE = {ROW: "r", COL: "c"}
+_INT32_MAX = 2**31 - 1
+
+
+class Buffer(NamedTuple):
+    """What the launcher allocates for one output."""
+
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+    zeroed: bool = False
+    partial: bool = False
+    """The output is the sum over the first dimension of this buffer."""
+
+
+class Kernel(NamedTuple):
+    """Its arguments are the program's inputs, then `buffers`, then `sizes`."""
+
+    name: str
+    source: str
+    tiling: Tiling
+    blocks: Size
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[sympy.Expr, ...]
+
+
+def generate(program: Program, input_strides: Sequence[Sequence[Size]], tiling: Tiling) -> Kernel:
+    return _Writer(program, input_strides, tiling).kernel()
+
+
+def contiguous_strides(shape: Sequence[Size]) -> list[Size]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+class _Writer:
+    def __init__(
+        self, program: Program, input_strides: Sequence[Sequence[Size]], tiling: Tiling
+    ) -> None:
+        self.program = program
+        self.input_strides = input_strides
+        self.tiling = tiling
+        self.sizes: dict[sympy.Expr, str] = {}
+        self.before: list[str] = []
+        self.loop: list[str] = []
+        self.after: list[str] = []
+        self.tile = f"[{tiling.rows}, {tiling.cols}]"
+        self.block = {ROW: tiling.rows * tiling.steps, COL: tiling.cols}
+        padded = {axis for output in program.outputs for axis in output.padded}
+        self.blocks = {
+            axis: indexing.ceil_div(aligned(size) if axis in padded else size, self.block[axis])
+            for axis, size in enumerate(program.shape)
+        }
+
+    def kernel(self) -> Kernel:
+        rows, cols, steps = self.tiling[:3]
+        self.before += [
+            f"row_block = tl.program_id(0) // {self.size(self.blocks[COL])}",
+            f"col_block = tl.program_id(0) % {self.size(self.blocks[COL])}",
+            f"c = col_block * {cols} + tl.arange(0, {cols})[None, :]",
+        ]
+        self.loop.append(
+            f"r = (row_block * {steps} + step) * {rows} + tl.arange(0, {rows})[:, None]"
+        )
+        for position, value in enumerate(self.program.values):
+            self.compute(position, value)
+        buffers = tuple(self.store(f"out{i}", o) for i, o in enumerate(self.program.outputs))
+
+        if steps == 1:
+            walk = ["step = 0", *self.loop]
+        else:
+            walk = [f"for step in tl.range({steps}, num_stages={self.tiling.stages}):"]
+            walk += [f"    {line}" for line in self.loop]
+        parameters = [f"in{i}" for i in range(len(self.input_strides))]
+        parameters += [f"out{i}" for i in range(len(buffers))]
+        parameters += self.sizes.values()
+        name = _name(self.program)
+        body = "".join(f"    {line}\n" for line in [*self.before, *walk, *self.after])
+        source = f"{_HEADER}def {name}({', '.join(parameters)}):\n{body}"
+        blocks = self.blocks[ROW] * self.blocks[COL]
+        return Kernel(name, source, self.tiling, blocks, buffers, tuple(self.sizes))
+
+    def size(self, size: Size) -> str:
+        """A literal where the size is static, so that Triton can prove alignment."""
+        size = sympy.sympify(size)
+        return str(size) if size.is_number else self.sizes.setdefault(size, f"n{len(self.sizes)}")
+
+    def inside(self, axes: frozenset[int], padded: Sequence[int] = ()) -> list[str]:
+        """The conditions for a cell to lie in the matrix, or in its padding."""
+        conditions = []
+        for axis in sorted(axes):
+            size = self.program.shape[axis]
+            bound = aligned(size) if axis in padded else size
+            if bound != self.blocks[axis] * self.block[axis]:
+                conditions.append(f"({_COORDINATE[axis]} < {self.size(bound)})")
+        return conditions
+
+    def zero_outside(self, name: str, axes: frozenset[int]) -> str:
+        conditions = self.inside(axes)
+        return f"tl.where({' & '.join(conditions)}, {name}, 0.0)" if conditions else name
+
+    def address(self, base: str, index: Index, strides: Sequence[Size]) -> str:
+        parts = [base]
+        for axis in AXES:
+            terms = indexing.strided_digits(index, strides, axis)
+            reach = sympy.sympify(sum((d.size + self.block[axis]) * stride for d, stride in terms))
+            wide = not (reach.is_number and reach <= _INT32_MAX)
+            offsets = []
+            for digit, stride in terms:
+                text = _COORDINATE[axis]
+                if digit.step != 1:
+                    text = f"({text} // {self.size(digit.step)})"
+                if digit.step * digit.size != self.program.shape[axis]:
+                    text = f"({text} % {self.size(digit.size)})"
+                if stride != 1:
+                    text = f"{text}{'.to(tl.int64)' if wide else ''} * {self.size(stride)}"
+                offsets.append(text)
+            if offsets:
+                parts.append(f"({' + '.join(offsets)})")
+            elif axis in indexing.axes_of(index):  # a dimension of size 1, perhaps padded
+                stride = next(s for d, s in zip(index, strides, strict=True) if d[0].axis == axis)
+                parts.append(f"{_COORDINATE[axis]} * {self.size(stride)}")
+        return " + ".join(parts if len(parts) > 1 else [base, "tl.zeros([1, 1], tl.int32)"])
+
+    def compute(self, position: int, value: Value) -> None:
+        op, attr = value.op, value.attr
+        name, args = f"v{position}", [f"v{arg}" for arg in value.args]
+        if op in REDUCTIONS:
+            self.reduce(name, op, args[0], attr)
+            return
+        if op == "load":
+            address = self.address(f"in{attr[0]}", attr[1], self.input_strides[attr[0]])
+            mask = _mask(self.inside(self.program.spans[position]))
+            text = f"tl.load({address}{mask}).to(tl.float32)"
+        elif op == "const":
+            number = attr if math.isfinite(float(attr)) else f'float("{attr}")'
+            text = f"tl.full([1, 1], {number}, tl.float32)"
+        elif op == "scale":
+            limit = torch.finfo(attr[0]).max
+            if attr[1]:
+                text = f"power_of_two_scale({args[0]}, {int(math.log2(limit))})"
+            else:
+                text = f"exact_scale({args[0]}, {1 / limit!r})"
+        else:
+            text = OPS[op].triton.format(*args)
+        (self.loop if ROW in self.program.spans[position] else self.before).append(
+            f"{name} = {text}"
+        )
+
+    def reduce(self, name: str, op: str, operand: str, axes: tuple[int, ...]) -> None:
+        term = f"tl.broadcast_to({self.zero_outside(operand, frozenset(axes))}, {self.tile})"
+        if op == "amax":
+            term, dtype, combine, fold = f"magnitude({term})", "int32", "tl.maximum({}, {})", "max"
+        else:
+            dtype, combine, fold = "float32", "{} + {}", "sum"
+        lines = self.loop
+        if ROW in axes:
+            self.before.append(f"{name}_all = tl.zeros({self.tile}, tl.{dtype})")
+            self.loop.append(f"{name}_all = {combine.format(f'{name}_all', term)}")
+            term, lines = f"{name}_all", self.after
+        for axis in reversed(axes):
+            term = f"tl.{fold}({term}, {axis}, keep_dims=True)"
+        lines.append(f"{name} = {term}{'.to(tl.float32, bitcast=True)' if op == 'amax' else ''}")
+
+    def store(self, base: str, output: Output) -> Buffer:
+        op, _, attr = self.program.values[output.value]
+        reduced = attr if op in REDUCTIONS else ()
+        axes = indexing.axes_of(output.indices)
+        name = self.zero_outside(f"v{output.value}", frozenset(output.padded))
+        strides = contiguous_strides(output.shape)
+        conditions = self.inside(axes, output.padded)
+        lines = self.after if ROW in reduced else self.loop if ROW in axes else self.before
+        # Every block along a broadcast axis holds the same value, so the first one writes it.
+        for axis, block in ((ROW, "row_block"), (COL, "col_block")):
+            if axis not in axes and axis not in reduced and self.blocks[axis] != 1:
+                conditions.append(f"({block} == 0)")
+        mask = _mask(conditions)
+
+        split = any(self.blocks[axis] != 1 for axis in reduced)
+        if split and op == "amax":
+            address = self.address(f"{base}.to(tl.pointer_type(tl.int32))", output.indices, strides)
+            bits = f"{name}.to(tl.int32, bitcast=True)"
+            lines.append(f'tl.atomic_max({address}, {bits}{mask}, sem="relaxed")')
+            return Buffer(output.shape, output.dtype, zeroed=True)
+        buffer = Buffer(output.shape, output.dtype)
+        if split:
+            buffer = Buffer((self.blocks[ROW], *output.shape), torch.float32, partial=True)
+            base = f"{base} + row_block.to(tl.int64) * {self.size(math.prod(output.shape))}"
+        lines.append(f"tl.store({self.address(base, output.indices, strides)}, {name}{mask})")
+        return buffer
+
+
+def _mask(conditions: Sequence[str]) -> str:
+    return f", mask={' & '.join(conditions)}" if conditions else ""
+
+
+def _name(program: Program) -> str:
+    """A name that tells kernels apart in a profile."""
+    ops = {value.op for value in program.values}
+    parts = {
+        "fused": bool(ops - {"load", "amax", "scale", "invert", "mul"}),
+        "sum": "sum" in ops,
+        "amax": "amax" in ops,
+        "cast": "scale" in ops,
+        "transpose": program.transposes,
+    }
+    return "_".join(["fp8", *(part for part, present in parts.items() if present)])

@@ -1,0 +1,27 @@
+"""Triton functions that generated kernels call. `twin` has their counterparts in torch."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def magnitude(x: tl.tensor) -> tl.tensor:
+    # |x| as an integer. Integers order these as floats do, with NaN above infinity, so an integer
+    # max propagates NaN and has a native atomic.
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def exact_scale(amax: tl.tensor, inverse_limit: tl.constexpr) -> tl.tensor:
+    scale = tl.maximum(amax * inverse_limit, 1.1754943508222875e-38)
+    return tl.where(magnitude(amax) < 0x7F800000, scale, float("nan"))
+
+
+@triton.jit
+def power_of_two_scale(amax: tl.tensor, limit_exponent: tl.constexpr) -> tl.tensor:
+    # Both FP8 formats end at 1.75 * 2**limit_exponent. The addition carries into the exponent
+    # just when the mantissa is over 1.75.
+    bits = magnitude(amax)
+    exponent = tl.maximum(((bits + 0x1FFFFF) >> 23) - limit_exponent, 1)
+    scale = (exponent << 23).to(tl.float32, bitcast=True)
+    return tl.where(bits < 0x7F800000, scale, float("nan"))

@@ -1,0 +1,62 @@
+"""The pointwise ops of the kernel IR, each in Triton and in torch."""
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+
+class Op(NamedTuple):
+    triton: str
+    torch: Callable[..., torch.Tensor]
+
+
+def _comparison(symbol: str, compare: Callable[..., torch.Tensor]) -> Op:
+    return Op(f"({{0}} {symbol} {{1}}).to(tl.float32)", lambda a, b: compare(a, b).float())
+
+
+def _libdevice(name: str, function: Callable[..., torch.Tensor]) -> Op:
+    return Op(f"libdevice.{name}({{0}})", function)
+
+
+OPS = {
+    "add": Op("{0} + {1}", torch.add),
+    "sub": Op("{0} - {1}", torch.sub),
+    "mul": Op("{0} * {1}", torch.mul),
+    "div": Op("{0} / {1}", torch.div),
+    # Triton's `/` is approximate. A scale's inverse is rounded correctly, as torch's is.
+    "invert": Op("tl.div_rn(tl.full([1, 1], 1.0, tl.float32), {0})", torch.reciprocal),
+    "pow": Op("libdevice.pow({0}, {1})", torch.pow),
+    "maximum": Op("tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})", torch.maximum),
+    "minimum": Op("tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})", torch.minimum),
+    "where": Op("tl.where({0} != 0, {1}, {2})", lambda c, a, b: torch.where(c != 0, a, b)),
+    "neg": Op("-{0}", torch.neg),
+    "abs": Op("tl.abs({0})", torch.abs),
+    "exp": Op("tl.exp({0})", torch.exp),
+    "exp2": Op("tl.exp2({0})", torch.exp2),
+    "log": Op("tl.log({0})", torch.log),
+    "log2": Op("tl.log2({0})", torch.log2),
+    "sqrt": Op("tl.sqrt({0})", torch.sqrt),
+    "rsqrt": Op("tl.rsqrt({0})", torch.rsqrt),
+    "sigmoid": Op("tl.sigmoid({0})", torch.sigmoid),
+    "erf": Op("tl.erf({0})", torch.erf),
+    "sin": Op("tl.sin({0})", torch.sin),
+    "cos": Op("tl.cos({0})", torch.cos),
+    "floor": Op("tl.floor({0})", torch.floor),
+    "ceil": Op("tl.ceil({0})", torch.ceil),
+    "tanh": _libdevice("tanh", torch.tanh),
+    "expm1": _libdevice("expm1", torch.expm1),
+    "log1p": _libdevice("log1p", torch.log1p),
+    "erfc": _libdevice("erfc", torch.erfc),
+    "atan": _libdevice("atan", torch.atan),
+    "round": _libdevice("rint", torch.round),
+    "eq": _comparison("==", operator.eq),
+    "ne": _comparison("!=", operator.ne),
+    "lt": _comparison("<", operator.lt),
+    "le": _comparison("<=", operator.le),
+    "gt": _comparison(">", operator.gt),
+    "ge": _comparison(">=", operator.ge),
+    "bfloat16": Op("{0}.to(tl.bfloat16).to(tl.float32)", lambda a: a.bfloat16().float()),
+    "float16": Op("{0}.to(tl.float16).to(tl.float32)", lambda a: a.half().float()),
+}

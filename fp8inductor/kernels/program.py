@@ -1,0 +1,199 @@
+"""The kernel IR: loads, pointwise ops and reductions over one matrix, and the tensors they fill.
+
+Every value is fp32, and a boolean is 0 or 1. A value varies along the rows, the columns, both or
+neither, and broadcasts along the rest.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from . import indexing
+from .indexing import AXES, Digit, Index, Size
+
+ALIGNMENT = 16
+"""FP8 GEMMs need their contraction and their output's columns to be multiples of this."""
+
+REDUCTIONS = ("amax", "sum")
+
+
+class Value(NamedTuple):
+    """One step of a program. `args` are positions of earlier values; `attr` depends on `op`:
+
+    ``load``: (input position, Index). ``const``: the number as text. ``amax`` (of absolute
+    values) and ``sum``: the axes reduced. ``scale``: (FP8 dtype, power of two). The ops of
+    `pointwise.OPS`: None.
+    """
+
+    op: str
+    args: tuple[int, ...] = ()
+    attr: Any = None
+
+
+class Output(NamedTuple):
+    """A new contiguous tensor that holds a value."""
+
+    value: int
+    dtype: torch.dtype
+    indices: Index
+    padded: tuple[int, ...] = ()
+    """Axes whose dimension is rounded up to ALIGNMENT and filled with zeros."""
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return tuple(
+            aligned(size) if digits and digits[0].axis in self.padded else size
+            for digits, size in zip(self.indices, indexing.shape_of(self.indices), strict=True)
+        )
+
+
+def aligned(size: Size) -> Size:
+    return indexing.ceil_div(size, ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Program:
+    shape: tuple[Size, Size]
+    values: tuple[Value, ...]
+    outputs: tuple[Output, ...]
+
+    @cached_property
+    def spans(self) -> tuple[frozenset[int], ...]:
+        """For each value, the axes along which it varies."""
+        spans: list[frozenset[int]] = []
+        for op, args, attr in self.values:
+            if op == "load":
+                spans.append(indexing.axes_of(attr[1]))
+            elif op in REDUCTIONS:
+                spans.append(frozenset(AXES) - set(attr))
+            else:
+                spans.append(frozenset().union(*(spans[arg] for arg in args)))
+        return tuple(spans)
+
+    @cached_property
+    def needs_whole_rows(self) -> bool:
+        """Whether the program computes with one of its own reductions, or sums along a row."""
+        return any(
+            (value.op == "sum" and indexing.COL in value.attr)
+            or any(self.values[arg].op in REDUCTIONS for arg in value.args)
+            for value in self.values
+        )
+
+    @cached_property
+    def transposes(self) -> bool:
+        """Whether some output is the whole matrix, laid out column by column."""
+        return any(
+            [digit.axis for digits in output.indices for digit in digits]
+            == [indexing.COL, indexing.ROW]
+            for output in self.outputs
+        )
+
+    def transposed(self) -> "Program":
+        """The same computation with rows and columns swapped."""
+
+        def swap(value: Value) -> Value:
+            if value.op == "load":
+                return value._replace(attr=(value.attr[0], indexing.swap_axes(value.attr[1])))
+            if value.op in REDUCTIONS:
+                return value._replace(attr=_other_axes(value.attr))
+            return value
+
+        outputs = (
+            o._replace(indices=indexing.swap_axes(o.indices), padded=_other_axes(o.padded))
+            for o in self.outputs
+        )
+        return Program(self.shape[::-1], tuple(map(swap, self.values)), tuple(outputs))
+
+    def encode(self) -> tuple[str, list[sympy.Expr]]:
+        """The program as text for an op's argument, and the symbolic sizes that it refers to."""
+        sizes: dict[sympy.Expr, int] = {}
+
+        def plain(item: Any) -> Any:
+            if isinstance(item, torch.dtype):
+                return {"dtype": str(item).removeprefix("torch.")}
+            return int(item) if item.is_number else {"size": sizes.setdefault(item, len(sizes))}
+
+        fields = (self.shape, self.values, self.outputs)
+        return json.dumps(fields, default=plain, separators=(",", ":")), list(sizes)
+
+    @staticmethod
+    def decode(text: str, sizes: Sequence[Size]) -> "Program":
+        def thaw(item: Any) -> Any:
+            if isinstance(item, dict):
+                return sizes[item["size"]] if "size" in item else getattr(torch, item["dtype"])
+            return tuple(map(thaw, item)) if isinstance(item, list) else item
+
+        def index(dims: Iterable[Iterable[tuple[int, Size, Size]]]) -> Index:
+            return tuple(tuple(Digit(*digit) for digit in digits) for digits in dims)
+
+        shape, values, outputs = thaw(json.loads(text))
+        return Program(
+            shape,
+            tuple(
+                Value(op, args, (attr[0], index(attr[1])) if op == "load" else attr)
+                for op, args, attr in values
+            ),
+            tuple(
+                Output(value, dtype, index(dims), *rest) for value, dtype, dims, *rest in outputs
+            ),
+        )
+
+
+def _other_axes(axes: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted(1 - axis for axis in axes))
+
+
+class Builder:
+    """Builds a program in which equal values are one value. An input is any hashable handle."""
+
+    def __init__(self, shape: Sequence[Size]) -> None:
+        self.shape = (shape[0], shape[1])
+        self._positions: dict[Value, int] = {}
+
+    def add(self, op: str, *args: int, attr: Any = None) -> int:
+        return self._positions.setdefault(Value(op, args, attr), len(self._positions))
+
+    def const(self, number: float) -> int:
+        return self.add("const", attr=repr(float(number)))
+
+    def load(self, source: Any, index: Index) -> int:
+        index = tuple(tuple(digit for digit in digits if digit.size != 1) for digits in index)
+        return self.add("load", attr=(source, index))
+
+    def replay(
+        self,
+        program: Program,
+        inputs: Sequence[Any],
+        load: Callable[[Any, Index], int] | None = None,
+    ) -> list[Output]:
+        """Add all of `program`, passing its loads to `load`, and return its outputs."""
+        load = load or self.load
+        new: list[int] = []
+        for op, args, attr in program.values:
+            if op == "load":
+                new.append(load(inputs[attr[0]], attr[1]))
+            else:
+                new.append(self.add(op, *(new[arg] for arg in args), attr=attr))
+        return [output._replace(value=new[output.value]) for output in program.outputs]
+
+    def finish(self, outputs: Sequence[Output]) -> tuple[Program, list[Any]]:
+        """The program without its dead values, and the inputs that it loads."""
+        values = list(self._positions)
+        live = {output.value for output in outputs}
+        for position in reversed(range(len(values))):
+            if position in live:
+                live.update(values[position].args)
+        new = {old: position for position, old in enumerate(sorted(live))}
+        inputs: dict[Any, int] = {}
+        kept = []
+        for op, args, attr in map(values.__getitem__, new):
+            if op == "load":
+                attr = (inputs.setdefault(attr[0], len(inputs)), attr[1])
+            kept.append(Value(op, tuple(new[arg] for arg in args), attr))
+        renumbered = tuple(output._replace(value=new[output.value]) for output in outputs)
+        return Program(self.shape, tuple(kept), renumbered), list(inputs)

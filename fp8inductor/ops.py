@@ -1,0 +1,97 @@
+"""The ops that the passes put into graphs.
+
+`amax` and `quantize` stand for a cast until the graph is partitioned. They then become `kernel`
+ops, which Inductor launches as Triton on a GPU and as their twins elsewhere. `emulated_scaled_mm`
+takes the place of ``aten._scaled_mm`` on a CPU.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import compat
+from .kernels import codegen, launch, tiling, twin
+from .kernels.program import Program, aligned
+
+_library = torch.library.Library("fp8inductor", "DEF")
+
+
+def _define(schema: str, fake: Any) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.flexible_layout,))
+    torch.library.register_fake(f"fp8inductor::{name}", fake, lib=_library)
+    return getattr(torch.ops.fp8inductor, name).default
+
+
+def _fake_amax(x: Tensor) -> tuple[Tensor, ...]:
+    shapes: list[tuple[int, ...]] = [(x.shape[0], 1), (1, x.shape[1]), ()]
+    return tuple(x.new_empty(shape, dtype=torch.float32) for shape in shapes)
+
+
+amax = _define("amax(Tensor x) -> (Tensor, Tensor, Tensor)", _fake_amax)
+"""The largest magnitude of each row, of each column and of the whole matrix."""
+
+PER_ROW, PER_COLUMN, PER_TENSOR = range(3)
+
+
+def _fake_quantize(
+    x: Tensor, amax: Tensor, dtype: torch.dtype, power_of_two: bool, transpose: bool, pad_rows: bool
+) -> tuple[Tensor, Tensor]:
+    rows, cols = (x.t() if transpose else x).shape
+    rows = aligned(rows) if pad_rows else rows
+    scale = amax.new_empty((rows, 1) if amax.dim() else ())
+    return x.new_empty((rows, aligned(cols)), dtype=dtype), scale
+
+
+quantize = _define(
+    "quantize(Tensor x, Tensor amax, ScalarType dtype, bool power_of_two, bool transpose,"
+    " bool pad_rows) -> (Tensor, Tensor)",
+    _fake_quantize,
+)
+"""`x`, or its transpose, as a row-major FP8 matrix with padded rows, and its scale."""
+
+
+def _fake_kernel(program: str, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+    outputs = Program.decode(program, sizes).outputs
+    return [inputs[0].new_empty(output.shape, dtype=output.dtype) for output in outputs]
+
+
+kernel = _define("kernel(str program, Tensor[] inputs, SymInt[] sizes) -> Tensor[]", _fake_kernel)
+"""An encoded `Program`."""
+
+_decode = functools.lru_cache(maxsize=4096)(Program.decode)
+_library.impl("kernel", lambda text, xs, sizes: twin.run(_decode(text, tuple(sizes)), xs), "CPU")
+_library.impl("kernel", lambda text, xs, sizes: launch.run(_decode(text, tuple(sizes)), xs), "CUDA")
+
+
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@compat.register_lowering(kernel)
+def _lower_kernel(text: str, inputs: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
+    """Have Inductor allocate the outputs and launch the kernel, with no Python op in between."""
+    device = inputs[0].get_device()
+    if not runs_triton(device):
+        return compat.call_eagerly(kernel, text, inputs, sizes)
+    program = Program.decode(text, [compat.simplify(size) for size in sizes])
+    inputs, strides = zip(*map(compat.realize, inputs), strict=True)
+    tiles = tiling.choose(program, [compat.lowering_hint(size) for size in program.shape])
+    code = codegen.generate(program, strides, tiles)
+    buffers = [compat.allocate(b.shape, b.dtype, device, b.zeroed) for b in code.buffers]
+    function = launch.load(code.name, code.source, tiles.warps)
+    compat.launch_triton(function, code.blocks, [*inputs, *buffers, *code.sizes])
+    return [
+        compat.sum_first_dim(tensor, output.dtype) if buffer.partial else tensor
+        for tensor, buffer, output in zip(buffers, code.buffers, program.outputs, strict=True)
+    ]
+
+
+emulated_scaled_mm = _define(
+    "emulated_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias,"
+    " ScalarType out_dtype) -> Tensor",
+    lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[1]), dtype=rest[-1]),
+)
+_library.impl("emulated_scaled_mm", twin.scaled_mm, "CompositeExplicitAutograd")

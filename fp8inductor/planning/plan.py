@@ -1,0 +1,76 @@
+"""Gives every site a decision and a reason, and marks the converted ones in the graph."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from .. import devices, tags
+from ..options import Options
+from . import cost, probe, sites
+from .heads import Heads
+from .provenance import Provenance
+from .sites import Site
+
+_MIN_CPU_WEIGHT = 32
+
+
+class Decision(NamedTuple):
+    site: Site
+    converted: bool
+    reason: str
+    cause: str = ""
+    """For a site left alone against the user's wish: "device", "unsupported" or "policy"."""
+
+
+def decide(module: fx.GraphModule, options: Options) -> list[Decision]:
+    provenance = Provenance(module)
+    heads = Heads(provenance)
+    return [_decide(site, heads, options) for site in sites.find(provenance)]
+
+
+def _decide(site: Site, heads: Heads, options: Options) -> Decision:
+    if pattern := _match(site, options.exclude):
+        return Decision(site, False, f"excluded by {pattern!r}")
+    if site.obstacle:
+        return Decision(site, False, site.obstacle, "unsupported" if site.unsupported else "")
+    if problem := devices.why_no_fp8(site.device):
+        return Decision(site, False, problem, "device")
+    if pattern := _match(site, options.include):
+        return Decision(site, True, f"included by {pattern!r}")
+    if reason := heads.reason(site):
+        return Decision(site, False, reason)
+    if options.policy == "always":
+        return Decision(site, True, "policy is 'always'")
+    if gpu := devices.planning_target(site.device, options.target):
+        speedup = cost.speedup(site, gpu)
+        converted, reason = speedup > 1, f"predicted {speedup:.2f}x on {gpu.name}"
+    else:
+        converted = min(site.in_features, site.out_features) >= _MIN_CPU_WEIGHT
+        comparison = "at least" if converted else "smaller than"
+        reason = f"the weight is {comparison} {_MIN_CPU_WEIGHT} by {_MIN_CPU_WEIGHT}"
+    return Decision(site, converted, reason, "" if converted else "policy")
+
+
+def _match(site: Site, patterns: Sequence[str]) -> str | None:
+    """The leading dot lets ``*.k_proj`` match when the attention module alone was compiled."""
+    names = [site.name or site.weight_name, f".{site.name or site.weight_name}"]
+    return next((p for p in patterns if any(fnmatchcase(name, p) for name in names)), None)
+
+
+def mark(decisions: Sequence[Decision]) -> None:
+    for number, (site, converted, *_) in enumerate(decisions):
+        if not converted:
+            continue
+        assert site.weight_position is not None
+        node, weight = site.node, site.weight
+        with node.graph.inserting_before(node):
+            alias = node.graph.call_function(torch.ops.aten.alias.default, (weight,))
+        alias.meta["example_value"] = weight.meta["example_value"]
+        tags.put(alias, tags.WEIGHT, f"{site.label}#{number}")
+        tags.put(node, tags.MATMUL, str(number))
+        probe.replace_argument(node, site.weight_position, alias)
+    for graph in {decision.site.node.graph for decision in decisions if decision.converted}:
+        graph.owning_module.recompile()

@@ -1,0 +1,171 @@
+"""Finds the sites of a dynamo graph: its matmuls, each with its weight, name and sizes."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import compat
+from . import probe
+from .provenance import Provenance, dotted_name, module_name, op_name, value_of
+
+_MATMULS = {
+    *("mm", "bmm", "addmm", "baddbmm", "matmul", "linalg_matmul", "__matmul__", "__rmatmul__"),
+    *("imatmul", "einsum", "tensordot", "inner", "linalg_multi_dot"),
+}
+# Arguments that are weights whatever they are computed from, by position and keyword.
+_WEIGHT_ARGUMENTS: dict[str, list[tuple[int, str]]] = {
+    "linear": [(1, "weight")],
+    "multi_head_attention_forward": [
+        (5, "in_proj_weight"),
+        (11, "out_proj_weight"),
+        (18, "q_proj_weight"),
+        (19, "k_proj_weight"),
+        (20, "v_proj_weight"),
+    ],
+}
+_OPAQUE = {
+    *("_grouped_mm", "grouped_mm", "bilinear", "addbmm", "addmm_", "baddbmm_", "lstm", "gru"),
+    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd", "lstm_cell", "gru_cell"),
+    *("rnn_tanh", "rnn_relu", "rnn_tanh_cell", "rnn_relu_cell", "linear_cross_entropy"),
+}
+# Higher-order ops whose body is traced with the plan's tags and differentiated by autograd.
+_TRANSPARENT = {
+    *("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap", "hints_wrapper"),
+    *("wrap_with_autocast", "wrap_with_set_grad_enabled", "dynamo_bypassing_wrapper"),
+    *("invoke_subgraph", "cond"),
+}
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Site:
+    node: fx.Node
+    name: str
+    """As in ``named_modules()``, relative to the module that was compiled."""
+    weight_name: str = ""
+    weight_position: int | None = None
+    """Among `probe.arguments`. None if the matmul is not a product of data and one weight."""
+    tokens: int = 0
+    in_features: int = 0
+    out_features: int = 0
+    stack: int = 1
+    """How many weight matrices there are, each with `tokens` rows of its own."""
+    obstacle: str = ""
+    """Why the site cannot be converted."""
+    unsupported: bool = False
+    """Whether the obstacle is a limit of this backend, so that the user should be warned."""
+
+    @property
+    def weight(self) -> fx.Node:
+        assert self.weight_position is not None
+        return probe.arguments(self.node)[self.weight_position]
+
+    @property
+    def label(self) -> str:
+        return self.name or self.weight_name or self.node.name
+
+    @property
+    def device(self) -> torch.device:
+        return _tensors(self.node)[0].device
+
+    @property
+    def source_line(self) -> str:
+        frames = re.findall(r'File "(.+?)", line (\d+)', self.node.meta.get("stack_trace") or "")
+        own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
+        return ":".join((own or frames or [("?",)])[-1])
+
+
+def find(provenance: Provenance) -> Iterator[Site]:
+    for node, enclosing in provenance.enclosing.items():
+        name = op_name(node)
+        if name in _OPAQUE and _is_torch_op(node):
+            obstacle = f"{name} is not supported"
+            yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
+        elif (name in _MATMULS or name in _WEIGHT_ARGUMENTS) and _is_torch_op(node):
+            for site in _sites_of(node, provenance):
+                limit = "" if site.obstacle else _limit(site, enclosing)
+                yield replace(site, obstacle=limit, unsupported=True) if limit else site
+
+
+def _is_torch_op(node: fx.Node) -> bool:
+    if namespace := getattr(node.target, "_qualified_op_name", getattr(node.target, "_name", "")):
+        return namespace.startswith("aten::")
+    package = (getattr(node.target, "__module__", None) or "torch").split(".")[0]
+    return package in ("torch", "_operator")
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [x for x in map(value_of, probe.arguments(node)) if isinstance(x, torch.Tensor)]
+
+
+def _limit(site: Site, enclosing: tuple[str, ...]) -> str:
+    weight = value_of(site.weight)
+    if weight.dtype not in _DTYPES:
+        return f"{str(weight.dtype).removeprefix('torch.')} is not supported"
+    if opaque := [op for op in enclosing if op not in _TRANSPARENT]:
+        return f"matmuls inside {opaque[0]} are not supported"
+    return ""
+
+
+def _weight_positions(node: fx.Node, provenance: Provenance) -> set[int]:
+    leaves = probe.arguments(node)
+    keywords = {key: len(node.args) + i for i, key in enumerate(node.kwargs)}
+    if declared := _WEIGHT_ARGUMENTS.get(op_name(node)):
+        positions = {keywords.get(key, at if at < len(node.args) else -1) for at, key in declared}
+        return {at for at in positions if at >= 0 and leaves[at] is not None}
+    positions = {
+        at for at, x in enumerate(leaves) if isinstance(x, fx.Node) and provenance.parameters(x)
+    }
+    if op_name(node) == "addmm" and positions <= {0}:
+        return {keywords.get("mat2", 2)}
+    return positions
+
+
+def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
+    unconvertible = Site(node, module_name(node))
+    weights = _weight_positions(node, provenance)
+    if not weights:
+        return [replace(unconvertible, obstacle="no operand is a weight")]
+    for tensor in _tensors(node):
+        if not compat.is_plain_tensor(getattr(tensor, "_local_tensor", tensor)):
+            kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout
+            obstacle = f"{kind} operands are not supported"
+            return [replace(unconvertible, obstacle=obstacle, unsupported=True)]
+
+    sites: dict[int, Site] = {}
+    obstacle = "it is not a product of two matrices"
+    for gemm in probe.gemms(node):
+        is_weight = [bool(x.sources) and x.sources <= weights for x in gemm.operands]
+        if all(is_weight):
+            obstacle = "both operands are weights"
+            continue
+        if not any(is_weight):
+            continue
+        weight, data = gemm.operands if is_weight[0] else gemm.operands[::-1]
+        if len(weight.sources) > 1:
+            continue
+        (position,) = weight.sources
+        stack = gemm.batch if weight.stacked else 1
+        tokens = data.width * gemm.batch // stack
+        name, weight_name = _names(node, probe.arguments(node)[position], provenance)
+        site = Site(node, name, weight_name, position, tokens, gemm.depth, weight.width, stack)
+        if 0 in (tokens, gemm.depth, weight.width):
+            site = replace(site, obstacle="an operand is empty")
+        sites.setdefault(position, site)
+    return list(sites.values()) or [replace(unconvertible, obstacle=obstacle)]
+
+
+def _names(node: fx.Node, weight: Any, provenance: Provenance) -> tuple[str, str]:
+    """The calling module, or its child if the weight is the child's; and the weight's own name."""
+    caller = module_name(node)
+    parameters = provenance.parameters(weight)
+    if len(parameters) != 1:
+        return caller, ""
+    weight_name = dotted_name(compat.source_of(*parameters))
+    owner = weight_name.rpartition(".")[0].partition(".parametrizations")[0]
+    is_child = not caller or owner.startswith(f"{caller}.")
+    return (owner if is_child and owner != "parametrizations.weight" else caller), weight_name

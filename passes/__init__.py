@@ -1,0 +1,1 @@
+"""The graph passes, one per file. `pipeline` lists them in order."""

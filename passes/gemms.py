@@ -1,0 +1,95 @@
+"""Finds the GEMMs of converted sites in a joint or inference graph, and what each one computes."""
+
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from .. import tags
+from ..options import Options
+from ..planning.probe import GEMMS
+from ..recipes import RECIPES, Role
+from .graphs import aten, val
+
+
+class Gemm(NamedTuple):
+    node: fx.Node
+    role: Role
+    weight: int | None
+    """Which operand is the weight."""
+    gradient: int | None
+    """Which operand is grad_output."""
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    """The two factors, without addmm's bias."""
+    return [x for x in node.args if isinstance(x, fx.Node) and _is_tensor(x)][-2:]
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(val(node), torch.Tensor | list | tuple)
+
+
+def _is_gemm(node: fx.Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in GEMMS
+
+
+def find_gemms(graph: fx.Graph, options: Options) -> list[Gemm]:
+    """The GEMMs that the recipe runs in FP8.
+
+    A forward GEMM has a tagged weight for an operand. A backward GEMM has a forward one's autograd
+    sequence number: with the weight for an operand it is grad-input, and otherwise grad-weight.
+    """
+    weights: dict[fx.Node, str] = {}
+    gradients: set[fx.Node] = set()
+    forward: dict[tuple[str, int | None], str | None] = {}
+    found = []
+    for node in graph.nodes:
+        inputs = [x for x in node.all_input_nodes if _is_tensor(x)]
+        backward = node.meta.get("partitioner_tag") == "is_backward"
+        if (backward and node.op == "placeholder") or any(x in gradients for x in inputs):
+            gradients.add(node)
+        matmul, weight = tags.get(node.meta, tags.MATMUL), tags.get(node.meta, tags.WEIGHT)
+        if weight and node.target is aten.alias.default and not backward:
+            weights[node] = weight
+        elif matmul is None:
+            continue
+        elif not _is_gemm(node):
+            if inputs and len({weights.get(x) for x in inputs}) == 1 and inputs[0] in weights:
+                weights[node] = weights[inputs[0]]
+        else:
+            a, b = operands(node)
+            side = None if (a in weights) == (b in weights) else int(b in weights)
+            key = (matmul, node.meta.get("seq_nr"))
+            if not backward:
+                forward.setdefault(key, None if side is None else weights[(a, b)[side]])
+                if side is not None:
+                    found.append(Gemm(node, Role.FORWARD, side, None))
+            elif forward.get(key) and side is not None:
+                found.append(Gemm(node, Role.GRAD_INPUT, side, 1 - side))
+            elif forward.get(key):
+                found.append(Gemm(node, Role.GRAD_WEIGHT, None, int(b in gradients)))
+    _check_none_lost(weights)
+    roles = RECIPES[options.recipe].roles
+    return [
+        gemm
+        for gemm in found
+        if gemm.role in roles and not any(_is_empty(x) for x in operands(gemm.node))
+    ]
+
+
+def _is_empty(node: fx.Node) -> bool:
+    """A rank's shard can be empty although the site is not."""
+    return any(isinstance(size, int) and size == 0 for size in val(node).shape)
+
+
+def _check_none_lost(weights: dict[fx.Node, str]) -> None:
+    reached = {site for node, site in weights.items() if any(map(_is_gemm, node.users))}
+    for node, site in weights.items():
+        for user in node.users:
+            consumed = user not in weights and tags.get(user.meta, tags.MATMUL) is not None
+            if consumed and site not in reached and not _is_empty(user):
+                raise RuntimeError(
+                    f"fp8inductor: {site.rpartition('#')[0]} was planned for FP8, but its weight "
+                    f"reaches {user.target} and no GEMM. Add it to `exclude`, and report this"
+                )

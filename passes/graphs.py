@@ -1,0 +1,173 @@
+"""Helpers for reading and editing ATen graphs."""
+
+import contextlib
+import copy
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import compat
+from ..kernels.indexing import Size, divides
+from ..kernels.program import ALIGNMENT
+
+aten = torch.ops.aten
+
+RESHAPES = (
+    aten.view.default,
+    aten.reshape.default,
+    aten._unsafe_view.default,
+    aten.alias.default,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+)
+CONVERT = torch.ops.prims.convert_element_type.default
+
+# Without `recompute` and `ac_graph_id`, a new node silently undoes activation checkpointing.
+_INHERITED = ("recompute", "ac_graph_id", "partitioner_tag", "custom", "seq_nr", "stack_trace")
+
+
+def val(node: Any) -> Any:
+    """The fake tensor, or other value, that a node computes."""
+    return node.meta.get("val")
+
+
+def arg(node: fx.Node, position: int) -> Any:
+    return node.args[position]
+
+
+def shape(node: fx.Node) -> tuple[Size, ...]:
+    return tuple(map(compat.expression, val(node).shape))
+
+
+def strides(node: fx.Node) -> tuple[Size, ...]:
+    return tuple(map(compat.expression, val(node).stride()))
+
+
+def is_aligned(size: Size) -> bool:
+    return divides(ALIGNMENT, size)
+
+
+def numel(node: fx.Node) -> int:
+    """An estimate, for weighing choices. A broadcast dimension takes no memory."""
+    x = val(node)
+    sizes = (size for size, stride in zip(x.shape, x.stride(), strict=True) if compat.hint(stride))
+    return math.prod(map(compat.hint, sizes))
+
+
+def stored_bytes(node: fx.Node) -> int:
+    return numel(node) * val(node).dtype.itemsize
+
+
+def find(graph: fx.Graph, target: Any) -> list[fx.Node]:
+    return graph.find_nodes(op="call_function", target=target)
+
+
+def results(node: fx.Node) -> list[tuple[int, fx.Node]]:
+    """The used results of a node that returns several, each with its position."""
+    return [(arg(user, 1), user) for user in node.users if user.users]
+
+
+def erase_unused(node: fx.Node) -> None:
+    """Erase `node` if nothing uses it, and then whatever only it used."""
+    pending, erased = [node], set()
+    while pending:
+        node = pending.pop()
+        if node not in erased and not node.users and not node.is_impure():
+            pending += node.all_input_nodes
+            erased.add(node)
+            node.graph.erase_node(node)
+
+
+def replace(old: fx.Node, new: fx.Node) -> None:
+    old.replace_all_uses_with(new)
+    erase_unused(old)
+
+
+class Emitter:
+    """Adds ops, with their fake values and the tags of the node that they stand in for."""
+
+    def __init__(self, origin: fx.Node) -> None:
+        self.graph = origin.graph
+        self.meta = {key: origin.meta[key] for key in _INHERITED if key in origin.meta}
+
+    def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        node = self.graph.call_function(target, args, kwargs)
+        fake_args: Any = fx.map_arg((args, kwargs), val)
+        with compat.fake_mode_of([val(x) for x in node.all_input_nodes]):
+            node.meta = self.meta | {"val": target(*fake_args[0], **fake_args[1])}
+        return node
+
+    def with_meta(self, **meta: Any) -> "Emitter":
+        other = copy.copy(self)
+        other.meta = self.meta | meta
+        return other
+
+    def item(self, node: fx.Node, position: int) -> fx.Node:
+        return self(operator.getitem, node, position)
+
+    def size(self, node: fx.Node, dim: int) -> int | fx.Node:
+        size = shape(node)[dim]
+        return int(size) if size.is_number else self(aten.sym_size.int, node, dim)
+
+    def transpose(self, node: fx.Node) -> fx.Node:
+        *batch, rows, cols = range(val(node).dim())
+        return self(aten.permute.default, node, [*batch, cols, rows])
+
+    def contiguous(self, node: fx.Node) -> fx.Node:
+        return self(aten.clone.default, node, memory_format=torch.contiguous_format)
+
+    def convert(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        return node if val(node).dtype == dtype else self(CONVERT, node, dtype)
+
+    def view(self, node: fx.Node, sizes: Sequence[int | fx.Node]) -> fx.Node:
+        return self(aten.view.default, node, list(sizes))
+
+
+@contextlib.contextmanager
+def emit_before(node: fx.Node) -> Iterator[Emitter]:
+    with node.graph.inserting_before(node):
+        yield Emitter(node)
+
+
+def add_bias(emit: Emitter, product: fx.Node, gemm: fx.Node) -> fx.Node:
+    """What addmm or baddbmm makes of its product. mm and bmm make nothing of it."""
+    if getattr(gemm.target, "overloadpacket", None) not in (aten.addmm, aten.baddbmm):
+        return product
+    bias, alpha, beta = arg(gemm, 0), gemm.kwargs.get("alpha", 1), gemm.kwargs.get("beta", 1)
+    if alpha != 1:
+        product = emit(aten.mul.Tensor, product, alpha)
+    if beta == 0:  # the bias is then ignored, even if it is NaN
+        return product
+    return emit(aten.add.Tensor, product, bias if beta == 1 else emit(aten.mul.Tensor, bias, beta))
+
+
+def dependents_before(node: fx.Node, end: fx.Node) -> dict[fx.Node, None] | None:
+    """All that lies between `node` and `end` and would have to wait if `node` moved down to `end`.
+
+    None if that would reorder a side effect. Ranks must agree on the order of their collectives.
+    """
+    dependents = {node: None}
+    between = node.next
+    while between is not end:
+        if any(x in dependents for x in between.all_input_nodes):
+            namespace = getattr(between.target, "namespace", "")
+            if between.is_impure() or "c10d" in namespace or namespace == "higher_order":
+                return None
+            dependents[between] = None
+        elif between.is_impure() and getattr(between.target, "_schema", None):
+            if between.target._schema.is_mutable:  # type: ignore[union-attr]
+                return None
+        between = between.next
+    del dependents[node]
+    return dependents
+
+
+def move_before(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
+    for node in nodes:
+        anchor.prepend(node)

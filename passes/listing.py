@@ -1,0 +1,72 @@
+"""A compact listing of a graph's GEMMs and casts, for logs and goldens."""
+
+import operator
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import ops
+from ..kernels.program import Program
+from ..planning.probe import GEMMS
+from . import graphs
+from .graphs import arg, aten, val
+from .kernel_nodes import kernel
+
+_LISTED = (ops.amax, ops.quantize, ops.kernel, ops.emulated_scaled_mm, aten._scaled_mm.default)
+_DTYPES = {
+    torch.float32: "f32",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+}
+
+
+def listing(graph: fx.Graph) -> str:
+    names: dict[fx.Node, str] = {}
+    lines = []
+
+    def describe(x: fx.Node) -> str:
+        """A value's type, and the listed op that it is a view of."""
+        source = x
+        while source not in names and source.target in (*graphs.RESHAPES, aten.permute.default):
+            source = arg(source, 0)
+        if source.target is operator.getitem and arg(source, 0) in names:
+            return f"{names[arg(source, 0)]}.{arg(source, 1)}"
+        return names.get(source) or _type(val(x))
+
+    for node in graph.nodes:
+        is_gemm = getattr(node.target, "overloadpacket", None) in GEMMS
+        if not (is_gemm or node.target is kernel or node.target in _LISTED):
+            continue
+        name = node.target.__name__.split(".")[0].lstrip("_")
+        args = [describe(x) for x in node.all_input_nodes if isinstance(val(x), torch.Tensor)]
+        if node.target is aten._scaled_mm.default and node.args[7:] == (True,):
+            args.append("fast_accum")
+        if node.target is ops.quantize and arg(node, 4):
+            args.append("transpose")
+        if "fp8_program" in node.meta:
+            name += _summary(node.meta["fp8_program"])
+        if isinstance(val(node), torch.Tensor):
+            result = _type(val(node))
+        else:
+            result = " ".join(_type(val(x)) for _, x in sorted(dict(graphs.results(node)).items()))
+        policy = node.meta.get("recompute")
+        note = f"  # {policy.name}" if policy else ""
+        lines.append(f"%{len(names)} = {name}({', '.join(args)}) -> {result}{note}")
+        names[node] = f"%{len(names)}"
+    return "\n".join(lines)
+
+
+def _type(x: Any) -> str:
+    dtype = _DTYPES.get(x.dtype, str(x.dtype).removeprefix("torch."))
+    return f"{dtype}[{','.join(map(str, x.shape))}]"
+
+
+def _summary(program: Program) -> str:
+    counts = Counter(value.op for value in program.values)
+    parts = [op if counts[op] == 1 else f"{op}*{counts[op]}" for op in ("sum", "amax", "scale")]
+    shown = [part for part in parts if not part.endswith("*0")]
+    return f"<{' '.join(shown)}>"

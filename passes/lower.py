@@ -1,0 +1,69 @@
+"""Gives Inductor ops that it can run.
+
+kernel node         ->  ops.kernel(encoded program, inputs, symbolic sizes)
+_scaled_mm on a CPU ->  ops.emulated_scaled_mm
+"""
+
+import functools
+import operator
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from .. import compat, ops
+from ..options import Options
+from . import graphs
+from .graphs import Emitter, aten, val
+from .kernel_nodes import inputs_of, kernel, program_of
+from .rewrite import ROLE
+
+_ARITHMETIC = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    compat.FloorDiv: operator.floordiv,
+    sympy.Pow: operator.pow,
+}
+
+
+def lower(graph: fx.Graph, options: Options) -> int:
+    sizes = _Sizes()
+    lowered = 0
+    for node in list(graph.nodes):
+        if node.target is kernel:
+            text, symbolic = program_of(node).encode()
+            with graphs.emit_before(node) as emit:
+                args = (text, inputs_of(node), [sizes.node(emit, size) for size in symbolic])
+            node.target, node.args = ops.kernel, args
+            lowered += 1
+        elif ROLE in node.meta and node.target is aten._scaled_mm.default:
+            if val(node).device.type == "cpu":
+                node.target, node.args = ops.emulated_scaled_mm, (*node.args[:5], node.args[6])
+        sizes.learn(node)
+    return lowered
+
+
+class _Sizes:
+    """Finds, or builds, the node that computes a symbolic size."""
+
+    def __init__(self) -> None:
+        self._known: dict[sympy.Expr, tuple[fx.Node, int | None]] = {}
+
+    def learn(self, node: fx.Node) -> None:
+        if isinstance(val(node), torch.SymInt):
+            self._known.setdefault(compat.expression(val(node)), (node, None))
+        elif isinstance(val(node), torch.Tensor):
+            for dim, size in enumerate(graphs.shape(node)):
+                self._known.setdefault(size, (node, dim))
+
+    def node(self, emit: Emitter, size: sympy.Expr) -> Any:
+        if size.is_number:
+            return int(size)
+        if size in self._known:
+            node, dim = self._known[size]
+            return node if dim is None else emit.size(node, dim)
+        combine = _ARITHMETIC[size.func]
+        return functools.reduce(
+            functools.partial(emit, combine), (self.node(emit, x) for x in size.args)
+        )

@@ -1,0 +1,138 @@
+"""Translates ATen views and pointwise ops into the kernel IR."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import compat
+from ..kernels import indexing
+from ..kernels.indexing import Index
+from ..kernels.pointwise import OPS
+from ..kernels.program import Builder
+from . import graphs
+from .graphs import arg, aten, val
+
+VIEWS = (*graphs.RESHAPES, aten.permute.default, aten.expand.default, aten.clone.default)
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
+_ROUNDING = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+_CONSTANTS = {aten.full.default: 1, aten.scalar_tensor.default: 0}
+_RENAMED = {
+    "clamp_min": "maximum",
+    "clamp_max": "minimum",
+    "true_divide": "div",
+}
+# Ops spelt with others. `b` is the Builder.
+_COMPOSED: dict[str, Callable[..., int]] = {
+    "reciprocal": lambda b, x: b.add("div", b.const(1), x),
+    "relu": lambda b, x: b.add("maximum", x, b.const(0)),
+    "rsub": lambda b, x, y: b.add("sub", y, x),
+    "fma": lambda b, x, y, z: b.add("add", b.add("mul", x, y), z),
+    "sign": lambda b, x: b.add("sub", b.add("gt", x, b.const(0)), b.add("lt", x, b.const(0))),
+    "isnan": lambda b, x: b.add("ne", x, x),
+    "isinf": lambda b, x: b.add("eq", b.add("abs", x), b.const(float("inf"))),
+    "logical_not": lambda b, x: b.add("eq", x, b.const(0)),
+    "logical_and": lambda b, x, y: b.add("minimum", _truth(b, x), _truth(b, y)),
+    "logical_or": lambda b, x, y: b.add("maximum", _truth(b, x), _truth(b, y)),
+}
+# Only boolean operands get this far, so the bitwise ops are the logical ones.
+_COMPOSED |= {f"bitwise_{op}": _COMPOSED[f"logical_{op}"] for op in ("not", "and", "or")}
+_SMALL_POWERS = (1, 2, 3, 4)
+
+
+def _truth(builder: Builder, x: int) -> int:
+    return builder.add("ne", x, builder.const(0))
+
+
+def _name(node: fx.Node) -> str:
+    if not isinstance(node.target, compat.OpOverload):
+        return ""
+    name = node.target.overloadpacket.__name__
+    return _RENAMED.get(name, name) if node.target.namespace in ("aten", "prims") else ""
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    """Whether `Translator` can compute the node."""
+    result = val(node)
+    if not isinstance(result, torch.Tensor) or result.dtype not in _DTYPES:
+        return False
+    if node.target in _CONSTANTS:
+        return isinstance(node.args[_CONSTANTS[node.target]], int | float)
+    if node.target is graphs.CONVERT:
+        return not val(arg(node, 0)).is_complex()
+
+    def is_operand(x: Any) -> bool:
+        if not isinstance(x, fx.Node):
+            return isinstance(x, int | float)
+        if not isinstance(val(x), torch.Tensor) or val(x).dtype not in _DTYPES:
+            return False
+        return val(x).device == result.device or (x.target in _CONSTANTS and is_pointwise(x))
+
+    name = _name(node)
+    known = name in OPS or name in _COMPOSED
+    scaled = name in ("add", "sub") and set(node.kwargs) == {"alpha"}
+    operands = [*node.args, *node.kwargs.values()]
+    return known and (scaled or not node.kwargs) and all(map(is_operand, operands))
+
+
+class Translator:
+    """Computes nodes inside a kernel, as far up as `inline` allows, and loads the rest.
+
+    As in Inductor's own kernels, values stay in fp32 from load to store, unless the user has set
+    `emulate_precision_casts`.
+    """
+
+    def __init__(self, builder: Builder, inline: Callable[[fx.Node], bool]) -> None:
+        self.builder, self.inline = builder, inline
+        self._rounds = compat.inductor_setting("emulate_precision_casts")
+        self._values: dict[tuple[fx.Node, Index], int] = {}
+
+    def __call__(self, node: fx.Node, index: Index) -> int:
+        if (node, index) not in self._values:
+            self._values[node, index] = self._translate(node, index)
+        return self._values[node, index]
+
+    def _translate(self, node: fx.Node, index: Index) -> int:
+        if node.target in VIEWS and (source := _source_index(node, index)) is not None:
+            return self(arg(node, 0), source)
+        if node.target in VIEWS or not self.inline(node):
+            return self.builder.load(node, index)
+        value, dtype = self._compute(node, index), val(node).dtype
+        if dtype == torch.bool:
+            return _truth(self.builder, value)
+        if self._rounds and dtype in _ROUNDING:
+            return self.builder.add(_ROUNDING[dtype], value)
+        return value
+
+    def _compute(self, node: fx.Node, index: Index) -> int:
+        builder, name = self.builder, _name(node)
+
+        def operand(x: Any) -> int:
+            if isinstance(x, fx.Node):
+                return self(x, indexing.unbroadcast(index, graphs.shape(x)))
+            return builder.const(x)
+
+        if node.target in _CONSTANTS:
+            return operand(node.args[_CONSTANTS[node.target]])
+        if node.target is graphs.CONVERT:
+            return operand(node.args[0])
+        args = [operand(x) for x in node.args]
+        if "alpha" in node.kwargs:
+            args[1] = builder.add("mul", args[1], operand(node.kwargs["alpha"]))
+        if name == "pow" and node.args[1] in _SMALL_POWERS:
+            power = args[0]
+            for _ in range(int(arg(node, 1)) - 1):
+                power = builder.add("mul", power, args[0])
+            return power
+        return _COMPOSED[name](builder, *args) if name in _COMPOSED else builder.add(name, *args)
+
+
+def _source_index(view: fx.Node, index: Index) -> Index | None:
+    source = graphs.shape(arg(view, 0))
+    if view.target is aten.permute.default:
+        return indexing.unpermute(index, arg(view, 1))
+    if view.target is aten.expand.default:
+        return indexing.unbroadcast(index, source)
+    return index if source == graphs.shape(view) else indexing.reshape(index, source)

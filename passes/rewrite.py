@@ -1,0 +1,100 @@
+"""Turns each GEMM of a converted site into casts and a scaled matmul.
+
+    mm(a, b)  ->  _scaled_mm(quantize(a, amax(a)), quantize(b.T, amax(b.T)).T)
+
+CUDA wants both operands contiguous along the contraction, so `b` is cast as its transpose. A cast
+pads with zeros, which add nothing to a product; padded columns are cut off the result.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .. import devices, ops
+from ..options import Options
+from ..recipes import E4M3, RECIPES, Recipe, Role
+from . import graphs
+from .gemms import Gemm, find_gemms, operands
+from .graphs import Emitter, arg, aten, shape, val
+
+OPERAND = "fp8_operand"
+"""In the metadata of a `quantize` node: "input", "weight" or "grad_output"."""
+ROLE = "fp8_role"
+"""In the metadata of a `quantize` or `_scaled_mm` node: the Role of its GEMM."""
+
+
+class Cast(NamedTuple):
+    data: fx.Node
+    scale: fx.Node
+
+
+def rewrite_gemms(graph: fx.Graph, options: Options) -> int:
+    gemms = find_gemms(graph, options)
+    for gemm in gemms:
+        graphs.replace(gemm.node, _rewrite(gemm, options))
+    return len(gemms)
+
+
+def _rewrite(gemm: Gemm, options: Options) -> fx.Node:
+    node, recipe = gemm.node, RECIPES[options.recipe]
+    dtype = out_dtype = val(node).dtype
+    fp32_missing = recipe.per_slice and not devices.has_rowwise_fp32_output(val(node).device)
+    if dtype == torch.float32 and fp32_missing:
+        out_dtype = torch.bfloat16
+    with graphs.emit_before(node) as emit:
+        a, b = (_cast(gemm, side, recipe) for side in range(2))
+        padded = shape(b.data)[0] != shape(node)[1]
+        bias = None if padded else _fusable_bias(node)
+        fast_accum = options.fast_accum and gemm.role is Role.FORWARD
+        result = scaled_mm(emit, a, b, bias, out_dtype, fast_accum)
+        result.meta[ROLE] = gemm.role
+        if padded:
+            columns = emit.size(operands(node)[1], 1)
+            result = emit.contiguous(emit(aten.slice.Tensor, result, 1, 0, columns))
+        result = emit.convert(result, dtype)
+        return result if bias else graphs.add_bias(emit, result, node)
+
+
+def scaled_mm(
+    emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None, dtype: torch.dtype, fast_accum: bool
+) -> fx.Node:
+    """``a @ b.T``. Inductor's async TP reads these arguments by position."""
+    views = _cast_emitter(emit)
+    scale_b = views.transpose(b.scale) if val(b.scale).dim() else b.scale
+    factors = (a.data, views.transpose(b.data), a.scale, scale_b)
+    return emit(aten._scaled_mm.default, *factors, bias, None, dtype, fast_accum)
+
+
+def _fusable_bias(node: fx.Node) -> fx.Node | None:
+    if node.target is not aten.addmm.default or node.kwargs:
+        return None
+    bias = arg(node, 0)
+    dense = shape(bias) == shape(node)[1:] and graphs.strides(bias) == (1,)
+    return bias if dense and val(bias).dtype != torch.float32 else None
+
+
+def _cast_emitter(emit: Emitter) -> Emitter:
+    """Selective checkpointing may save a GEMM's result, but that is no reason to save its casts."""
+    if "recompute" in emit.meta:
+        return emit.with_meta(recompute=CheckpointPolicy.PREFER_RECOMPUTE)
+    return emit
+
+
+def _cast(gemm: Gemm, side: int, recipe: Recipe) -> Cast:
+    emit = _cast_emitter(Emitter(gemm.node))
+    x, transpose = operands(gemm.node)[side], side == 1
+    # Cast the matrix under any transposes, so that all of a site's GEMMs name the same one.
+    while x.target in (aten.permute.default, aten.alias.default):
+        if x.target is aten.permute.default:
+            transpose ^= arg(x, 1)[0] % 2 == 1
+        x = arg(x, 0)
+    per_slice = ops.PER_COLUMN if transpose else ops.PER_ROW
+    amax = emit.item(emit(ops.amax, x), per_slice if recipe.per_slice else ops.PER_TENSOR)
+    dtype = recipe.gradient_dtype if side == gemm.gradient else E4M3
+    pad_rows = side == 1 and not graphs.is_aligned(shape(x)[transpose])
+    node = emit(ops.quantize, x, amax, dtype, recipe.power_of_two, transpose, pad_rows)
+    node.meta[ROLE] = gemm.role
+    node.meta[OPERAND] = {gemm.weight: "weight", gemm.gradient: "grad_output"}.get(side, "input")
+    return Cast(emit.item(node, 0), emit.item(node, 1))

@@ -1,0 +1,98 @@
+"""Compiling, running and comparing, as a user would."""
+
+import contextlib
+import copy
+import logging
+import re
+
+import torch
+from torch import nn
+
+from fp8inductor.recipes import RECIPES
+
+RECIPE_NAMES = list(RECIPES)
+
+
+def fp8(model, dynamic=None, **options):
+    return torch.compile(
+        model, backend="fp8", dynamic=dynamic, options={"policy": "always", **options}
+    )
+
+
+class Lambda(nn.Module):
+    """`function(self, *inputs)`, over the given submodules and parameters."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            is_tensor = isinstance(member, torch.Tensor)
+            setattr(self, name, nn.Parameter(member) if is_tensor else member)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def error(actual, expected):
+    """Relative error in the 2-norm."""
+    expected = expected.detach().double()
+    return ((actual.detach().double() - expected).norm() / expected.norm()).item()
+
+
+def step(model, x, grad=None):
+    """The output and every gradient by name, and the output gradient, random unless given."""
+    x = x.detach().requires_grad_(x.is_floating_point())
+    y = model(x)
+    grad = torch.randn_like(y) if grad is None else grad
+    leaves = {
+        name.removeprefix("_orig_mod."): leaf
+        for name, leaf in [("input", x), *model.named_parameters()]
+        if leaf.requires_grad
+    }
+    grads = torch.autograd.grad(y, list(leaves.values()), grad.to(y.dtype))
+    return {"output": y.detach(), **dict(zip(leaves, grads, strict=True))}, grad
+
+
+def errors(model, compiled, x, grad=None):
+    """Each result's error against float64, after checking it against eager's shape and dtype."""
+    eager, grad = step(model, x, grad)
+    actual, _ = step(compiled, x, grad)
+    exact, _ = step(copy.deepcopy(model).double(), x.double(), grad)
+    for name, result in actual.items():
+        assert (result.shape, result.dtype) == (eager[name].shape, eager[name].dtype), name
+        assert result.isfinite().all(), name
+    return {name: error(actual[name], exact[name]) for name in actual}
+
+
+def assert_close(model, x, grad=None, *, limit=0.05, compiled=None, **options):
+    """Within `limit` everywhere, yet over 1% off in the output, which proves that FP8 ran."""
+    found = errors(model, compiled or fp8(model, **options), x, grad)
+    gradient_limit = limit * 1.4 if options.get("recipe") == "tensorwise" else limit
+    assert 0.01 < found["output"] < limit, found
+    assert max(found.values()) < gradient_limit, found
+    return found
+
+
+@contextlib.contextmanager
+def logged_sites():
+    """Yields a dict that fills with `label: (converted, reason)` from the log."""
+    sites = {}
+
+    class Handler(logging.Handler):
+        def emit(self, record):
+            if line := re.match(r"site=(\S+) converted=(\w+) .* reason=(.*)", record.getMessage()):
+                sites[line[1]] = (line[2] == "yes", line[3])
+
+    logger, handler = logging.getLogger("fp8inductor"), Handler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield sites
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def converted(sites):
+    return {label for label, (is_converted, _) in sites.items() if is_converted}

@@ -1,0 +1,127 @@
+"""Runs generated Triton kernels on a CPU, alone or launched by Inductor.
+
+Triton's interpreter rounds narrow floats wrongly and lacks libdevice, so torch supplies both. That
+leaves indexing, masks, reductions and launch arguments under test; rounding needs the GPU.
+"""
+
+import contextlib
+import re
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch._inductor.async_compile import AsyncCompile
+from triton.backends.compiler import GPUTarget
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+from fp8inductor import compat, ops
+from fp8inductor.kernels import launch
+
+SM90 = GPUTarget("cuda", 90, 32)
+
+_DTYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_LIBDEVICE = {name: name for name in ("tanh", "expm1", "log1p", "erfc", "atan", "pow")}
+
+
+def _convert_float(data, source, target, rounding_mode):
+    source, target = _DTYPES[source.name], _DTYPES[target.name]
+    bits = np.array(data).view(f"i{source.itemsize}")
+    x = torch.from_numpy(bits).view(source).float()
+    if target.itemsize == 1:
+        x = x.clamp(-torch.finfo(target).max, torch.finfo(target).max)
+    return x.to(target).view(_BITS[target.itemsize]).numpy()
+
+
+def _through_torch(function):
+    def call(*args):
+        result = function(*(torch.from_numpy(np.array(x.handle.data)) for x in args)).numpy()
+        handle = interpreter.TensorHandle(result, tl.float32)
+        return tl.tensor(handle, tl.block_type(tl.float32, list(result.shape)))
+
+    return call
+
+
+def _call_device_function(function, *args, **kwargs):
+    return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _interpreting():
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context
+        patch(np.errstate(all="ignore"))
+        patch(mock.patch.object(interpreter, "_convert_float", _convert_float))
+        patch(mock.patch.object(triton.JITFunction, "__call__", _call_device_function))
+        for name, twin in (_LIBDEVICE | {"rint": "round"}).items():
+            patch(mock.patch.object(libdevice, name, _through_torch(getattr(torch, twin))))
+        # The interpreter rebinds names in triton.language, which would break a later real compile.
+        spaces = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)
+        before = [(space, dict(vars(space))) for space in spaces]
+        try:
+            yield
+        finally:
+            for space, names in before:
+                for name, value in list(vars(space).items()):
+                    if name not in names:
+                        delattr(space, name)
+                    elif value is not names[name]:
+                        setattr(space, name, names[name])
+
+
+def _interpret(function, blocks, args):
+    with _interpreting():
+        interpreter.InterpretedFunction(function.fn)[(blocks,)](*args)
+
+
+def run(program, inputs, tiles=None):
+    """`launch.run` on CPU tensors."""
+    load = launch.load
+
+    class Launcher:
+        def __init__(self, *args):
+            self.function = load(*args).fn
+
+        def __getitem__(self, grid):
+            return lambda *args: _interpret(self.function, grid[0], args)
+
+    with mock.patch.object(launch, "load", Launcher), torch.no_grad():
+        return launch.run(program, inputs, tiles)
+
+
+@contextlib.contextmanager
+def inductor_launches_triton():
+    """Inductor takes the GPU's lowering for CPU tensors. Yields the names of launched kernels."""
+    launched = []
+
+    def compile_kernel(self, name, source, device_str=None):
+        code = source[source.index("@triton.jit") :]
+        header = (
+            "import triton, triton.language as tl\nfrom triton.language.extra import libdevice\n"
+        )
+        function = getattr(compat.import_source(header + code), re.search(r"def (\w+)", code)[1])
+
+        def launch_kernel(*args, stream):
+            launched.append(name)
+            _interpret(function, args[-3], args[:-3])
+
+        return SimpleNamespace(run=launch_kernel)
+
+    driver = SimpleNamespace(get_current_target=lambda: SM90)
+    with (
+        mock.patch.object(ops, "runs_triton", lambda device: True),
+        mock.patch.object(AsyncCompile, "triton", compile_kernel),
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        torch._inductor.config.patch(fx_graph_cache=False),
+    ):
+        yield launched
