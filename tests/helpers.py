@@ -66,7 +66,7 @@ def errors(model, compiled, x, grad=None):
 
 def assert_close(model, x, grad=None, *, limit=0.05, compiled=None, **options):
     """Within `limit` everywhere, yet over 1% off in the output, which proves that FP8 ran."""
-    found = errors(model, compiled or fp8(model, **options), x, grad)
+    found = errors(model, fp8(model, **options) if compiled is None else compiled, x, grad)
     gradient_limit = limit * 1.4 if options.get("recipe") == "tensorwise" else limit
     assert 0.01 < found["output"] < limit, found
     assert max(found.values()) < gradient_limit, found

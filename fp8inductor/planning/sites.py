@@ -27,16 +27,17 @@ _WEIGHT_ARGUMENTS: dict[str, list[tuple[int, str]]] = {
         (20, "v_proj_weight"),
     ],
 }
-_OPAQUE = {
+_FAST_PATHS = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
+_OPAQUE = _FAST_PATHS | {
     *("_grouped_mm", "grouped_mm", "bilinear", "addbmm", "addmm_", "baddbmm_", "lstm", "gru"),
-    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd", "lstm_cell", "gru_cell"),
+    *("lstm_cell", "gru_cell"),
     *("rnn_tanh", "rnn_relu", "rnn_tanh_cell", "rnn_relu_cell", "linear_cross_entropy"),
 }
 # Higher-order ops whose body is traced with the plan's tags and differentiated by autograd.
 _TRANSPARENT = {
     *("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap", "hints_wrapper"),
     *("wrap_with_autocast", "wrap_with_set_grad_enabled", "dynamo_bypassing_wrapper"),
-    *("invoke_subgraph", "cond"),
+    "invoke_subgraph",
 }
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -84,6 +85,8 @@ def find(provenance: Provenance) -> Iterator[Site]:
         name = op_name(node)
         if name in _OPAQUE and _is_torch_op(node):
             obstacle = f"{name} is not supported"
+            if name in _FAST_PATHS:
+                obstacle += "; call torch.backends.mha.set_fastpath_enabled(False) to avoid it"
             yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
         elif (name in _MATMULS or name in _WEIGHT_ARGUMENTS) and _is_torch_op(node):
             for site in _sites_of(node, provenance):
