@@ -1,6 +1,7 @@
 """How time, kernels and memory are measured."""
 
 import statistics
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -31,6 +32,17 @@ def interleaved_ms(steps: Mapping[str, Step], rounds: int, repeats: int) -> dict
             end.synchronize()
             times[name].append(start.elapsed_time(end) / repeats)
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def host_ms(step: Step) -> float:
+    """How long the CPU takes to launch one step. A step cannot be faster than this."""
+    samples = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step()
+        samples.append(1000 * (time.perf_counter() - start))
+    return statistics.median(samples)
 
 
 def breakdown(step: Step, repeats: int = 3) -> dict[str, Any]:

@@ -128,8 +128,8 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor) and tensor.layout == torch.strided
 
 
-def is_higher_order(target: Any) -> bool:
-    return isinstance(target, torch._ops.HigherOrderOperator)
+def mutates(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
 # Inductor's IR, for use inside a lowering
@@ -167,6 +167,23 @@ def allocate(shape: Sequence[Any], dtype: torch.dtype, device: torch.device, zer
     zeros.realize()
     ir.as_storage_and_layout(zeros, freeze=True, exact_strides=strides)
     return zeros
+
+
+def current_node() -> fx.Node:
+    return V.graph.current_node
+
+
+def lowering_state() -> dict[Any, Any]:
+    """A dict that lasts as long as the lowering of the current graph."""
+    return V.graph.__dict__.setdefault("fp8inductor_state", {})
+
+
+def window(tensor: Any, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> Any:
+    """A view of a tensor from `allocate`."""
+    storage, layout = ir.as_storage_and_layout(tensor)
+    sizes, steps = ([*map(sympy.sympify, xs)] for xs in (shape, strides))
+    view = ir.FixedLayout(layout.device, layout.dtype, sizes, steps, sympy.sympify(offset))
+    return ir.TensorBox(ir.ReinterpretView(data=storage, layout=view))
 
 
 def sum_first_dim(tensor: Any, dtype: torch.dtype) -> Any:

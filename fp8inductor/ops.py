@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import compat
-from .kernels import codegen, launch, tiling, twin
+from .kernels import launch, twin
 from .kernels.program import Program, aligned
 
 _library = torch.library.Library("fp8inductor", "DEF")
@@ -66,28 +65,9 @@ _library.impl("kernel", lambda text, xs, sizes: twin.run(_decode(text, tuple(siz
 _library.impl("kernel", lambda text, xs, sizes: launch.run(_decode(text, tuple(sizes)), xs), "CUDA")
 
 
-def runs_triton(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
-@compat.register_lowering(kernel)
-def _lower_kernel(text: str, inputs: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
-    """Have Inductor allocate the outputs and launch the kernel, with no Python op in between."""
-    device = inputs[0].get_device()
-    if not runs_triton(device):
-        return compat.call_eagerly(kernel, text, inputs, sizes)
-    program = Program.decode(text, [compat.simplify(size) for size in sizes])
-    inputs, strides = zip(*map(compat.realize, inputs), strict=True)
-    tiles = tiling.choose(program, [compat.lowering_hint(size) for size in program.shape])
-    code = codegen.generate(program, strides, tiles)
-    buffers = [compat.allocate(b.shape, b.dtype, device, b.zeroed) for b in code.buffers]
-    function = launch.load(code.name, code.source, tiles.warps)
-    compat.launch_triton(function, code.blocks, [*inputs, *buffers, *code.sizes])
-    return [
-        compat.sum_first_dim(tensor, output.dtype) if buffer.partial else tensor
-        for tensor, buffer, output in zip(buffers, code.buffers, program.outputs, strict=True)
-    ]
-
+concat = _define("concat(Tensor[] parts, int dim) -> Tensor", lambda xs, dim: torch.cat(xs, dim))
+"""``torch.cat`` of kernel outputs, which on a GPU are written side by side to begin with."""
+_library.impl("concat", torch.cat, "CompositeExplicitAutograd")
 
 emulated_scaled_mm = _define(
     "emulated_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias,"

@@ -15,7 +15,7 @@ from ..kernels.program import Builder
 from ..options import Options
 from . import graphs, producers
 from .graphs import arg, aten, numel, stored_bytes, val
-from .kernel_nodes import emit_kernel, inputs_of, kernel, program_of, results_of
+from .kernel_nodes import emit_kernel, inputs_of, kernel, program_of, replay
 
 _MAX_LOADS = 8
 _MAX_DEPTH = 100
@@ -32,13 +32,11 @@ _SLICES = (aten.slice.Tensor, aten.select.int)
 
 
 def absorb_producers(graph: fx.Graph, options: Options) -> int:
-    inlined = _choose(graph)
+    inlined = choose_inlined(graph)
     absorbed = 0
     for node in graphs.find(graph, kernel):
-        program = program_of(node)
-        builder = Builder(program.shape)
-        translate = producers.Translator(builder, inlined.__contains__)
-        results = results_of(node, builder.replay(program, inputs_of(node), translate))
+        builder = Builder(program_of(node).shape)
+        results = replay(node, builder, producers.Translator(builder, inlined.__contains__))
         inputs = builder.finish([output for output, _ in results])[1]
         # A cast of a constant has no input left to tell the kernel its device.
         if inputs and inputs != inputs_of(node):
@@ -53,10 +51,10 @@ def _base(node: fx.Node) -> fx.Node:
     return node
 
 
-def _is_stored(node: fx.Node) -> bool:
+def is_stored(node: fx.Node) -> bool:
     """Whether the node would be in memory even if no kernel loaded it."""
     if node.target in _SLICES:
-        return _is_stored(_base(arg(node, 0)))
+        return is_stored(_base(arg(node, 0)))
     return not _is_fusible(node) or any(user.op == "output" for user in node.users)
 
 
@@ -69,7 +67,7 @@ def _is_fusible(node: fx.Node) -> bool:
     )
 
 
-def _choose(graph: fx.Graph) -> set[fx.Node]:
+def choose_inlined(graph: fx.Graph) -> set[fx.Node]:
     """The pointwise nodes that a kernel should compute rather than load."""
     pointwise = dict.fromkeys(filter(producers.is_pointwise, graph.nodes))
     only_for_kernels: set[fx.Node] = set()
@@ -89,10 +87,11 @@ def _choose(graph: fx.Graph) -> set[fx.Node]:
         levels = 1 + max((depth.get(x, 0) for x in sources), default=0)
         if node in only_for_kernels:
             # Storing this node once beats storing inputs that are at least as large.
-            worthwhile = sum(stored_bytes(x) for x in large if not _is_stored(x)) < size
+            worthwhile = sum(stored_bytes(x) for x in large if not is_stored(x)) < size
         else:
             # Loading the node costs a read, and a write as well unless it is stored anyway.
-            worthwhile = sum(map(stored_bytes, large)) <= size * (1 if _is_stored(node) else 2)
+            reads = sum(map(stored_bytes, large))
+            worthwhile = reads < size if is_stored(node) else reads <= 2 * size
         if worthwhile and len(large) <= _MAX_LOADS and levels <= _MAX_DEPTH:
             loads[node], depth[node] = needed, levels
     return set(loads)

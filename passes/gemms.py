@@ -47,7 +47,8 @@ def find_gemms(graph: fx.Graph, options: Options) -> list[Gemm]:
     for node in graph.nodes:
         inputs = [x for x in node.all_input_nodes if _is_tensor(x)]
         backward = node.meta.get("partitioner_tag") == "is_backward"
-        if (backward and node.op == "placeholder") or any(x in gradients for x in inputs):
+        is_tangent = node.op == "placeholder" and node.name.startswith("tangents")
+        if is_tangent or any(x in gradients for x in inputs):
             gradients.add(node)
         matmul, weight = tags.get(node.meta, tags.MATMUL), tags.get(node.meta, tags.WEIGHT)
         if weight and node.target is aten.alias.default and not backward:

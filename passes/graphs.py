@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from .. import compat
-from ..kernels.indexing import Size, divides
+from ..kernels.indexing import Size, contiguous_strides, divides
 from ..kernels.program import ALIGNMENT
 
 aten = torch.ops.aten
@@ -47,6 +47,11 @@ def shape(node: fx.Node) -> tuple[Size, ...]:
 
 def strides(node: fx.Node) -> tuple[Size, ...]:
     return tuple(map(compat.expression, val(node).stride()))
+
+
+def is_contiguous(node: fx.Node) -> bool:
+    layout = zip(shape(node), strides(node), contiguous_strides(shape(node)), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in layout)
 
 
 def is_aligned(size: Size) -> bool:
@@ -147,25 +152,26 @@ def add_bias(emit: Emitter, product: fx.Node, gemm: fx.Node) -> fx.Node:
     return emit(aten.add.Tensor, product, bias if beta == 1 else emit(aten.mul.Tensor, bias, beta))
 
 
-def dependents_before(node: fx.Node, end: fx.Node) -> dict[fx.Node, None] | None:
-    """All that lies between `node` and `end` and would have to wait if `node` moved down to `end`.
+def between(start: fx.Node, end: fx.Node) -> Iterator[fx.Node]:
+    while (start := start.next) is not end:
+        yield start
+
+
+def dependents_before(nodes: Sequence[fx.Node], end: fx.Node) -> dict[fx.Node, None] | None:
+    """All that lies before `end` and would have to wait if `nodes` moved down to there.
 
     None if that would reorder a side effect. Ranks must agree on the order of their collectives.
     """
-    dependents = {node: None}
-    between = node.next
-    while between is not end:
-        if any(x in dependents for x in between.all_input_nodes):
-            namespace = getattr(between.target, "namespace", "")
-            if between.is_impure() or "c10d" in namespace or namespace == "higher_order":
+    dependents = dict.fromkeys(nodes)
+    for node in between(min(nodes), end):
+        if any(x in dependents for x in node.all_input_nodes):
+            namespace = getattr(node.target, "namespace", "")
+            if node.is_impure() or "c10d" in namespace or namespace == "higher_order":
                 return None
-            dependents[between] = None
-        elif between.is_impure() and getattr(between.target, "_schema", None):
-            if between.target._schema.is_mutable:  # type: ignore[union-attr]
-                return None
-        between = between.next
-    del dependents[node]
-    return dependents
+            dependents[node] = None
+        elif compat.mutates(node.target):
+            return None
+    return {node: None for node in dependents if node not in nodes}
 
 
 def move_before(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:

@@ -20,12 +20,12 @@ class Stage(compat.CustomGraphPass):
     """The user's own passes for one hook, then ours."""
 
     def __init__(self, hook: str, users: Sequence[Any], options: Options, key: str) -> None:
-        self.hook, self.users, self.options, self.key = hook, users, options, key
+        self.users, self.passes, self.options, self.key = users, pipeline.STAGES[hook], options, key
 
     def __call__(self, graph: fx.Graph) -> None:
         for user_pass in self.users:
             user_pass(graph)
-        for graph_pass in pipeline.STAGES[self.hook]:
+        for graph_pass in self.passes:
             matches = graph_pass(graph, self.options)
             if matches and log.isEnabledFor(logging.DEBUG):
                 log.debug("%s: %d matches\n%s", graph_pass.__name__, matches, listing(graph))
@@ -34,7 +34,7 @@ class Stage(compat.CustomGraphPass):
     def uuid(self) -> str | None:
         """None, which turns the caches off, if a user's pass cannot be identified."""
         keys = [p.uuid() if isinstance(p, compat.CustomGraphPass) else None for p in self.users]
-        ours = [graph_pass.__name__ for graph_pass in pipeline.STAGES[self.hook]]
+        ours = [graph_pass.__name__ for graph_pass in self.passes]
         return repr((self.key, ours, keys)) if all(keys) else None
 
 

@@ -1,15 +1,18 @@
 """Kernels as graph nodes, between `outline_casts` and `lower`. A node holds its Program itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 from torch import fx
 
+from ..kernels import tiling
+from ..kernels.indexing import AXES, COL, Index, Size, without_units
 from ..kernels.program import Builder, Output, Program
 from . import graphs
 from .graphs import arg, val
 
-Results = Sequence[tuple[Output, fx.Node]]
+Results = list[tuple[Output, fx.Node]]
 """Outputs, each with the node that it takes the place of."""
 
 
@@ -29,6 +32,50 @@ def results_of(node: fx.Node, outputs: Sequence[Output]) -> Results:
     return [(outputs[position], user) for position, user in graphs.results(node)]
 
 
+def replay(
+    node: fx.Node, builder: Builder, load: Callable[[fx.Node, Index], int] | None = None
+) -> Results:
+    """Add a kernel node's program to `builder`."""
+    return results_of(node, builder.replay(program_of(node), inputs_of(node), load))
+
+
+def is_cast(node: fx.Node) -> bool:
+    return any(value.op == "scale" for value in program_of(node).values)
+
+
+def matrix_loads(program: Program, inputs: Sequence[fx.Node]) -> list[tuple[fx.Node, Index]]:
+    """The loads that take time: those that vary along both axes."""
+    return [
+        (inputs[value.attr[0]], value.attr[1])
+        for value, span in zip(program.values, program.spans, strict=True)
+        if value.op == "load" and len(span) == len(AXES)
+    ]
+
+
+def forwarding(builder: Builder, results: Results) -> Callable[[fx.Node, Index], int]:
+    """A `load` that takes what the kernel itself writes from registers, where it can.
+
+    It cannot take another cell's value, or a reduction over the rows: those stay loads, for the
+    caller to find.
+    """
+    written = {
+        (node, without_units(output.indices)): output.value
+        for output, node in results
+        if not builder.reduces_rows(output.value) and val(node).dtype.itemsize > 1
+    }
+
+    def load(node: fx.Node, index: Index) -> int:
+        value = written.get((node, without_units(index)))
+        return builder.load(node, index) if value is None else value
+
+    return load
+
+
+def fits_in_one_row_block(shape: Sequence[Size]) -> bool:
+    length = sympy.sympify(shape[COL])
+    return bool(length.is_number and length <= tiling.MAX_ROW_LENGTH)
+
+
 def emit_kernel(before: fx.Node, builder: Builder, results: Results) -> fx.Node:
     """Add a kernel that computes `results`, and erase what it replaces."""
     values = {output: val(old) for output, old in results}
@@ -42,3 +89,12 @@ def emit_kernel(before: fx.Node, builder: Builder, results: Results) -> fx.Node:
     for _, old in results:
         graphs.erase_unused(old)
     return node
+
+
+def drop_unused_outputs(graph: fx.Graph) -> None:
+    for node in reversed(graphs.find(graph, kernel)):
+        if 0 < len(graphs.results(node)) < len(program_of(node).outputs):
+            builder = Builder(program_of(node).shape)
+            emit_kernel(node, builder, replay(node, builder))
+            for user in list(node.users):
+                graphs.erase_unused(user)

@@ -14,7 +14,14 @@ from . import graphs
 from .graphs import arg, aten, val
 from .kernel_nodes import kernel
 
-_LISTED = (ops.amax, ops.quantize, ops.kernel, ops.emulated_scaled_mm, aten._scaled_mm.default)
+_LISTED = (
+    ops.amax,
+    ops.quantize,
+    ops.kernel,
+    ops.concat,
+    ops.emulated_scaled_mm,
+    aten._scaled_mm.default,
+)
 _DTYPES = {
     torch.float32: "f32",
     torch.bfloat16: "bf16",

@@ -16,7 +16,7 @@ from .. import compat, ops
 from ..options import Options
 from . import graphs
 from .graphs import Emitter, aten, val
-from .kernel_nodes import inputs_of, kernel, program_of
+from .kernel_nodes import drop_unused_outputs, inputs_of, kernel, program_of
 from .rewrite import ROLE
 
 _ARITHMETIC = {
@@ -28,6 +28,7 @@ _ARITHMETIC = {
 
 
 def lower(graph: fx.Graph, options: Options) -> int:
+    drop_unused_outputs(graph)
     sizes = _Sizes()
     lowered = 0
     for node in list(graph.nodes):

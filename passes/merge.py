@@ -8,23 +8,34 @@ from collections.abc import Hashable, Iterable
 
 from torch import fx
 
-from ..kernels.indexing import AXES
 from ..kernels.program import Builder
 from ..options import Options
 from . import graphs
-from .kernel_nodes import emit_kernel, inputs_of, kernel, program_of, results_of
+from .graphs import aten
+from .kernel_nodes import (
+    emit_kernel,
+    fits_in_one_row_block,
+    forwarding,
+    inputs_of,
+    is_cast,
+    kernel,
+    matrix_loads,
+    program_of,
+    replay,
+)
 
 _MAX_OUTPUTS = 12
+_MAX_OVERTAKING_GEMMS = 1
+"""What waits for the first kernel keeps its operands alive, so it should not wait for long."""
 
 
-def merge_kernels(graph: fx.Graph, options: Options) -> int:
-    # Amaxes go first: one that merged with a sibling's cast would keep the two casts apart.
-    amaxes = [node for node in graphs.find(graph, kernel) if not _casts(node)]
-    return _merge_all(amaxes) + _merge_all(filter(_casts, graphs.find(graph, kernel)))
+def merge_amaxes(graph: fx.Graph, options: Options) -> int:
+    """These go first: an amax that merged with a sibling's cast would keep the two casts apart."""
+    return _merge_all(node for node in graphs.find(graph, kernel) if not is_cast(node))
 
 
-def _casts(node: fx.Node) -> bool:
-    return any(value.op == "scale" for value in program_of(node).values)
+def merge_casts(graph: fx.Graph, options: Options) -> int:
+    return _merge_all(filter(is_cast, graphs.find(graph, kernel)))
 
 
 def _merge_all(nodes: Iterable[fx.Node]) -> int:
@@ -33,7 +44,7 @@ def _merge_all(nodes: Iterable[fx.Node]) -> int:
     for node in nodes:
         candidates = {other for key in _matrices(node) for other in readers.get(key, ())}
         for other in sorted(candidates, reverse=True):
-            if other.users and (new := _merge(other, node)):
+            if other.users and (new := merge(other, node)):
                 node = new
                 merged += 1
         for key in _matrices(node):
@@ -42,25 +53,27 @@ def _merge_all(nodes: Iterable[fx.Node]) -> int:
 
 
 def _matrices(node: fx.Node) -> list[Hashable]:
-    program, inputs = program_of(node), inputs_of(node)
-    return [
-        (program.shape, inputs[value.attr[0]], value.attr[1])
-        for value, span in zip(program.values, program.spans, strict=True)
-        if value.op == "load" and len(span) == len(AXES)
-    ]
+    program = program_of(node)
+    return [(program.shape, *load) for load in matrix_loads(program, inputs_of(node))]
 
 
-def _merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
+def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
+    """One kernel in the place of `second` that does the work of both, if there can be one."""
     if len(first.users) + len(second.users) > _MAX_OUTPUTS:
         return None
-    delayed = graphs.dependents_before(first, second)
-    if delayed is None or delayed.keys() & set(second.all_input_nodes):
-        return None
     builder = Builder(program_of(first).shape)
-    results = [
-        result
-        for node in (first, second)
-        for result in results_of(node, builder.replay(program_of(node), inputs_of(node)))
-    ]
+    results = replay(first, builder)
+    results += replay(second, builder, forwarding(builder, results))
+    program, inputs = builder.finish([output for output, _ in results])
+    if program.needs_whole_rows and (
+        program.transposes or not fits_in_one_row_block(program.shape)
+    ):
+        return None
+    delayed = graphs.dependents_before([first], second)
+    if delayed is None or delayed.keys() & set(inputs):
+        return None
+    overtaking = [x for x in graphs.between(first, second) if x not in delayed]
+    if sum(x.target is aten._scaled_mm.default for x in overtaking) > _MAX_OVERTAKING_GEMMS:
+        return None
     graphs.move_before(delayed, second.next)
     return emit_kernel(second, builder, results)

@@ -6,21 +6,43 @@ from torch import fx
 
 from ..options import Options
 from .absorb import absorb_producers
+from .column_sums import fuse_column_sums
+from .derive import derive_transposes
 from .fold_batches import fold_batches
 from .lower import lower
-from .merge import merge_kernels
+from .merge import merge_amaxes, merge_casts
+from .norms import fuse_norms
+from .one_pass import cast_in_one_pass
 from .outline import outline_casts
 from .recompute import recompute_casts
 from .rewrite import rewrite_gemms
 from .share import share_casts
+from .siblings import merge_forward_gemms, merge_grad_input_gemms, merge_grad_weight_gemms
 
 Pass = Callable[[fx.Graph, Options], int]
 
 STAGES: dict[str, list[Pass]] = {
     # Forward and backward in one graph, before Inductor pads or fuses any GEMM.
-    "joint_custom_pre_pass": [fold_batches, rewrite_gemms, share_casts],
+    "joint_custom_pre_pass": [
+        fold_batches,
+        rewrite_gemms,
+        share_casts,
+        merge_forward_gemms,
+        merge_grad_input_gemms,
+        merge_grad_weight_gemms,
+    ],
     # The last word before the partitioner chooses what is saved for backward.
     "joint_custom_post_pass": [recompute_casts],
     # Forward and backward apart: it is now known which tensors are in memory.
-    "post_grad_custom_post_pass": [outline_casts, absorb_producers, merge_kernels, lower],
+    "post_grad_custom_post_pass": [
+        derive_transposes,
+        outline_casts,
+        absorb_producers,
+        fuse_norms,
+        fuse_column_sums,
+        merge_amaxes,
+        cast_in_one_pass,
+        merge_casts,
+        lower,
+    ],
 }

@@ -1,5 +1,7 @@
-"""Translates ATen views and pointwise ops into the kernel IR."""
+"""Translates ATen views, pointwise ops and reductions along a row into the kernel IR."""
 
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,7 @@ from torch import fx
 
 from .. import compat
 from ..kernels import indexing
-from ..kernels.indexing import Index
+from ..kernels.indexing import COL, Index, Size
 from ..kernels.pointwise import OPS
 from ..kernels.program import Builder
 from . import graphs
@@ -39,6 +41,7 @@ _COMPOSED: dict[str, Callable[..., int]] = {
 }
 # Only boolean operands get this far, so the bitwise ops are the logical ones.
 _COMPOSED |= {f"bitwise_{op}": _COMPOSED[f"logical_{op}"] for op in ("not", "and", "or")}
+_REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.var_mean.correction)
 _SMALL_POWERS = (1, 2, 3, 4)
 
 
@@ -77,6 +80,30 @@ def is_pointwise(node: fx.Node) -> bool:
     return known and (scaled or not node.kwargs) and all(map(is_operand, operands))
 
 
+def _reduction(node: fx.Node) -> fx.Node:
+    return arg(node, 0) if node.target is operator.getitem else node
+
+
+def reduced_dims(node: fx.Node) -> list[int]:
+    """The dimensions over which the node takes a sum, mean or variance. Empty for other nodes."""
+    reduction = _reduction(node)
+    if reduction.target not in _REDUCTIONS or not isinstance(val(node), torch.Tensor):
+        return []
+    source = val(arg(reduction, 0))
+    floats = {source.dtype, val(node).dtype} <= set(_DTYPES) - {torch.bool}
+    if not floats or len(reduction.args) < 2 or not source.dim():
+        return []
+    return sorted(dim % source.dim() for dim in arg(reduction, 1) or ())
+
+
+def is_row_reduction(node: fx.Node, length: Size) -> bool:
+    """Whether the node reduces the last `length` elements of its input to one."""
+    if not (dims := reduced_dims(node)):
+        return False
+    source = graphs.shape(arg(_reduction(node), 0))
+    return dims == list(range(dims[0], len(source))) and math.prod(source[dims[0] :]) == length
+
+
 class Translator:
     """Computes nodes inside a kernel, as far up as `inline` allows, and loads the rest.
 
@@ -84,8 +111,13 @@ class Translator:
     `emulate_precision_casts`.
     """
 
-    def __init__(self, builder: Builder, inline: Callable[[fx.Node], bool]) -> None:
-        self.builder, self.inline = builder, inline
+    def __init__(
+        self,
+        builder: Builder,
+        inline: Callable[[fx.Node], bool],
+        load: Callable[[fx.Node, Index], int] | None = None,
+    ) -> None:
+        self.builder, self.inline, self.load = builder, inline, load or builder.load
         self._rounds = compat.inductor_setting("emulate_precision_casts")
         self._values: dict[tuple[fx.Node, Index], int] = {}
 
@@ -98,7 +130,7 @@ class Translator:
         if node.target in VIEWS and (source := _source_index(node, index)) is not None:
             return self(arg(node, 0), source)
         if node.target in VIEWS or not self.inline(node):
-            return self.builder.load(node, index)
+            return self.load(node, index)
         value, dtype = self._compute(node, index), val(node).dtype
         if dtype == torch.bool:
             return _truth(self.builder, value)
@@ -116,6 +148,8 @@ class Translator:
 
         if node.target in _CONSTANTS:
             return operand(node.args[_CONSTANTS[node.target]])
+        if reduced_dims(node):
+            return self._reduce_row(node, index)
         if node.target is graphs.CONVERT:
             return operand(node.args[0])
         args = [operand(x) for x in node.args]
@@ -127,6 +161,29 @@ class Translator:
                 power = builder.add("mul", power, args[0])
             return power
         return _COMPOSED[name](builder, *args) if name in _COMPOSED else builder.add(name, *args)
+
+    def _reduce_row(self, node: fx.Node, index: Index) -> int:
+        builder, reduction, first = self.builder, _reduction(node), reduced_dims(node)[0]
+        source, length = arg(reduction, 0), builder.shape[COL]
+        row = indexing.reshape(
+            indexing.matrix_index(builder.shape)[1:], graphs.shape(source)[first:]
+        )
+        assert row is not None
+        x = self(source, index[:first] + row)
+
+        def total(term: int, divisor: float) -> int:
+            result = builder.add("sum", term, attr=(COL,))
+            return result if divisor == 1 else builder.add("div", result, builder.const(divisor))
+
+        if reduction.target is aten.sum.dim_IntList:
+            return total(x, 1)
+        mean = total(x, length)
+        if reduction.target is aten.mean.dim or arg(node, 1) == 1:
+            return mean
+        correction: Any = reduction.kwargs.get("correction")
+        deviation = builder.add("sub", x, mean)
+        freedom = max(length - (1 if correction is None else correction), 0)
+        return total(builder.add("mul", deviation, deviation), freedom)
 
 
 def _source_index(view: fx.Node, index: Index) -> Index | None:

@@ -61,7 +61,7 @@ def scaled_mm(
     emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None, dtype: torch.dtype, fast_accum: bool
 ) -> fx.Node:
     """``a @ b.T``. Inductor's async TP reads these arguments by position."""
-    views = _cast_emitter(emit)
+    views = cast_emitter(emit)
     scale_b = views.transpose(b.scale) if val(b.scale).dim() else b.scale
     factors = (a.data, views.transpose(b.data), a.scale, scale_b)
     return emit(aten._scaled_mm.default, *factors, bias, None, dtype, fast_accum)
@@ -75,7 +75,7 @@ def _fusable_bias(node: fx.Node) -> fx.Node | None:
     return bias if dense and val(bias).dtype != torch.float32 else None
 
 
-def _cast_emitter(emit: Emitter) -> Emitter:
+def cast_emitter(emit: Emitter) -> Emitter:
     """Selective checkpointing may save a GEMM's result, but that is no reason to save its casts."""
     if "recompute" in emit.meta:
         return emit.with_meta(recompute=CheckpointPolicy.PREFER_RECOMPUTE)
@@ -83,7 +83,7 @@ def _cast_emitter(emit: Emitter) -> Emitter:
 
 
 def _cast(gemm: Gemm, side: int, recipe: Recipe) -> Cast:
-    emit = _cast_emitter(Emitter(gemm.node))
+    emit = cast_emitter(Emitter(gemm.node))
     x, transpose = operands(gemm.node)[side], side == 1
     # Cast the matrix under any transposes, so that all of a site's GEMMs name the same one.
     while x.target in (aten.permute.default, aten.alias.default):

@@ -14,11 +14,12 @@ import torch
 import triton
 import triton.language as tl
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.graph import GraphLowering
 from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from fp8inductor import compat, ops
+from fp8inductor import compat, lowering
 from fp8inductor.kernels import launch
 
 SM90 = GPUTarget("cuda", 90, 32)
@@ -119,7 +120,8 @@ def inductor_launches_triton():
 
     driver = SimpleNamespace(get_current_target=lambda: SM90)
     with (
-        mock.patch.object(ops, "runs_triton", lambda device: True),
+        mock.patch.object(lowering, "runs_triton", lambda device: True),
+        mock.patch.object(GraphLowering, "is_unspec_arg", lambda *_: False),  # 0-d CPU tensors
         mock.patch.object(AsyncCompile, "triton", compile_kernel),
         mock.patch.object(triton.runtime.driver, "_active", driver),
         torch._inductor.config.patch(fx_graph_cache=False),

@@ -33,7 +33,8 @@ def quantize(
     x = builder.load("x", (rows, cols))
     amax_index = (((), cols) if transpose else (rows, ())) if per_slice else ()
     scale = builder.add("scale", builder.load("amax", amax_index), attr=(dtype, power_of_two))
-    data = builder.add("mul", x, builder.add("invert", scale))
+    inverse = builder.add("invert_power_of_two" if power_of_two else "invert", scale)
+    data = builder.add("mul", x, inverse)
 
     outer, inner = (cols, rows) if transpose else (rows, cols)
     padded = (outer[0].axis,) if pad_rows else ()

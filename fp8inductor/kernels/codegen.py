@@ -7,14 +7,14 @@ result never depends on the order in which blocks run.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import sympy
 import torch
 
 from . import indexing
-from .indexing import AXES, COL, ROW, Index, Size
+from .indexing import AXES, COL, ROW, Index, Size, contiguous_strides
 from .pointwise import OPS
 from .program import REDUCTIONS, Output, Program, Value, aligned
 from .tiling import Tiling
@@ -54,12 +54,17 @@ class Kernel(NamedTuple):
     sizes: tuple[sympy.Expr, ...]
 
 
-def generate(program: Program, input_strides: Sequence[Sequence[Size]], tiling: Tiling) -> Kernel:
-    return _Writer(program, input_strides, tiling).kernel()
+Strides = Sequence[Size]
 
 
-def contiguous_strides(shape: Sequence[Size]) -> list[Size]:
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+def generate(
+    program: Program,
+    tiling: Tiling,
+    input_strides: Sequence[Strides],
+    output_strides: Mapping[int, Strides] | None = None,
+) -> Kernel:
+    """Outputs that `output_strides` does not list are contiguous."""
+    return _Writer(program, input_strides, tiling).kernel(output_strides or {})
 
 
 class _Writer:
@@ -81,7 +86,7 @@ class _Writer:
             for axis, size in enumerate(program.shape)
         }
 
-    def kernel(self) -> Kernel:
+    def kernel(self, output_strides: Mapping[int, Strides]) -> Kernel:
         rows, cols, steps = self.tiling[:3]
         self.before += [
             f"row_block = tl.program_id(0) // {self.size(self.blocks[COL])}",
@@ -93,7 +98,10 @@ class _Writer:
         )
         for position, value in enumerate(self.program.values):
             self.compute(position, value)
-        buffers = tuple(self.store(f"out{i}", o) for i, o in enumerate(self.program.outputs))
+        buffers = tuple(
+            self.store(f"out{i}", output, output_strides.get(i, contiguous_strides(output.shape)))
+            for i, output in enumerate(self.program.outputs)
+        )
 
         if steps == 1:
             walk = ["step = 0", *self.loop]
@@ -147,7 +155,9 @@ class _Writer:
             if offsets:
                 parts.append(f"({' + '.join(offsets)})")
             elif axis in indexing.axes_of(index):  # a dimension of size 1, perhaps padded
-                stride = next(s for d, s in zip(index, strides, strict=True) if d[0].axis == axis)
+                stride = next(
+                    s for d, s in zip(index, strides, strict=True) if d and d[0].axis == axis
+                )
                 parts.append(f"{_COORDINATE[axis]} * {self.size(stride)}")
         return " + ".join(parts if len(parts) > 1 else [base, "tl.zeros([1, 1], tl.int32)"])
 
@@ -191,12 +201,11 @@ class _Writer:
             term = f"tl.{fold}({term}, {axis}, keep_dims=True)"
         lines.append(f"{name} = {term}{'.to(tl.float32, bitcast=True)' if op == 'amax' else ''}")
 
-    def store(self, base: str, output: Output) -> Buffer:
+    def store(self, base: str, output: Output, strides: Strides) -> Buffer:
         op, _, attr = self.program.values[output.value]
         reduced = attr if op in REDUCTIONS else ()
         axes = indexing.axes_of(output.indices)
         name = self.zero_outside(f"v{output.value}", frozenset(output.padded))
-        strides = contiguous_strides(output.shape)
         conditions = self.inside(axes, output.padded)
         lines = self.after if ROW in reduced else self.loop if ROW in axes else self.before
         # Every block along a broadcast axis holds the same value, so the first one writes it.
@@ -227,7 +236,7 @@ def _name(program: Program) -> str:
     """A name that tells kernels apart in a profile."""
     ops = {value.op for value in program.values}
     parts = {
-        "fused": bool(ops - {"load", "amax", "scale", "invert", "mul"}),
+        "fused": bool(ops - {"load", "amax", "scale", "invert", "invert_power_of_two", "mul"}),
         "sum": "sum" in ops,
         "amax": "amax" in ops,
         "cast": "scale" in ops,

@@ -48,12 +48,20 @@ def matrix_index(shape: Sequence[Size]) -> Index:
     return tuple((Digit(axis, 1, shape[axis]),) for axis in AXES)
 
 
+def contiguous_strides(shape: Sequence[Size]) -> list[Size]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
 def shape_of(index: Index) -> tuple[Size, ...]:
     return tuple(math.prod(digit.size for digit in digits) for digits in index)
 
 
 def axes_of(index: Index) -> frozenset[int]:
     return frozenset(digit.axis for digits in index for digit in digits)
+
+
+def without_units(index: Index) -> Index:
+    return tuple(tuple(digit for digit in digits if digit.size != 1) for digits in index)
 
 
 def swap_axes(index: Index) -> Index:

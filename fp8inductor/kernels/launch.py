@@ -1,7 +1,7 @@
 """Loads generated kernels, and launches them outside Inductor."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,18 +21,26 @@ def load(name: str, source: str, warps: int) -> Any:
     return triton.autotune([triton.Config({}, num_warps=warps)], key=[])(function)
 
 
+def prepare(
+    program: Program, inputs: Sequence[Tensor], tiles: tiling.Tiling
+) -> tuple[Callable[[], object], list[tuple[codegen.Buffer, Tensor]]]:
+    """A function that launches the kernel, and the tensors that it writes."""
+    kernel = codegen.generate(program, tiles, [x.stride() for x in inputs])
+    tensors = [
+        (torch.zeros if b.zeroed else torch.empty)(b.shape, dtype=b.dtype, device=inputs[0].device)
+        for b in kernel.buffers
+    ]
+    function = load(kernel.name, kernel.source, tiles.warps)[(int(kernel.blocks),)]
+    return lambda: function(*inputs, *tensors), list(zip(kernel.buffers, tensors, strict=True))
+
+
 def run(
     program: Program, inputs: Sequence[Tensor], tiles: tiling.Tiling | None = None
 ) -> list[Tensor]:
     """The Triton counterpart of `twin.run`."""
-    tiles = tiles or tiling.choose(program, program.shape)
-    kernel = codegen.generate(program, [x.stride() for x in inputs], tiles)
-    buffers = [
-        (torch.zeros if b.zeroed else torch.empty)(b.shape, dtype=b.dtype, device=inputs[0].device)
-        for b in kernel.buffers
-    ]
-    load(kernel.name, kernel.source, tiles.warps)[(int(kernel.blocks),)](*inputs, *buffers)
+    start, written = prepare(program, inputs, tiles or tiling.choose(program, program.shape))
+    start()
     return [
         tensor.sum(0).to(output.dtype) if buffer.partial else tensor
-        for tensor, buffer, output in zip(buffers, kernel.buffers, program.outputs, strict=True)
+        for (buffer, tensor), output in zip(written, program.outputs, strict=True)
     ]

@@ -27,6 +27,11 @@ OPS = {
     "div": Op("{0} / {1}", torch.div),
     # Triton's `/` is approximate. A scale's inverse is rounded correctly, as torch's is.
     "invert": Op("tl.div_rn(tl.full([1, 1], 1.0, tl.float32), {0})", torch.reciprocal),
+    # Negating the exponent takes one instruction. For a NaN scale the result does not matter.
+    "invert_power_of_two": Op(
+        "(0x7F000000 - {0}.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)",
+        lambda a: (0x7F000000 - a.view(torch.int32)).view(torch.float32),
+    ),
     "pow": Op("libdevice.pow({0}, {1})", torch.pow),
     "maximum": Op("tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})", torch.maximum),
     "minimum": Op("tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})", torch.minimum),

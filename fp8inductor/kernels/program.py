@@ -162,8 +162,11 @@ class Builder:
         return self.add("const", attr=repr(float(number)))
 
     def load(self, source: Any, index: Index) -> int:
-        index = tuple(tuple(digit for digit in digits if digit.size != 1) for digits in index)
-        return self.add("load", attr=(source, index))
+        return self.add("load", attr=(source, indexing.without_units(index)))
+
+    def reduces_rows(self, position: int) -> bool:
+        op, _, attr = list(self._positions)[position]
+        return op in REDUCTIONS and indexing.ROW in attr
 
     def replay(
         self,

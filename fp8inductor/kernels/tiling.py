@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .indexing import AXES
 from .program import REDUCTIONS, Program
 
-MAX_ROW_LENGTH = 8192
+MAX_ROW_LENGTH = 16384
 """The longest row that a block can hold in registers next to its column accumulators."""
 
 _BLOCKS_TO_FILL_GPU = 4 * 132
@@ -35,7 +35,7 @@ def choose(program: Program, shape_hint: Sequence[int]) -> Tiling:
         for value, span in zip(program.values, program.spans, strict=True)
     )
     if program.needs_whole_rows:
-        tile = Tiling(max(4096 // width, 1), width, warps=8)
+        tile = Tiling(max(4096 // width, 1), width, warps=16 if width > 8192 else 8)
     elif program.transposes:
         tile = Tiling(64, 64 if matrices > 1 else 128)
     else:

@@ -31,7 +31,9 @@ scalings = pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
 @pytest.mark.parametrize("tokens", [1, 13, 197, 257])
 def test_token_counts(device, recipe, tokens):
     x = torch.randn(tokens, 64, device=device)
-    assert_close(nn.Linear(64, 128).to(device), x, recipe=recipe, limit=0.1 if tokens == 1 else 0.05)
+    assert_close(
+        nn.Linear(64, 128).to(device), x, recipe=recipe, limit=0.1 if tokens == 1 else 0.05
+    )
 
 
 @pytest.mark.parametrize("dynamic", [True, None])
@@ -72,7 +74,11 @@ def test_strided_operands(device, layout):
     for name in ("input", "weight", "grad_output"):
         w, x, grad = (
             make(*shape) if operand == name else torch.randn(shape, device=device)
-            for operand, shape in {"weight": (96, 128), "input": (48, 128), "grad_output": (48, 96)}.items()
+            for operand, shape in {
+                "weight": (96, 128),
+                "input": (48, 128),
+                "grad_output": (48, 96),
+            }.items()
         )
         assert_close(Lambda(lambda self, x: F.linear(x, self.w), w=w), x, grad, limit=limit)
 

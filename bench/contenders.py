@@ -1,0 +1,96 @@
+"""The ways to compile a model that the benchmarks compare. All share the model's parameters."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx, nn
+
+from fp8inductor import compat
+from fp8inductor.backend import fp8
+from fp8inductor.passes import graphs, pipeline
+from fp8inductor.recipes import E4M3
+
+DEFAULT = ["rowwise", "tensorwise", "bf16", "torchao-tensorwise", "torchao-rowwise", "free-casts"]
+
+aten = torch.ops.aten
+
+
+def compile_as(name: str, model: nn.Module, dynamic: bool = False) -> Any:
+    """`name` is one of DEFAULT, or a recipe with changes, as in ``rowwise+always-fuse_norms``."""
+    if name == "bf16":
+        return torch.compile(model, dynamic=dynamic)
+    if name == "free-casts":
+        options: Any = {"joint_custom_pre_pass": _FreeCasts()}
+        return torch.compile(model, dynamic=dynamic, options=options)
+    if name.startswith("torchao-"):
+        return _torchao(model, name.removeprefix("torchao-"), dynamic)
+    head, *skipped = name.split("-")
+    recipe, _, policy = head.partition("+")
+    return torch.compile(
+        model, dynamic=dynamic, backend=_without(skipped, recipe, policy or "auto")
+    )
+
+
+def _without(skipped: list[str], recipe: str, policy: str) -> Callable[..., Any]:
+    known = {p.__name__ for passes in pipeline.STAGES.values() for p in passes}
+    if unknown := set(skipped) - known:
+        raise ValueError(f"no such pass: {', '.join(unknown)}. Choose from {sorted(known)}")
+    stages = {
+        hook: [p for p in passes if p.__name__ not in skipped]
+        for hook, passes in pipeline.STAGES.items()
+    }
+
+    def backend(module: fx.GraphModule, inputs: list[Any]) -> Any:
+        with mock.patch.dict(pipeline.STAGES, stages):
+            return fp8(module, inputs, options={"recipe": recipe, "policy": policy})
+
+    return backend
+
+
+def _torchao(model: nn.Module, recipe: str, dynamic: bool) -> Any:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    clone = copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
+    convert_to_float8_training(
+        clone,
+        config=Float8LinearConfig.from_recipe_name(recipe),
+        module_filter_fn=lambda _, name: not name.endswith("lm_head"),
+    )
+    # torchtitan turns this on for rowwise.
+    options: Any = {"emulate_precision_casts": recipe == "rowwise"}
+    return torch.compile(clone, dynamic=dynamic, options=options)
+
+
+_operands: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
+
+
+@torch.library.custom_op("bench::free_mm", mutates_args=(), tags=[torch.Tag.flexible_layout])
+def _free_mm(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """An FP8 GEMM on operands that were cast once, on the first call with these shapes."""
+    key = (*a.shape, *b.shape)
+    if key not in _operands:
+        scales = [x.abs().max().float() / torch.finfo(E4M3).max for x in (a, b)]
+        a8, b8 = (
+            (x.float() / s).to(E4M3).contiguous() for x, s in zip((a, b.t()), scales, strict=True)
+        )
+        _operands[key] = (a8, b8.t(), *scales)
+    return torch._scaled_mm(*_operands[key], bias=bias, out_dtype=a.dtype, use_fast_accum=True)
+
+
+_free_mm.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
+
+
+class _FreeCasts(compat.CustomGraphPass):
+    """The bf16 graph with FP8 GEMMs and no casts. Its results are meaningless; its time is not."""
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for node in [*graphs.find(graph, aten.mm.default), *graphs.find(graph, aten.addmm.default)]:
+            *bias, a, b = node.args
+            with graphs.emit_before(node) as emit:
+                graphs.replace(node, emit(torch.ops.bench.free_mm.default, a, b, *bias or [None]))
+
+    def uuid(self) -> str:
+        return "free-casts"

@@ -1,0 +1,74 @@
+"""Has Inductor allocate our kernels' outputs and launch them, with no Python op in between."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from . import compat, ops
+from .kernels import codegen, launch, tiling
+from .kernels.indexing import Size, contiguous_strides
+from .kernels.program import Program
+
+
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@compat.register_lowering(ops.kernel)
+def _lower_kernel(text: str, inputs: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
+    device = inputs[0].get_device()
+    if not runs_triton(device):
+        return compat.call_eagerly(ops.kernel, text, inputs, sizes)
+    program = Program.decode(text, [compat.simplify(size) for size in sizes])
+    inputs, strides = zip(*map(compat.realize, inputs), strict=True)
+    placed = {
+        result.args[1]: _window(result, concat)
+        for result in compat.current_node().users
+        if (concat := _concat_of(result))
+    }
+    tiles = tiling.choose(program, [compat.lowering_hint(size) for size in program.shape])
+    placed_strides: Any = {position: x.get_stride() for position, x in placed.items()}
+    code = codegen.generate(program, tiles, strides, placed_strides)
+    buffers = [
+        placed[i] if i in placed else compat.allocate(b.shape, b.dtype, device, b.zeroed)
+        for i, b in enumerate(code.buffers)
+    ]
+    function = launch.load(code.name, code.source, tiles.warps)
+    compat.launch_triton(function, code.blocks, [*inputs, *buffers, *code.sizes])
+    return [
+        compat.sum_first_dim(tensor, output.dtype) if buffer.partial else tensor
+        for tensor, buffer, output in zip(buffers, code.buffers, program.outputs, strict=True)
+    ]
+
+
+@compat.register_lowering(ops.concat)
+def _lower_concat(parts: Sequence[Any], dim: int) -> Any:
+    whole = compat.lowering_state().get(compat.current_node())
+    return compat.call_eagerly(ops.concat, parts, dim) if whole is None else whole
+
+
+def _concat_of(result: fx.Node) -> fx.Node | None:
+    """The concatenation that `result` can be written into, along with all its other parts."""
+    concat: Any = next(iter(result.users), None)
+    if concat is None or concat.target is not ops.concat:
+        return None
+    parts = concat.args[0]
+    exclusive = len(set(parts)) == len(parts) and all(len(part.users) == 1 for part in parts)
+    from_kernels = all(part.args and part.args[0].target is ops.kernel for part in parts)
+    return concat if exclusive and from_kernels else None
+
+
+def _shape(node: fx.Node) -> list[Size]:
+    return [compat.simplify(compat.expression(size)) for size in node.meta["val"].shape]
+
+
+def _window(part: fx.Node, concat: Any) -> Any:
+    parts, dim = concat.args
+    wholes, like = compat.lowering_state(), concat.meta["val"]
+    if concat not in wholes:
+        wholes[concat] = compat.allocate(_shape(concat), like.dtype, like.device, zeroed=False)
+    strides = contiguous_strides(_shape(concat))
+    start = sum(_shape(earlier)[dim] for earlier in parts[: parts.index(part)])
+    return compat.window(wholes[concat], _shape(part), strides, start * strides[dim])

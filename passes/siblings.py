@@ -1,0 +1,167 @@
+"""Runs the GEMMs of sites that share an input (q, k, v; gate, up) as one.
+
+    forward      x @ w1.T, x @ w2.T    ->  split(x @ concat(w1, w2).T)
+    grad-input   g1 @ w1 + g2 @ w2     ->  concat(g1, g2) @ concat(w1, w2)
+    grad-weight  g1.T @ x, g2.T @ x    ->  split(concat(g1, g2).T @ x)
+
+The concatenations cost nothing: the casts write their parts side by side. Parts that end up under
+one scale are cast with the largest of their amaxes.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .. import ops
+from ..options import Options
+from ..recipes import Role
+from . import graphs
+from .graphs import Emitter, arg, aten, shape, val
+from .rewrite import ROLE, Cast, cast_emitter, scaled_mm
+
+_MAX_SIBLINGS = 4
+_MAX_GEMMS_APART = 3
+"""Merging distant GEMMs would keep the operands of the first alive until the last."""
+
+
+def merge_forward_gemms(graph: fx.Graph, options: Options) -> int:
+    return _merge_on_shared_operand(graph, Role.FORWARD, shared=0)
+
+
+def merge_grad_weight_gemms(graph: fx.Graph, options: Options) -> int:
+    return _merge_on_shared_operand(graph, Role.GRAD_WEIGHT, shared=1)
+
+
+def merge_grad_input_gemms(graph: fx.Graph, options: Options) -> int:
+    groups = list(_groups(graph, Role.GRAD_INPUT, _sum_of))
+    for gemms in groups:
+        with graphs.emit_before(gemms[-1]) as emit:
+            a, b = (_concat(emit, gemms, side, dim=1) for side in range(2))
+            graphs.replace(gemms[-1], _like(gemms[-1], emit, a, b, None))
+        for gemm in gemms[:-1]:
+            term = _term(gemm)
+            (add,) = term.users
+            graphs.replace(add, arg(add, 1 - add.args.index(term)))
+    return len(groups)
+
+
+def _groups(
+    graph: fx.Graph, role: Role, relation: Callable[[fx.Node], Hashable | None]
+) -> Iterator[list[fx.Node]]:
+    open_groups: dict[Hashable, tuple[int, list[fx.Node]]] = {}
+    groups = []
+    for position, gemm in enumerate(sorted(graphs.find(graph, aten._scaled_mm.default))):
+        if gemm.meta.get(ROLE) is not role or (related := relation(gemm)) is None:
+            continue
+        # A nested compile region comes here again after it is partitioned, and already merged.
+        if any(_quantize_of(gemm, side).target is not ops.quantize for side in range(2)):
+            continue
+        checkpointing = (gemm.meta.get("recompute"), gemm.meta.get("ac_graph_id"))
+        key = (related, arg(gemm, 4) is None, arg(gemm, 6), checkpointing)
+        last, group = open_groups.get(key, (position, []))
+        if not group or position - last > _MAX_GEMMS_APART or len(group) == _MAX_SIBLINGS:
+            groups.append(group := [])
+        group.append(gemm)
+        open_groups[key] = (position, group)
+    return (group for group in groups if len(group) > 1)
+
+
+def _term(gemm: fx.Node) -> fx.Node:
+    """The GEMM's result as it enters a sum, reshaped or upcast."""
+    while len(gemm.users) == 1 and next(iter(gemm.users)).target in (
+        *graphs.RESHAPES,
+        graphs.CONVERT,
+    ):
+        (gemm,) = gemm.users
+    return gemm
+
+
+def _sum_of(gemm: fx.Node) -> Hashable | None:
+    """The last add of the sum that is the only use of the GEMM."""
+    node = term = _term(gemm)
+    while len(node.users) == 1:
+        (add,) = node.users
+        if add.target is not aten.add.Tensor or add.kwargs or len(add.all_input_nodes) != 2:
+            break
+        if any(
+            (shape(x), val(x).dtype) != (shape(term), val(term).dtype) for x in add.all_input_nodes
+        ):
+            break
+        node = add
+    return None if node is term else (node, shape(gemm))
+
+
+def _merge_on_shared_operand(graph: fx.Graph, role: Role, shared: int) -> int:
+    dim = 1 - shared
+
+    def relation(gemm: fx.Node) -> fx.Node | None:
+        static = shape(gemm)[dim].is_number and graphs.is_aligned(shape(gemm)[dim])
+        return _quantize_of(gemm, shared) if static else None
+
+    merged = 0
+    for gemms in _groups(graph, role, relation):
+        last = gemms[-1]
+        delayed = graphs.dependents_before(gemms[:-1], last)
+        if delayed is None or any(x in delayed for gemm in gemms for x in gemm.all_input_nodes):
+            continue
+        graphs.move_before(delayed, last.next)
+        with graphs.emit_before(last) as emit:
+            casts = [_cast_of(_quantize_of(last, shared))] * 2
+            casts[dim] = _concat(emit, gemms, dim, dim=0)
+            bias = arg(last, 4) and emit(aten.cat.default, [arg(gemm, 4) for gemm in gemms])
+            whole, start = _like(last, emit, casts[0], casts[1], bias), 0
+            parts = []
+            for gemm in gemms:
+                end = start + int(shape(gemm)[dim])
+                part = cast_emitter(emit)(aten.slice.Tensor, whole, dim, start, end)
+                parts.append(part if dim == 0 else cast_emitter(emit).contiguous(part))
+                start = end
+        for gemm, part in zip(gemms, parts, strict=True):
+            graphs.replace(gemm, part)
+        merged += 1
+    return merged
+
+
+def _quantize_of(gemm: fx.Node, side: int) -> fx.Node:
+    node = arg(gemm, side)
+    while node.target in (aten.permute.default, operator.getitem):
+        node = arg(node, 0)
+    return node
+
+
+def _cast_of(quantize: fx.Node) -> Cast:
+    results = {arg(user, 1): user for user in quantize.users}
+    return Cast(results[0], results[1])
+
+
+def _like(gemm: fx.Node, emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None) -> fx.Node:
+    result = scaled_mm(emit, a, b, bias, arg(gemm, 6), arg(gemm, 7))
+    result.meta[ROLE] = gemm.meta[ROLE]
+    return result
+
+
+def _concat(emit: Emitter, gemms: Sequence[fx.Node], side: int, dim: int) -> Cast:
+    """One operand of all the GEMMs, joined along the contraction (dim 1) or across it (dim 0)."""
+    emit = cast_emitter(emit)
+    casts = [_quantize_of(gemm, side) for gemm in gemms]
+    amaxes: list[Any] = [arg(cast, 1) for cast in casts]
+    one_scale = dim == 1 or val(amaxes[0]).dim() == 0
+    if one_scale:
+        again = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
+        amaxes = [functools.reduce(functools.partial(again, aten.maximum.default), amaxes)] * len(
+            casts
+        )
+    data, scales = [], []
+    for old, amax in zip(casts, amaxes, strict=True):
+        new = emit(ops.quantize, arg(old, 0), amax, *old.args[2:])
+        new.meta = old.meta | {"val": val(new)}
+        data.append(emit.item(new, 0))
+        if not (one_scale and scales):
+            scales.append(emit.item(new, 1))
+    return Cast(
+        emit(ops.concat, data, dim), scales[0] if one_scale else emit(ops.concat, scales, 0)
+    )

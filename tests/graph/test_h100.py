@@ -1,0 +1,113 @@
+"""What a CPU would hide: CUDA's rules for `_scaled_mm`, and whether the kernels compile for sm_90."""
+
+import re
+
+import pytest
+import torch
+import triton
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from triton.compiler import ASTSource
+
+from bench.models import BLOCKS, LlamaBlock, VitBlock
+from fp8inductor import compat, ops
+from fp8inductor.kernels import codegen, launch, tiling
+from fp8inductor.passes import graphs
+from fp8inductor.recipes import E4M3, E5M2
+from tests.helpers import RECIPE_NAMES, Lambda
+from tests.interpreter import SM90
+from tools.tracing import trace
+
+MODELS = {
+    "llama-8b": BLOCKS["llama-8b"],
+    "vit-l": BLOCKS["vit-l"],
+    "ragged-llama": (lambda: LlamaBlock(72, 200, 4, 2, 64), (3, 37, 72)),
+    "ragged-vit": (lambda: VitBlock(72, 200, 4), (3, 37, 72)),
+    "one-token": (lambda: nn.Sequential(nn.Linear(72, 1), nn.Linear(1, 40)), (1, 72)),
+    "weight-first": (lambda: Lambda(lambda s, x: s.w @ x.mT, w=torch.empty(40, 72)), (3, 37, 72)),
+}
+_TRITON_TYPES = {
+    torch.float32: "fp32",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    E4M3: "fp8e4nv",
+    E5M2: "fp8e5",
+}
+
+
+def _assert_legal_on_cuda(a, b, scale_a, scale_b, bias, out_dtype):
+    def on_cuda(x):
+        shape, strides = ([*map(compat.hint, sizes)] for sizes in (x.shape, x.stride()))
+        return torch.empty_strided(shape, strides, dtype=x.dtype, device="cuda")
+
+    with FakeTensorMode():
+        torch._scaled_mm(*map(on_cuda, (a, b, scale_a, scale_b)), out_dtype=out_dtype)
+    # The rest is checked only by the CUDA kernel.
+    assert (a.dtype, b.dtype) != (E5M2, E5M2)
+    assert scale_a.dim() == scale_b.dim()
+    assert bias is None or (bias.dtype == out_dtype != torch.float32 and bias.shape == b.shape[1:])
+    for size in (a.shape[1], b.shape[1]):
+        assert graphs.is_aligned(compat.expression(size))
+
+
+def _gemms(traced):
+    nodes = [node for graph in traced.graphs for node in graphs.find(graph, ops.emulated_scaled_mm)]
+    assert nodes
+    return [torch.fx.map_arg(node.args, graphs.val) for node in nodes]
+
+
+@pytest.mark.parametrize("recipe", RECIPE_NAMES)
+@pytest.mark.parametrize("model", MODELS)
+def test_gemms_obey_cudas_rules(model, recipe):
+    for args in _gemms(trace(*MODELS[model], policy="always", target="h100", recipe=recipe)):
+        _assert_legal_on_cuda(*args)
+
+
+@pytest.mark.parametrize("model", ["ragged-vit", "weight-first"])
+def test_gemms_obey_cudas_rules_in_fp32_with_dynamic_shapes(model):
+    traced = trace(
+        *MODELS[model], dtype=torch.float32, dynamic=True, policy="always", target="h100"
+    )
+    for args in _gemms(traced):
+        _assert_legal_on_cuda(*args)
+
+
+def test_the_check_rejects_a_row_major_right_operand():
+    a, scale = torch.empty(32, 32, dtype=E4M3), torch.ones(())
+    _assert_legal_on_cuda(a, a.t(), scale, scale, None, torch.bfloat16)
+    with pytest.raises(RuntimeError, match="col_major"):
+        _assert_legal_on_cuda(a, a, scale, scale, None, torch.bfloat16)
+
+
+def compile_for_sm90(program, inputs):
+    strides = [[*map(compat.expression, x.stride())] for x in inputs]
+    hints = [int(size) if size.is_number else 8192 for size in program.shape]
+    code = codegen.generate(program, tiling.choose(program, hints), strides)
+    function = launch.load(code.name, code.source, code.tiling.warps).fn
+    types = [f"*{_TRITON_TYPES[x.dtype]}" for x in (*inputs, *code.buffers)]
+    aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(types))}
+    signature = dict(zip(function.arg_names, types + ["i64"] * len(code.sizes), strict=True))
+    source = ASTSource(function, signature, attrs=aligned)
+    return triton.compile(source, target=SM90, options={"num_warps": code.tiling.warps})
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe", "dynamic"),
+    [
+        ("llama-8b", "rowwise", False),
+        ("llama-8b", "tensorwise", False),
+        ("vit-l", "rowwise", True),
+        ("ragged-llama", "rowwise", False),
+        ("one-token", "rowwise", False),
+    ],
+)
+def test_kernels_compile_for_sm90(model, recipe, dynamic):
+    traced = trace(*MODELS[model], dynamic=dynamic, policy="always", target="h100", recipe=recipe)
+    assert traced.kernels()
+    for program, inputs in dict(traced.kernels()).items():
+        compiled = compile_for_sm90(program, inputs)
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= 227 * 1024
+        if any(output.dtype in (E4M3, E5M2) for output in program.outputs):
+            # One saturating conversion, straight from fp32, is what the twin computes.
+            assert re.search(r"cvt.rn.satfinite.e.m.x2.f32", compiled.asm["ptx"])

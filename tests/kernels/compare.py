@@ -1,0 +1,37 @@
+import torch
+
+from fp8inductor.kernels import launch, twin
+from tests import interpreter
+
+
+def kernel_and_twin(program, inputs, tiles=None):
+    """Pairs of outputs. On a CPU, Triton's interpreter runs the kernel."""
+    run = launch.run if inputs[0].is_cuda else interpreter.run
+    return zip(run(program, inputs, tiles), twin.run(program, inputs), strict=True)
+
+
+def assert_same_bits(actual, expected):
+    """Any NaN equals any other."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    nan = expected.float().isnan()
+    assert torch.equal(actual.float().isnan(), nan)
+    bits = {1: torch.uint8, 4: torch.int32}[actual.itemsize]
+    assert torch.equal(actual.view(bits)[~nan], expected.view(bits)[~nan])
+
+
+def assert_within_one_step(actual, expected):
+    """FP8 values are equal, but for a rare neighbour. Wider values agree to their precision."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if actual.itemsize > 1:
+        slack = 1e-5 * expected.abs().max().item()
+        rtol = 1e-4 if actual.itemsize == 4 else 1e-2
+        torch.testing.assert_close(actual, expected, rtol=rtol, atol=slack)
+        return
+
+    def ordinal(x):
+        bits = x.view(torch.uint8).int()
+        return torch.where(bits < 128, bits, 128 - bits)
+
+    steps = (ordinal(actual) - ordinal(expected)).abs()
+    assert steps.max() <= 1
+    assert steps.sum() <= max(2, steps.numel() // 1000)

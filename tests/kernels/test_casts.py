@@ -1,0 +1,90 @@
+"""A plain amax or cast equals its twin bit for bit, and the twin does what the recipes say."""
+
+import random
+
+import pytest
+import torch
+
+from fp8inductor.kernels import casts, twin
+from fp8inductor.kernels.tiling import Tiling
+from fp8inductor.recipes import E4M3, E5M2
+from tests.kernels.compare import assert_same_bits, kernel_and_twin
+from tests.training.test_cases import LAYOUTS
+
+FORMATS = {
+    "rowwise": (True, E4M3, True),
+    "tensorwise": (False, E4M3, False),
+    "tensorwise-gradient": (False, E5M2, False),
+}
+
+
+def _check(x, format_name, tiles=None):
+    amaxes = []
+    for actual, expected in kernel_and_twin(casts.amax(x.shape), [x], tiles):
+        assert_same_bits(actual, expected)
+        amaxes.append(expected)
+    per_slice, *settings = FORMATS[format_name]
+    for transpose in (False, True):
+        program = casts.quantize(x.shape, per_slice, *settings, transpose, pad_rows=transpose)
+        amax = amaxes[transpose if per_slice else 2]
+        for actual, expected in kernel_and_twin(program, [x, amax], tiles):
+            assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+@pytest.mark.parametrize("shape", [(1, 1), (1, 300), (13, 72), (257, 1), (256, 512), (197, 523)])
+def test_ragged_edges(device, shape, format_name):
+    _check(torch.randn(shape, device=device).bfloat16(), format_name)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes_strides_dtypes_magnitudes_and_tilings(device, seed):
+    pick = random.Random(seed)
+    dtype = pick.choice([torch.bfloat16, torch.float16, torch.float32])
+    shape = (pick.randint(2, 200), pick.randint(2, 200))
+    x = pick.choice(list(LAYOUTS.values()))(*shape, device=device, dtype=dtype)
+    decades = 4 if dtype == torch.float16 else 36
+    stored = x[:1] if x.stride(0) == 0 else x
+    stored *= 10 ** (decades * (2 * torch.rand(len(stored), 1, device=device) - 1))
+    tiles = Tiling(pick.choice([8, 32]), pick.choice([16, 64, 256]), pick.choice([1, 3]))
+    _check(x, pick.choice(list(FORMATS)), tiles)
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_every_bf16_value(device, format_name):
+    """Sorted, so that each row has a scale of its own: subnormals, ties, infinities and NaNs."""
+    x = torch.arange(-(2**15), 2**15, device=device).short().view(torch.bfloat16).view(-1, 64)
+    _check(x, format_name)
+    _check(x.nan_to_num(0, 0, 0).clamp(-448, 448), format_name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_large_matrix(format_name):
+    _check(torch.randn(4099, 14336, device="cuda").bfloat16(), format_name)
+
+
+def test_power_of_two_scales_use_the_top_binade_and_never_overflow():
+    amax = torch.cat([torch.logspace(-35, 38, 5000), torch.tensor([448.0, 448.0001, 224.0])])
+    scale = twin.scale(amax, E4M3, power_of_two=True)
+    assert torch.frexp(scale).mantissa.eq(0.5).all()
+    assert ((amax / scale > 224) & (amax / scale <= 448)).all()
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_scales_of_zero_and_non_finite_amaxes(power_of_two):
+    zero, infinite, nan = twin.scale(torch.tensor([0, torch.inf, torch.nan]), E4M3, power_of_two)
+    assert zero.reciprocal().isfinite()
+    assert infinite.isnan()
+    assert nan.isnan()
+
+
+def test_the_twin_pads_with_zeros_and_round_trips():
+    x = torch.randn(13, 72)
+    _, per_column, _ = twin.run(casts.amax(x.shape), [x])
+    data, scale = twin.run(casts.quantize(x.shape, True, E4M3, True, True, True), [x, per_column])
+    restored = data.float() * scale
+    assert restored.shape == (80, 16)
+    torch.testing.assert_close(restored[:72, :13], x.t(), rtol=2**-4, atol=1e-4)
+    assert not restored[72:].any()
+    assert not restored[:, 13:].any()

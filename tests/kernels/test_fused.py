@@ -1,0 +1,106 @@
+"""Kernels with producers fused in, as the passes build them, against their twins."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from bench.models import LlamaBlock, VitBlock
+from fp8inductor.kernels.indexing import matrix_index
+from fp8inductor.kernels.pointwise import OPS
+from fp8inductor.kernels.program import Builder, Output
+from tests import interpreter
+from tests.helpers import Lambda, error, errors, fp8, step
+from tests.kernels.compare import assert_within_one_step, kernel_and_twin
+from tools.tracing import concrete, random_like, trace
+
+BLOCKS = {
+    "llama": (lambda: LlamaBlock(128, 256, 4, 2, 64), (2, 64, 128)),
+    "ragged-llama": (lambda: LlamaBlock(72, 200, 4, 2, 64), (3, 37, 72)),
+    "ragged-vit": (lambda: VitBlock(80, 272, 4), (3, 37, 80)),
+}
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_every_kernel_of_a_block(device, block, recipe):
+    kernels = dict(trace(*BLOCKS[block], policy="always", recipe=recipe).kernels())
+    assert any(value.op in ("exp", "erf") for program in kernels for value in program.values)
+    for program, inputs in kernels.items():
+        inputs = [random_like(x, device) for x in inputs]
+        for actual, expected in kernel_and_twin(concrete(program), inputs):
+            assert_within_one_step(actual, expected)
+
+
+def test_every_pointwise_op(device):
+    builder = Builder((8, 64))
+    index = matrix_index(builder.shape)
+    loads = [builder.load(name, index) for name in "xyz"]
+    outputs = [
+        Output(
+            builder.add(name, *loads[: 1 + ("{1}" in op.triton) + ("{2}" in op.triton)]),
+            torch.float32,
+            index,
+        )
+        for name, op in OPS.items()
+    ]
+    inputs = list(torch.randn(3, 8, 64, device=device) * 3)
+    inputs[0][0, :4] = torch.tensor([0, torch.nan, torch.inf, 2.5])
+    inputs[1][1] = inputs[0][1]
+    inputs[1][2, 0] = torch.nan
+    pairs = kernel_and_twin(builder.finish(outputs)[0], inputs)
+    for name, (actual, expected) in zip(OPS, pairs, strict=True):
+        torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6, equal_nan=True, msg=name)
+
+
+PRODUCERS = {
+    "gelu-tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "squared-relu": lambda x: x.relu().square(),
+    "leaky-relu": F.leaky_relu,
+    "hardswish": F.hardswish,
+    "elu": F.elu,
+    "mish": F.mish,
+    "geglu-chunks": lambda x: F.gelu(x.repeat(1, 1, 2).chunk(2, -1)[0]) * x,
+    "masks": lambda x: torch.where((x > -1) & ~(x > 1), x, x.sign()).add(x.abs(), alpha=0.5),
+    "broadcasts": lambda x: x * x[:, :1].sigmoid() + x[:1, :, :1] - x[0, 0] / 3,
+    "shuffle": lambda x: x.tanh().unflatten(-1, (4, 12)).transpose(-1, -2).flatten(-2),
+    "uneven-view": lambda x: x.sin().view(2, 48, 21).transpose(0, 1).reshape(2, 21, 48),
+    "softmax-like": lambda x: x.exp() / x.exp().sum(-1, keepdim=True),
+    "standardise": lambda x: (x - x.mean(-1, keepdim=True)) / torch.var_mean(x, -1)[0][..., None],
+    "per-head-norm": lambda x: F.rms_norm(x.unflatten(-1, (4, 12)), (12,)).flatten(-2),
+    "two-dim-norm": lambda x: F.layer_norm(x.unflatten(-1, (4, 12)), (4, 12)).flatten(-2),
+}
+
+
+@pytest.mark.parametrize("producer", PRODUCERS)
+def test_a_fused_producer_gives_what_an_unfused_one_does(device, producer):
+    """Eager computes the producer and its backward for the reference, and FP8 only the GEMMs."""
+    function, first, second = PRODUCERS[producer], nn.Linear(48, 48), nn.Linear(48, 48)
+    model = Lambda(lambda s, x: s.second(function(s.first(x))), first=first, second=second)
+    unfused = Lambda(model.function, first=fp8(first), second=fp8(second))
+    x = torch.randn(2, 21, 48, device=device) * 2
+    actual, grad = step(fp8(model.to(device)), x)
+    expected, _ = step(unfused, x, grad)
+    for a, b in zip(actual.values(), expected.values(), strict=True):
+        assert error(a, b) < 4e-3
+    assert errors(model, fp8(model), x)["output"] > 0.01
+
+
+@pytest.mark.parametrize(
+    ("block", "dynamic", "recipe"),
+    [
+        ("llama", False, "tensorwise"),
+        ("ragged-llama", False, "rowwise"),
+        ("ragged-vit", True, "rowwise"),
+    ],
+)
+def test_inductor_launches_the_kernels_with_the_right_arguments(block, dynamic, recipe):
+    build, shape = BLOCKS[block]
+    model, x = build(), torch.randn(shape)
+    expected, grad = step(fp8(model, dynamic, recipe=recipe), x)
+    torch.compiler.reset()
+    with interpreter.inductor_launches_triton() as launched:
+        actual, _ = step(fp8(model, dynamic, recipe=recipe), x, grad)
+    assert any("transpose" in name for name in launched)
+    for name in expected.keys() - {"k_proj.bias"}:
+        assert error(actual[name], expected[name]) < 0.01, name
