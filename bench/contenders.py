@@ -64,7 +64,7 @@ def _torchao(model: nn.Module, recipe: str, dynamic: bool) -> Any:
     return torch.compile(clone, dynamic=dynamic, options=options)
 
 
-_operands: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
+_operands: dict[tuple[int, ...], tuple[Tensor, Tensor, Tensor, Tensor]] = {}
 
 
 @torch.library.custom_op("bench::free_mm", mutates_args=(), tags=[torch.Tag.flexible_layout])
@@ -76,7 +76,7 @@ def _free_mm(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         a8, b8 = (
             (x.float() / s).to(E4M3).contiguous() for x, s in zip((a, b.t()), scales, strict=True)
         )
-        _operands[key] = (a8, b8.t(), *scales)
+        _operands[key] = (a8, b8.t(), scales[0], scales[1])
     return torch._scaled_mm(*_operands[key], bias=bias, out_dtype=a.dtype, use_fast_accum=True)
 
 

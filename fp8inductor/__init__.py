@@ -4,4 +4,4 @@ The backend's name, its options and their environment variables are the public i
 submodule is internal.
 """
 
-# TORCH_LOGS=fp8inductor imports this file in the middle of `import torch`: do not import torch here.
+# TORCH_LOGS=fp8inductor imports this file during `import torch`: do not import torch here.

@@ -29,14 +29,10 @@ class Backend:
         report.warn(decisions, settings)
         if not any(decision.converted for decision in decisions):
             return compat.run_inductor(module, example_inputs, patches)
-        plan.mark(decisions)
+        plan.mark(module, decisions)
         patches = hooks.install(patches, settings, [decision.converted for decision in decisions])
-        return compat.run_inductor(
-            module,
-            example_inputs,
-            patches,
-            keep_gemm=lambda meta: tags.get(meta, tags.MATMUL) is not None,
-        )
+        with compat.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
+            return compat.run_inductor(module, example_inputs, patches)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""

@@ -10,10 +10,9 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-from torch._inductor import compile_fx, config, ir, lowering
+from torch._inductor import compile_fx, config, decomposition, ir, lowering
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._sympy.functions import FloorDiv
@@ -53,32 +52,31 @@ def custom_passes(hook: str, patches: Mapping[str, Any]) -> list[Any]:
     return list(setting) if isinstance(setting, list | tuple) else [setting] if setting else []
 
 
-def run_inductor(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    patches: dict[str, Any],
-    keep_gemm: Callable[[Mapping[str, Any]], bool] | None = None,
-) -> Any:
-    """Compile `module`.
+def run_inductor(module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
+    return compile_fx.compile_fx(module, inputs, config_patches=patches)
 
-    Inductor decomposes some thin GEMMs into reductions while it traces, ahead of any pass.
-    `keep_gemm` is given the metadata of the node being traced, and can prevent that.
+
+@contextlib.contextmanager
+def keeping_gemms(keep: Callable[[Mapping[str, Any]], bool]) -> Iterator[None]:
+    """Stop Inductor from decomposing thin GEMMs into reductions, which it does ahead of any pass.
+
+    `keep` is given the metadata of the node being traced. The tables are patched in place, because
+    passing our own to `compile_fx` turns the caches off on torch 2.13.
     """
-    if keep_gemm is None:
-        return compile_fx.compile_fx(module, inputs, config_patches=patches)
 
     def unless_kept(decompose: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: (
-            NotImplemented
-            if keep_gemm(fx.traceback.get_current_meta())
-            else decompose(*args, **kwargs)
+            NotImplemented if keep(fx.traceback.get_current_meta()) else decompose(*args, **kwargs)
         )
 
-    with config.patch(patches):
-        table = dict(select_decomp_table())
-    for gemm in table.keys() & {aten.mm.default, aten.addmm.default, aten.bmm.default}:
-        table[gemm] = unless_kept(table[gemm])
-    return compile_fx.compile_fx(module, inputs, config_patches=patches, decompositions=table)
+    gemms = {aten.mm.default, aten.addmm.default, aten.bmm.default}
+    tables: list[Any] = [decomposition.decompositions, decomposition.fast_random_decomps()]
+    with contextlib.ExitStack() as stack:
+        for table in tables:
+            originals = {gemm: table[gemm] for gemm in gemms if gemm in table}
+            stack.callback(table.update, originals)
+            table.update({gemm: unless_kept(original) for gemm, original in originals.items()})
+        yield
 
 
 def reset_cuda_graphs() -> None:

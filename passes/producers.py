@@ -20,7 +20,7 @@ VIEWS = (*graphs.RESHAPES, aten.permute.default, aten.expand.default, aten.clone
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
 _ROUNDING = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
-_CONSTANTS = {aten.full.default: 1, aten.scalar_tensor.default: 0}
+_CONSTANTS: dict[Any, int] = {aten.full.default: 1, aten.scalar_tensor.default: 0}
 _RENAMED = {
     "clamp_min": "maximum",
     "clamp_max": "minimum",

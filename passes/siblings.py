@@ -53,7 +53,7 @@ def _groups(
     graph: fx.Graph, role: Role, relation: Callable[[fx.Node], Hashable | None]
 ) -> Iterator[list[fx.Node]]:
     open_groups: dict[Hashable, tuple[int, list[fx.Node]]] = {}
-    groups = []
+    groups: list[list[fx.Node]] = []
     for position, gemm in enumerate(sorted(graphs.find(graph, aten._scaled_mm.default))):
         if gemm.meta.get(ROLE) is not role or (related := relation(gemm)) is None:
             continue
@@ -155,7 +155,8 @@ def _concat(emit: Emitter, gemms: Sequence[fx.Node], side: int, dim: int) -> Cas
         amaxes = [functools.reduce(functools.partial(again, aten.maximum.default), amaxes)] * len(
             casts
         )
-    data, scales = [], []
+    data: list[fx.Node] = []
+    scales: list[fx.Node] = []
     for old, amax in zip(casts, amaxes, strict=True):
         new = emit(ops.quantize, arg(old, 0), amax, *old.args[2:])
         new.meta = old.meta | {"val": val(new)}

@@ -91,8 +91,8 @@ def _measure(case: Case, tilings: list[Tiling]) -> dict[str, Any]:
     name = codegen.generate(program, tilings[0], [x.stride() for x in inputs]).name
     best = sorted(times, key=times.__getitem__)[:4]
     print(
-        f"{name} {program.shape} {len(program.values)} values, {moved / 1e6:.0f} MB: copy {copy:.0f}"
-        f" us, chosen {times[tilings[0]]:.0f}, best",
+        f"{name} {program.shape} {len(program.values)} values, {moved / 1e6:.0f} MB:",
+        f"copy {copy:.0f} us, chosen {times[tilings[0]]:.0f}, best",
         *(f"{times[tiles]:.0f} {tuple(tiles)}" for tiles in best),
         flush=True,
     )

@@ -1,4 +1,4 @@
-"""How a program's matrix is split among thread blocks. `tools/tune_tiles.py` measures the choices."""
+"""How a matrix is split among thread blocks. `tools/tune_tiles.py` measures the choices."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -60,7 +60,7 @@ def _match(site: Site, patterns: Sequence[str]) -> str | None:
     return next((p for p in patterns if any(fnmatchcase(name, p) for name in names)), None)
 
 
-def mark(decisions: Sequence[Decision]) -> None:
+def mark(module: fx.GraphModule, decisions: Sequence[Decision]) -> None:
     for number, (site, converted, *_) in enumerate(decisions):
         if not converted:
             continue
@@ -72,5 +72,6 @@ def mark(decisions: Sequence[Decision]) -> None:
         tags.put(alias, tags.WEIGHT, f"{site.label}#{number}")
         tags.put(node, tags.MATMUL, str(number))
         probe.replace_argument(node, site.weight_position, alias)
-    for graph in {decision.site.node.graph for decision in decisions if decision.converted}:
-        graph.owning_module.recompile()
+    for graph_module in module.modules():
+        if isinstance(graph_module, fx.GraphModule):
+            graph_module.recompile()

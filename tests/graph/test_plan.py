@@ -1,0 +1,184 @@
+"""Which sites are converted, under which names, and what the user is told."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from bench.models import ByteLlama, LlamaBlock
+from fp8inductor import compat, devices
+from tests.helpers import Lambda, converted, logged_sites
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """Plans a model and runs it eagerly. Returns its sites."""
+    monkeypatch.setattr(compat, "run_inductor", lambda module, *_, **__: module)
+
+    def run(model, *inputs, **options):
+        torch.compiler.reset()
+        with logged_sites() as sites:
+            torch.compile(model, backend="fp8", options=options)(*inputs or [torch.randn(8, 64)])
+        return sites
+
+    return run
+
+
+def linears(*names, width=64):
+    return {name: nn.Linear(64, width) for name in names}
+
+
+def test_names_are_those_of_named_modules(plan):
+    model = ByteLlama(2, 64, 128, 2, 8)
+    sites = plan(model, torch.randint(256, (2, 8)))
+    expected = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    assert set(sites) == expected
+    assert converted(sites) == expected - {"lm_head"}
+
+
+def test_names_in_containers_and_under_checkpointing(plan):
+    def forward(self, x):
+        return checkpoint(self.stack, self.table["a"](x), use_reentrant=False)
+
+    stack = nn.Sequential(nn.Linear(64, 64), nn.Sequential(nn.ReLU(), nn.Linear(64, 64)))
+    model = Lambda(forward, table=nn.ModuleDict(linears("a")), stack=stack)
+    assert converted(plan(model)) == {"table.a", "stack.0", "stack.1.1"}
+    assert converted(plan(stack)) == {"0", "1.1"}
+    assert converted(plan(lambda x: stack(x))) == {"0", "1.1"}
+
+
+def test_exclude_wins_over_include_and_include_over_policy(plan):
+    model = ByteLlama(1, 16, 64, 2, 8)
+    sites = plan(
+        model, torch.randint(256, (2, 8)), include=["*_proj", "lm_head"], exclude=["*.[kv]_proj"]
+    )
+    assert sites["layers.0.k_proj"] == (False, "excluded by '*.[kv]_proj'")
+    assert sites["layers.0.q_proj"] == (True, "included by '*_proj'")
+    assert sites["lm_head"] == (True, "included by 'lm_head'")
+
+
+def test_a_leading_wildcard_matches_when_a_block_alone_is_compiled(plan):
+    sites = plan(LlamaBlock(64, 64, 2, 2, 8), torch.randn(1, 8, 64), exclude="*.k_proj")
+    assert set(sites) - converted(sites) == {"k_proj"}
+
+
+HEADS = {
+    "cross-entropy": lambda s, x: F.cross_entropy(s.a(x).float().view(-1, 64) / 2, x.argmax(-1)),
+    "nll": lambda s, x: F.nll_loss(s.a(x).log_softmax(-1), x.argmax(-1)),
+    "top-k": lambda s, x: s.a(x).softmax(-1).topk(2).values,
+    "checkpointed": lambda s, x: checkpoint(s.a, x, use_reentrant=False).topk(2).values,
+    "tied": lambda s, x: s.a(F.embedding(x.argmax(-1), s.a.weight)),
+}
+NOT_HEADS = {
+    "last": lambda s, x: s.a(x),
+    "residual": lambda s, x: F.cross_entropy(x + s.a(x), x.argmax(-1)),
+    "normalised": lambda s, x: F.layer_norm(s.a(x), (64,)).topk(2).values,
+}
+
+
+@pytest.mark.parametrize("policy", ["auto", "always"])
+@pytest.mark.parametrize("form", HEADS | NOT_HEADS)
+def test_heads_and_routers_by_structure(plan, form, policy):
+    sites = plan(Lambda((HEADS | NOT_HEADS)[form], **linears("a")), policy=policy)
+    assert sites["a"][0] == (form in NOT_HEADS), sites
+
+
+def test_heads_and_routers_by_name(plan):
+    members = linears("lm_head", "router", "output", "gate")
+    inner = Lambda(lambda s, x: s.output(x), **linears("output"))
+    model = Lambda(lambda s, x: [child(x) for child in s.children()], **members, inner=inner)
+    assert converted(plan(model)) == {"gate", "inner.output"}
+
+
+def test_buffers_activations_and_weight_products_are_not_sites(plan):
+    def forward(self, x):
+        cache = torch.zeros(64, 64)
+        cache[:8] = x
+        return x @ self.table, x @ x.t(), self.w @ self.w, x @ (cache + self.w), x @ self.w[0]
+
+    model = Lambda(forward, w=torch.randn(64, 64))
+    model.register_buffer("table", torch.randn(64, 64))
+    assert [reason for _, reason in plan(model, policy="always").values()] == [
+        "no operand is a weight",
+        "no operand is a weight",
+        "both operands are weights",
+        "no operand is a weight",
+        "it is not a product of two matrices",
+    ]
+
+
+def test_auto_on_a_cpu_needs_32_by_32(plan):
+    model = nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 32), nn.Linear(32, 31))
+    assert converted(plan(model)) == {"0", "1"}
+
+
+def _warnings(run):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run()
+    return [str(w.message) for w in caught if str(w.message).startswith("fp8inductor")]
+
+
+def _broken_in_two(width=64):
+    def forward(self, x):
+        y = self.a(x)
+        torch._dynamo.graph_break()
+        return y + self.b(x)
+
+    return Lambda(forward, **linears("a", "b", width=width))
+
+
+def test_a_cpu_says_so_once_even_when_strict(plan):
+    (message,) = _warnings(lambda: plan(_broken_in_two(), strict=True))
+    assert "on a CPU" in message
+
+
+def test_converting_nothing_is_said_once(plan):
+    (message,) = _warnings(lambda: plan(_broken_in_two(width=8)))
+    assert "converted nothing" in message
+    with pytest.raises(Exception, match="converted nothing"):
+        plan(_broken_in_two(width=8), strict=True)
+
+
+class _CustomLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x)
+        return x @ w
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, ctx.saved_tensors[0].t() @ grad
+
+
+UNSUPPORTED = {
+    "float64": lambda s, x: x.double() @ s.w.double(),
+    "bilinear": lambda s, x: F.bilinear(x, x, s.w[None]),
+    "cond": lambda s, x: torch.cond(x.sum() > 0, lambda x: x @ s.w, torch.sin, (x,)),
+    "autograd_function": lambda s, x: _CustomLinear.apply(x, s.w),
+}
+
+
+@pytest.mark.parametrize("cause", UNSUPPORTED)
+def test_what_cannot_be_converted_is_never_silent(plan, cause):
+    model = Lambda(UNSUPPORTED[cause], w=torch.randn(64, 64))
+    with pytest.warns(UserWarning, match=f"will not run in FP8: .*{cause}"):
+        assert not converted(plan(model))
+    with pytest.raises(Exception, match=r"strict=True"):
+        plan(model, strict=True)
+
+
+def test_an_old_gpu_gets_one_warning_and_inductors_result(monkeypatch):
+    """No such card is at hand, so the CPU answers as one."""
+    check = devices.why_no_fp8
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (8, 0))
+    monkeypatch.setattr(devices, "why_no_fp8", lambda device: check(torch.device("cuda", 0)))
+    model, x, results = _broken_in_two(), torch.randn(8, 64), []
+    (message,) = _warnings(lambda: results.append(torch.compile(model, backend="fp8")(x)))
+    assert "compute capability 8.0" in message
+    assert torch.equal(results[0], torch.compile(model)(x))
+    with pytest.raises(Exception, match=r"compute capability 8\.0"):
+        torch.compile(model, backend="fp8", options={"strict": True})(x)
