@@ -15,9 +15,9 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Max
 
-__all__ = ["CustomGraphPass", "FloorDiv", "OpOverload"]
+__all__ = ["CustomGraphPass", "FloorDiv", "Max", "OpOverload"]
 
 aten = torch.ops.aten
 OpOverload = torch._ops.OpOverload
@@ -103,6 +103,10 @@ def hint(size: int | torch.SymInt) -> int:
     if not isinstance(size, torch.SymInt):
         return size
     return UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+
+
+def is_data_dependent(size: int | torch.SymInt) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.hint is None
 
 
 @contextlib.contextmanager

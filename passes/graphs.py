@@ -120,6 +120,14 @@ class Emitter:
         size = shape(node)[dim]
         return int(size) if size.is_number else self(aten.sym_size.int, node, dim)
 
+    def leading(self, node: fx.Node, dim: int, like: fx.Node) -> fx.Node:
+        """The first entries of a contiguous matrix along `dim`, as many as `like` has."""
+        if not compat.is_data_dependent(val(like).shape[dim]):
+            return self(aten.slice.Tensor, node, dim, 0, self.size(like, dim))
+        # A slice would ask whether the end lies within the matrix, and not be able to tell.
+        sizes = [self.size(like if d == dim else node, d) for d in range(2)]
+        return self(aten.as_strided.default, node, sizes, [self.size(node, 1), 1])
+
     def transpose(self, node: fx.Node) -> fx.Node:
         *batch, rows, cols = range(val(node).dim())
         return self(aten.permute.default, node, [*batch, cols, rows])

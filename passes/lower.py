@@ -23,6 +23,7 @@ _ARITHMETIC = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
     compat.FloorDiv: operator.floordiv,
+    compat.Max: torch.sym_max,
     sympy.Pow: operator.pow,
 }
 

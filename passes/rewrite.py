@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .. import devices, ops
+from .. import compat, devices, ops
 from ..options import Options
 from ..recipes import E4M3, RECIPES, Recipe, Role
 from . import graphs
@@ -50,9 +50,9 @@ def _rewrite(gemm: Gemm, options: Options) -> fx.Node:
         fast_accum = options.fast_accum and gemm.role is Role.FORWARD
         result = scaled_mm(emit, a, b, bias, out_dtype, fast_accum)
         result.meta[ROLE] = gemm.role
-        if padded:
-            columns = emit.size(operands(node)[1], 1)
-            result = emit.contiguous(emit(aten.slice.Tensor, result, 1, 0, columns))
+        for dim, operand in enumerate(operands(node)):
+            if shape(result)[dim] != shape(node)[dim]:
+                result = emit.contiguous(emit.leading(result, dim, operand))
         result = emit.convert(result, dtype)
         return result if bias else graphs.add_bias(emit, result, node)
 
@@ -93,7 +93,9 @@ def _cast(gemm: Gemm, side: int, recipe: Recipe) -> Cast:
     per_slice = ops.PER_COLUMN if transpose else ops.PER_ROW
     amax = emit.item(emit(ops.amax, x), per_slice if recipe.per_slice else ops.PER_TENSOR)
     dtype = recipe.gradient_dtype if side == gemm.gradient else E4M3
-    pad_rows = side == 1 and not graphs.is_aligned(shape(x)[transpose])
+    # The left operand may have any number of rows, but `_scaled_mm` must be able to tell it from 1.
+    unknown = compat.is_data_dependent(val(x).shape[transpose])
+    pad_rows = unknown or (side == 1 and not graphs.is_aligned(shape(x)[transpose]))
     node = emit(ops.quantize, x, amax, dtype, recipe.power_of_two, transpose, pad_rows)
     node.meta[ROLE] = gemm.role
     node.meta[OPERAND] = {gemm.weight: "weight", gemm.gradient: "grad_output"}.get(side, "input")

@@ -31,6 +31,7 @@ _DTYPES = {
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e5": torch.float8_e5m2,
 }
+_binary_op = interpreter.InterpreterBuilder.binary_op
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _LIBDEVICE = {name: name for name in ("tanh", "expm1", "log1p", "erfc", "atan", "pow")}
 
@@ -53,6 +54,12 @@ def _through_torch(function):
     return call
 
 
+def _compare(builder, left, right, compare):
+    """The interpreter gives a comparison its operands' type, and then rejects it as a mask."""
+    result = _binary_op(builder, left, right, compare)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 def _call_device_function(function, *args, **kwargs):
     return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
 
@@ -63,6 +70,7 @@ def _interpreting():
         patch = stack.enter_context
         patch(np.errstate(all="ignore"))
         patch(mock.patch.object(interpreter, "_convert_float", _convert_float))
+        patch(mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _compare))
         patch(mock.patch.object(triton.JITFunction, "__call__", _call_device_function))
         for name, twin in (_LIBDEVICE | {"rint": "round"}).items():
             patch(mock.patch.object(libdevice, name, _through_torch(getattr(torch, twin))))

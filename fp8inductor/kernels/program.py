@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from .. import compat
 from . import indexing
 from .indexing import AXES, Digit, Index, Size
 
@@ -53,6 +54,8 @@ class Output(NamedTuple):
 
 
 def aligned(size: Size) -> Size:
+    """Never zero: for a data-dependent size, `_scaled_mm` could not otherwise check its layouts."""
+    size = compat.Max(size, 1) if isinstance(size, sympy.Expr) else torch.sym_max(size, 1)
     return indexing.ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 

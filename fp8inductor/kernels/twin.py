@@ -87,7 +87,7 @@ def _load(x: Tensor, index: Index, shape: Sequence[int]) -> Tensor:
 
 def _store(value: Tensor, output: Output, shape: Sequence[int]) -> Tensor:
     result = value.new_zeros(output.shape, dtype=output.dtype)
-    if result.numel():
+    if all(shape[axis] for axis in indexing.axes_of(output.indices)):
         if output.dtype.is_floating_point and output.dtype.itemsize == 1:
             # torch versions disagree on what an overflowing cast gives; the GPU saturates.
             limit = torch.finfo(output.dtype).max

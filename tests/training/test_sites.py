@@ -139,7 +139,9 @@ def test_graph_breaks(device):
     assert converted(sites) == {"first", "second"}
 
 
-def test_a_data_dependent_token_count(device):
+def test_a_data_dependent_token_count(device, monkeypatch):
+    # CUDA's layout checks are the ones that stumble over such a size.
+    monkeypatch.setattr(torch._meta_registrations, "device_hint", lambda tensor: "cuda")
     model = Lambda(lambda s, x: s.linear(x[x[:, 0] > 0]), linear=nn.Linear(64, 80)).to(device)
     compiled = torch.compile(model, backend="fp8", fullgraph=True, options={"policy": "always"})
     x = torch.randn(70, 64, device=device)
