@@ -24,7 +24,8 @@ class Backend:
         mode: str | None = None,
     ) -> Any:
         settings, patches = parse({"mode": mode} if mode else options)
-        decisions = plan.decide(module, settings)
+        graphed = compat.inductor_setting("triton.cudagraphs", patches)
+        decisions = plan.decide(module, settings, graphed)
         report.log_plan(decisions, settings)
         report.warn(decisions, settings)
         if not any(decision.converted for decision in decisions):

@@ -1,6 +1,7 @@
 """torch's private interfaces, and the differences between its versions."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -43,7 +44,7 @@ def inductor_patches(mode: str, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def inductor_setting(name: str, patches: Mapping[str, Any] | None = None) -> Any:
-    return (patches or {}).get(name, getattr(config, name))
+    return (patches or {}).get(name, operator.attrgetter(name)(config))
 
 
 def custom_passes(hook: str, patches: Mapping[str, Any]) -> list[Any]:
@@ -107,6 +108,14 @@ def hint(size: int | torch.SymInt) -> int:
 
 def is_data_dependent(size: int | torch.SymInt) -> bool:
     return isinstance(size, torch.SymInt) and size.node.hint is None
+
+
+def can_guard(size: int | torch.SymInt) -> bool:
+    """Whether the size varies, and a guard on it would break no range that the user promised."""
+    if not isinstance(size, torch.SymInt) or is_data_dependent(size):
+        return False
+    ranges = [size.node.shape_env.var_to_range[symbol] for symbol in size.node.expr.free_symbols]
+    return bool(ranges) and all(r.lower <= 2 and not r.upper.is_Integer for r in ranges)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,10 @@ class Gpu:
     bf16_flops: float
     fp8_flops: float
     bandwidth: float
+    kernel_seconds: float = 3e-6
+    """The least that a kernel takes on the GPU."""
+    launch_seconds: float = 15e-6
+    """What a launch and its allocations take on the CPU."""
 
 
 TARGETS = {

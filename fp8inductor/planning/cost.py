@@ -1,15 +1,79 @@
-"""Predicts whether FP8 makes a site faster."""
+"""Predicts whether FP8 makes a site faster: a roofline for each GEMM, plus the casts and launches.
 
+Nothing is timed, so the same graph gets the same plan everywhere. Sites that share an input are
+priced together, because they share its casts and run as one GEMM.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .. import compat
 from ..devices import Gpu
+from ..recipes import Recipe, Role
 from .sites import Site
 
-_LAUNCH_SECONDS = 20e-6
+_WORTHWHILE = 1.03
+_TOKEN_STEPS = [4**power for power in range(1, 12)]
+
+# Bytes moved per element of an operand.
+_CAST = 3  # a read in 16 bits and a write in 8
+_AMAX = 2
+_ROUND_TRIP = 4  # the write and read that a producer saves when it is fused into the cast
 
 
-def speedup(site: Site, gpu: Gpu) -> float:
-    """bf16's time over FP8's, for one GEMM and the casts of its operands."""
-    m, k, n = site.tokens, site.in_features, site.out_features
-    flops, operands = 2 * m * k * n, m * k + k * n
-    bf16 = max(flops / gpu.bf16_flops, 2 * (operands + m * n) / gpu.bandwidth)
-    gemm = max(flops / gpu.fp8_flops, (operands + 2 * m * n) / gpu.bandwidth)
-    return bf16 / (gemm + 4 * operands / gpu.bandwidth + _LAUNCH_SECONDS)
+class Prediction(NamedTuple):
+    speedup: float
+
+    @property
+    def worthwhile(self) -> bool:
+        return self.speedup >= _WORTHWHILE
+
+
+def predict(siblings: Sequence[Site], recipe: Recipe, gpu: Gpu, graphed: bool) -> Prediction:
+    """`graphed` says that CUDA graphs take launches off the CPU."""
+
+    def at(tokens: int) -> Prediction:
+        return Prediction(_speedup(siblings, tokens, recipe, gpu, graphed))
+
+    site = siblings[0]
+    if not compat.can_guard(site.symbolic_tokens):
+        return at(site.tokens)
+    # One graph would otherwise keep, at every size, the answer for the size that it first saw. The
+    # comparison below leaves a guard. Coarse steps let most sites of a model share theirs.
+    threshold = next((tokens for tokens in _TOKEN_STEPS if at(tokens).worthwhile), None)
+    if threshold is None:
+        return at(site.tokens)
+    if site.symbolic_tokens >= threshold:
+        return max(at(site.tokens), at(threshold))
+    return min(at(site.tokens), at(threshold // 4))
+
+
+def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, graphed: bool) -> float:
+    site = siblings[0]
+    k, n = site.in_features, sum(sibling.out_features for sibling in siblings)
+    roles = set(site.roles)
+    converted = roles & set(recipe.roles)
+
+    def gemm(flops: float, itemsize: int) -> float:
+        traffic = itemsize * (m * k + k * n) + 2 * m * n
+        return max(2 * m * k * n / flops, traffic / gpu.bandwidth) + gpu.kernel_seconds
+
+    first_cast = _CAST if recipe.per_slice else _CAST + _AMAX
+    traffic = m * k * (first_cast - site.fused_input * _ROUND_TRIP) + k * n * first_cast
+    casts = 1 + len(siblings)
+    if Role.GRAD_INPUT in converted:
+        traffic += k * n * _CAST
+        casts += len(siblings)
+    if Role.GRAD_WEIGHT in converted:
+        traffic += m * k * _CAST
+        casts += 1
+    if len(converted) > 1:
+        traffic += m * n * (_AMAX + len(converted) - 1)
+        casts += 2 * len(siblings)
+
+    bf16_gemm = gemm(gpu.bf16_flops, 2)
+    fp8 = len(converted) * gemm(gpu.fp8_flops, 1) + len(roles - converted) * bf16_gemm
+    fp8 += traffic / gpu.bandwidth + casts * gpu.kernel_seconds
+    launch = 0 if graphed else gpu.launch_seconds
+    bf16 = max(site.stack * len(roles) * bf16_gemm, len(siblings) * len(roles) * launch)
+    return bf16 / (site.stack * max(fp8, (len(roles) + casts) * launch))

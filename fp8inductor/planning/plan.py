@@ -1,6 +1,7 @@
 """Gives every site a decision and a reason, and marks the converted ones in the graph."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -9,12 +10,13 @@ from torch import fx
 
 from .. import devices, tags
 from ..options import Options
+from ..recipes import RECIPES
 from . import cost, probe, sites
 from .heads import Heads
 from .provenance import Provenance
 from .sites import Site
 
-_MIN_CPU_WEIGHT = 32
+_MIN_WEIGHT = 32
 
 
 class Decision(NamedTuple):
@@ -25,13 +27,26 @@ class Decision(NamedTuple):
     """For a site left alone against the user's wish: "device", "unsupported" or "policy"."""
 
 
-def decide(module: fx.GraphModule, options: Options) -> list[Decision]:
+def decide(module: fx.GraphModule, options: Options, graphed: bool) -> list[Decision]:
     provenance = Provenance(module)
     heads = Heads(provenance)
-    return [_decide(site, heads, options) for site in sites.find(provenance)]
+    found = list(sites.find(provenance))
+    ruled = [_by_rule(site, heads, options) for site in found]
+    siblings: dict[Hashable, list[Site]] = defaultdict(list)
+    for site, decision in zip(found, ruled, strict=True):
+        if decision is None:
+            siblings[_family(site)].append(site)
+    return [
+        decision or _by_size(site, siblings[_family(site)], options, graphed)
+        for site, decision in zip(found, ruled, strict=True)
+    ]
 
 
-def _decide(site: Site, heads: Heads, options: Options) -> Decision:
+def _family(site: Site) -> Hashable:
+    return (site.input or site.weight, site.tokens, site.in_features, site.stack)
+
+
+def _by_rule(site: Site, heads: Heads, options: Options) -> Decision | None:
     if pattern := _match(site, options.exclude):
         return Decision(site, False, f"excluded by {pattern!r}")
     if site.obstacle:
@@ -44,13 +59,23 @@ def _decide(site: Site, heads: Heads, options: Options) -> Decision:
         return Decision(site, False, reason)
     if options.policy == "always":
         return Decision(site, True, "policy is 'always'")
-    if gpu := devices.planning_target(site.device, options.target):
-        speedup = cost.speedup(site, gpu)
-        converted, reason = speedup > 1, f"predicted {speedup:.2f}x on {gpu.name}"
+    return None
+
+
+def _by_size(site: Site, siblings: Sequence[Site], options: Options, graphed: bool) -> Decision:
+    # A thin sibling, such as a LoRA adapter, would gain nothing from riding along.
+    large = min(site.in_features, site.out_features) >= _MIN_WEIGHT
+    if large and (gpu := devices.planning_target(site.device, options.target)):
+        siblings = [other for other in siblings if other.out_features >= _MIN_WEIGHT]
+        prediction = cost.predict(siblings, RECIPES[options.recipe], gpu, graphed)
+        converted, reason = (
+            prediction.worthwhile,
+            f"predicted {prediction.speedup:.2f}x on {gpu.name}",
+        )
     else:
-        converted = min(site.in_features, site.out_features) >= _MIN_CPU_WEIGHT
+        converted = large
         comparison = "at least" if converted else "smaller than"
-        reason = f"the weight is {comparison} {_MIN_CPU_WEIGHT} by {_MIN_CPU_WEIGHT}"
+        reason = f"the weight is {comparison} {_MIN_WEIGHT} by {_MIN_WEIGHT}"
     return Decision(site, converted, reason, "" if converted else "policy")
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from .. import compat
+from ..recipes import Role
 from . import probe
 from .provenance import Provenance, dotted_name, module_name, op_name, value_of
 
@@ -39,6 +41,7 @@ _TRANSPARENT = {
     *("wrap_with_autocast", "wrap_with_set_grad_enabled", "dynamo_bypassing_wrapper"),
     "invoke_subgraph",
 }
+_FUSED_PRODUCERS = re.compile(r"(rms|layer)_norm|mul|add|to|type_as|dropout|\w+elu|silu|tanh")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -50,6 +53,8 @@ class Site:
     weight_name: str = ""
     weight_position: int | None = None
     """Among `probe.arguments`. None if the matmul is not a product of data and one weight."""
+    input: fx.Node | None = None
+    """The other operand, if it is one of the node's arguments."""
     tokens: int = 0
     in_features: int = 0
     out_features: int = 0
@@ -64,6 +69,39 @@ class Site:
     def weight(self) -> fx.Node:
         assert self.weight_position is not None
         return probe.arguments(self.node)[self.weight_position]
+
+    @property
+    def symbolic_tokens(self) -> int | torch.SymInt:
+        if self.input is None:
+            return self.tokens
+        elements = value_of(self.input).numel()
+        per_token = self.in_features * self.stack
+        return (
+            elements // per_token
+            if compat.hint(elements) == self.tokens * per_token
+            else self.tokens
+        )
+
+    @property
+    def roles(self) -> list[Role]:
+        """The GEMMs that autograd will need."""
+        if not any(getattr(x, "requires_grad", False) for x in tree_leaves(value_of(self.node))):
+            return [Role.FORWARD]
+        needed = {
+            Role.FORWARD: True,
+            Role.GRAD_INPUT: self.input is None or value_of(self.input).requires_grad,
+            Role.GRAD_WEIGHT: value_of(self.weight).requires_grad,
+        }
+        return [role for role in Role if needed[role]]
+
+    @property
+    def fused_input(self) -> bool:
+        """Whether the input comes from a norm or a pointwise op that only matmuls use."""
+        return (
+            self.input is not None
+            and bool(_FUSED_PRODUCERS.fullmatch(op_name(self.input)))
+            and all(op_name(user) == op_name(self.node) for user in self.input.users)
+        )
 
     @property
     def label(self) -> str:
@@ -155,7 +193,8 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
         stack = gemm.batch if weight.stacked else 1
         tokens = data.width * gemm.batch // stack
         name, weight_name = _names(node, probe.arguments(node)[position], provenance)
-        site = Site(node, name, weight_name, position, tokens, gemm.depth, weight.width, stack)
+        x = probe.arguments(node)[min(data.sources)] if len(data.sources) == 1 else None
+        site = Site(node, name, weight_name, position, x, tokens, gemm.depth, weight.width, stack)
         if 0 in (tokens, gemm.depth, weight.width):
             site = replace(site, obstacle="an operand is empty")
         sites.setdefault(position, site)

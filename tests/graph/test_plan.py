@@ -6,11 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from bench.models import ByteLlama, LlamaBlock
+from bench.models import BLOCKS, ByteLlama, LlamaBlock
 from fp8inductor import compat, devices
 from tests.helpers import Lambda, converted, logged_sites
+from tools.tracing import trace
 
 
 @pytest.fixture
@@ -182,3 +184,38 @@ def test_an_old_gpu_gets_one_warning_and_inductors_result(monkeypatch):
     assert torch.equal(results[0], torch.compile(model)(x))
     with pytest.raises(Exception, match=r"compute capability 8\.0"):
         torch.compile(model, backend="fp8", options={"strict": True})(x)
+
+
+def _planned_for_h100(build, shape, **options):
+    with logged_sites() as sites:
+        trace(build, shape, target="h100", **options)
+    return sites
+
+
+@pytest.mark.parametrize("block", ["llama-8b", "llama-1b"])
+def test_auto_converts_all_of_a_large_block(block):
+    sites = _planned_for_h100(*BLOCKS[block])
+    assert len(converted(sites)) == len(sites) == 7
+    assert sites["k_proj"] == sites["q_proj"]  # priced together, as they run together
+
+
+@pytest.mark.parametrize("train", [True, False])
+@pytest.mark.parametrize(("m", "k", "n"), [(1024, 1024, 1024), (1, 4096, 4096)])
+def test_auto_leaves_small_gemms_alone(m, k, n, train):
+    with pytest.warns(UserWarning, match="converted nothing"):
+        sites = _planned_for_h100(lambda: nn.Linear(k, n), (m, k), train=train)
+    assert sites["weight"][0] is False
+    assert sites["weight"][1].startswith("predicted 0.")
+
+
+@pytest.mark.filterwarnings("ignore:.*converted nothing")
+def test_auto_plans_again_when_a_dynamic_size_crosses_break_even(plan):
+    plans = []
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model = nn.Sequential(nn.Linear(4096, 4096))
+        compiled = torch.compile(model, backend="fp8", dynamic=True, options={"target": "h100"})
+        for tokens in (8, 9, 50_000, 60_000):
+            with logged_sites() as sites:
+                compiled(torch.empty(tokens, 4096, requires_grad=True))
+            plans.append(sites["0"][0] if sites else "reused")
+    assert plans == [False, "reused", True, "reused"]
