@@ -6,7 +6,6 @@ from typing import Any
 from torch import fx
 
 from . import compat, diagnostics, report, tags
-from . import lowering as _lowering  # noqa: F401 (registers our ops with Inductor)
 from .options import parse
 from .passes import hooks
 from .planning import plan

@@ -1,6 +1,7 @@
 """torch's private interfaces, and the differences between its versions."""
 
 import contextlib
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
@@ -202,9 +203,12 @@ def sum_first_dim(tensor: Any, dtype: torch.dtype) -> Any:
 
 
 def launch_triton(kernel: Any, blocks: Any, args: Sequence[Any]) -> None:
+    parameters = inspect.signature(ir.UserDefinedTritonKernel.__init__).parameters
+    extra: dict[str, Any] = {"launch_kwargs": ()} if "launch_kwargs" in parameters else {}
     ir.UserDefinedTritonKernel(
         kernel_idx=kernel_side_table.add_kernel(kernel),
         grid=[(sympy.sympify(blocks), 1, 1)],
         tma_descriptor_metadata={},
         kernel_args=dict(zip(kernel.arg_names, args, strict=True)),
+        **extra,
     )

@@ -1,7 +1,7 @@
 """Has Inductor allocate our kernels' outputs and launch them, with no Python op in between."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -9,7 +9,19 @@ from torch import fx
 from . import compat, ops
 from .kernels import codegen, launch, tiling
 from .kernels.indexing import Size, contiguous_strides
-from .kernels.program import Program
+from .kernels.program import Program, aligned
+
+
+POOL = "fp8_pool"
+"""In the metadata of a kernel's result: its Slot."""
+
+
+class Slot(NamedTuple):
+    """A place in a zeroed fp32 buffer that several results share."""
+
+    pool: int
+    sizes: tuple[Size, ...]
+    position: int
 
 
 def runs_triton(device: torch.device) -> bool:
@@ -23,11 +35,12 @@ def _lower_kernel(text: str, inputs: Sequence[Any], sizes: Sequence[Any]) -> Seq
         return compat.call_eagerly(ops.kernel, text, inputs, sizes)
     program = Program.decode(text, [compat.simplify(size) for size in sizes])
     inputs, strides = zip(*map(compat.realize, inputs), strict=True)
-    placed = {
-        result.args[1]: _window(result, concat)
-        for result in compat.current_node().users
-        if (concat := _concat_of(result))
-    }
+    placed = {}
+    for result in compat.current_node().users:
+        if concat := _concat_of(result):
+            placed[result.args[1]] = _window(result, concat)
+        elif POOL in result.meta:
+            placed[result.args[1]] = _pooled(result, device)
     tiles = tiling.choose(program, [compat.lowering_hint(size) for size in program.shape])
     placed_strides: Any = {position: x.get_stride() for position, x in placed.items()}
     code = codegen.generate(program, tiles, strides, placed_strides)
@@ -72,3 +85,12 @@ def _window(part: fx.Node, concat: Any) -> Any:
     strides = contiguous_strides(_shape(concat))
     start = sum(_shape(earlier)[dim] for earlier in parts[: parts.index(part)])
     return compat.window(wholes[concat], _shape(part), strides, start * strides[dim])
+
+
+def _pooled(result: fx.Node, device: torch.device) -> Any:
+    slot, pools = result.meta[POOL], compat.lowering_state()
+    sizes = [aligned(compat.simplify(size)) for size in slot.sizes]
+    if slot.pool not in pools:
+        pools[slot.pool] = compat.allocate([sum(sizes)], torch.float32, device, zeroed=True)
+    shape, offset = _shape(result), sum(sizes[: slot.position])
+    return compat.window(pools[slot.pool], shape, contiguous_strides(shape), offset)

@@ -6,6 +6,7 @@ from torch import fx
 
 from ..options import Options
 from .absorb import absorb_producers
+from .accumulators import pool_accumulators
 from .column_sums import fuse_column_sums
 from .derive import derive_transposes
 from .fold_batches import fold_batches
@@ -44,5 +45,6 @@ STAGES: dict[str, list[Pass]] = {
         cast_in_one_pass,
         merge_casts,
         lower,
+        pool_accumulators,
     ],
 }

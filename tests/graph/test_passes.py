@@ -6,6 +6,7 @@ from expecttest import assert_expected_inline
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fp8inductor.lowering import POOL
 from tests.helpers import Lambda
 from tools.tracing import trace
 
@@ -372,6 +373,20 @@ def test_merge_casts():
 %3 = scaled_mm(%2.0, %1.0, %2.1, %1.1) -> bf16[48,64]
 %4 = kernel<scale>(bf16[48,64], f32[]) -> e4m3[64,48] f32[]  # MUST_RECOMPUTE
 %5 = scaled_mm(%2.2, %4.0, %2.1, %4.1) -> bf16[32,64]""",
+    )
+
+
+def test_pool_accumulators():
+    forward, _ = trace(swiglu, (32, 64), policy="always").graphs
+    slots = [str(tuple(node.meta[POOL])) for node in forward.nodes if POOL in node.meta]
+    assert_expected_inline(
+        "\n".join(slots),
+        """\
+(0, (64, 64, 64, 96, 96), 0)
+(0, (64, 64, 64, 96, 96), 1)
+(0, (64, 64, 64, 96, 96), 2)
+(0, (64, 64, 64, 96, 96), 3)
+(0, (64, 64, 64, 96, 96), 4)""",
     )
 
 
