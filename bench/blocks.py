@@ -21,6 +21,9 @@ from .models import BLOCKS
 
 
 def _setup(block: str) -> tuple[nn.Module, Tensor, Tensor]:
+    torch._dynamo.config.recompile_limit = 64
+    # Inductor tunes its kernels on their first run. Never reuse a choice made on a busy card.
+    torch._inductor.config.autotune_local_cache = False
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = BLOCKS[block].build().bfloat16()
@@ -80,16 +83,13 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
-    if not torch.cuda.device_count():  # unlike is_available(), this is safe ahead of a fork
+    if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
 
-    torch._dynamo.config.recompile_limit = 64
-    # Inductor tunes its kernels on their first run. Never reuse a choice made on a busy card.
-    torch._inductor.config.autotune_local_cache = False
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
         if args.jobs:
-            with multiprocessing.get_context("fork").Pool(args.jobs, maxtasksperchild=1) as pool:
+            with multiprocessing.get_context("spawn").Pool(args.jobs, maxtasksperchild=1) as pool:
                 jobs = [(block, name) for name in args.contenders for block in args.blocks]
                 pool.starmap(_precompile, jobs, chunksize=1)
         report: dict[str, Any] = {

@@ -11,7 +11,6 @@ from .kernels import codegen, launch, tiling
 from .kernels.indexing import Size, contiguous_strides
 from .kernels.program import Program, aligned
 
-
 POOL = "fp8_pool"
 """In the metadata of a kernel's result: its Slot."""
 
@@ -41,7 +40,8 @@ def _lower_kernel(text: str, inputs: Sequence[Any], sizes: Sequence[Any]) -> Seq
             placed[result.args[1]] = _window(result, concat)
         elif POOL in result.meta:
             placed[result.args[1]] = _pooled(result, device)
-    tiles = tiling.choose(program, [compat.lowering_hint(size) for size in program.shape])
+    width = compat.lowering_hint(program.shape[1])
+    tiles = tiling.choose(program, width, [x.get_dtype() for x in inputs])
     placed_strides: Any = {position: x.get_stride() for position, x in placed.items()}
     code = codegen.generate(program, tiles, strides, placed_strides)
     buffers = [

@@ -7,7 +7,7 @@ import sympy
 from torch import fx
 
 from ..kernels import tiling
-from ..kernels.indexing import AXES, COL, Index, Size, without_units
+from ..kernels.indexing import COL, Index, Size, without_units
 from ..kernels.program import Builder, Output, Program
 from . import graphs
 from .graphs import arg, val
@@ -44,12 +44,7 @@ def is_cast(node: fx.Node) -> bool:
 
 
 def matrix_loads(program: Program, inputs: Sequence[fx.Node]) -> list[tuple[fx.Node, Index]]:
-    """The loads that take time: those that vary along both axes."""
-    return [
-        (inputs[value.attr[0]], value.attr[1])
-        for value, span in zip(program.values, program.spans, strict=True)
-        if value.op == "load" and len(span) == len(AXES)
-    ]
+    return [(inputs[position], index) for position, index in program.matrix_loads]
 
 
 def forwarding(builder: Builder, results: Results) -> Callable[[fx.Node, Index], int]:

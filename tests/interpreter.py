@@ -20,7 +20,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from fp8inductor import compat, lowering
-from fp8inductor.kernels import launch
+from fp8inductor.kernels import launch, tiling
 
 SM90 = GPUTarget("cuda", 90, 32)
 
@@ -32,6 +32,8 @@ _DTYPES = {
     "fp8e5": torch.float8_e5m2,
 }
 _binary_op = interpreter.InterpreterBuilder.binary_op
+_patch_lang_tensor = interpreter._patch_lang_tensor
+_FEW_BLOCKS = mock.patch.object(tiling, "_SMS", 1)  # so that blocks loop even over a small matrix
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _LIBDEVICE = {name: name for name in ("tanh", "expm1", "log1p", "erfc", "atan", "pow")}
 
@@ -60,6 +62,12 @@ def _compare(builder, left, right, compare):
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
+def _patch_tensor(tensor, *args):
+    """Triton 3.6 cannot take a loop bound from an array under NumPy 2.4."""
+    _patch_lang_tensor(tensor, *args)
+    tensor.__index__ = lambda self: self.handle.data.item()
+
+
 def _call_device_function(function, *args, **kwargs):
     return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
 
@@ -71,6 +79,7 @@ def _interpreting():
         patch(np.errstate(all="ignore"))
         patch(mock.patch.object(interpreter, "_convert_float", _convert_float))
         patch(mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _compare))
+        patch(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor))
         patch(mock.patch.object(triton.JITFunction, "__call__", _call_device_function))
         for name, twin in (_LIBDEVICE | {"rint": "round"}).items():
             patch(mock.patch.object(libdevice, name, _through_torch(getattr(torch, twin))))
@@ -104,7 +113,7 @@ def run(program, inputs, tiles=None):
         def __getitem__(self, grid):
             return lambda *args: _interpret(self.function, grid[0], args)
 
-    with mock.patch.object(launch, "load", Launcher), torch.no_grad():
+    with mock.patch.object(launch, "load", Launcher), _FEW_BLOCKS:
         return launch.run(program, inputs, tiles)
 
 
@@ -130,6 +139,7 @@ def inductor_launches_triton():
     with (
         mock.patch.object(lowering, "runs_triton", lambda device: True),
         mock.patch.object(GraphLowering, "is_unspec_arg", lambda *_: False),  # 0-d CPU tensors
+        _FEW_BLOCKS,
         mock.patch.object(AsyncCompile, "triton", compile_kernel),
         mock.patch.object(triton.runtime.driver, "_active", driver),
         torch._inductor.config.patch(fx_graph_cache=False),

@@ -39,8 +39,8 @@ def cases_of(block: str, recipe: str) -> list[Case]:
     ]
 
 
-def candidates(program: Program) -> list[Tiling]:
-    chosen = tiling.choose(program, program.shape)
+def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
+    chosen = tiling.choose(program, program.shape[1], [x.dtype for x in inputs])
     if program.needs_whole_rows:
         shapes = {
             (max(warps * 32 * per_thread // chosen.cols, 1), chosen.cols, warps)
@@ -48,22 +48,23 @@ def candidates(program: Program) -> list[Tiling]:
             if chosen.cols <= warps * 32 * per_thread <= max(chosen.cols, 4096)
         }
         others = [
-            Tiling(rows, cols, -(-program.shape[0] // (rows * blocks)), warps, stages)
+            Tiling(rows, cols, blocks, warps, stages)
             for (rows, cols, warps), blocks, stages in itertools.product(
-                shapes, (132, 264, 528), (1, 3)
+                shapes, (132, 264, 528, 1056), (1, 3)
             )
+            if 8 * 132 <= blocks * warps <= 32 * 132
         ]
     elif program.transposes:
         sizes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (32, 128, 4), (128, 32, 4), (64, 64, 8)]
         sizes += [(64, 128, 8), (128, 64, 8), (128, 128, 8), (32, 64, 4), (64, 256, 8)]
-        others = [Tiling(rows, cols, 1, warps) for rows, cols, warps in sizes]
+        others = [Tiling(rows, cols, 0, warps) for rows, cols, warps in sizes]
     else:
         sizes = [(4, 256, 4), (8, 256, 4), (16, 256, 4), (16, 128, 4), (32, 64, 4), (4, 1024, 4)]
         reduces = any(value.op == "amax" for value in program.values)
-        walks = [(32, 1), (128, 1), (128, 3)] if reduces else [(1, 1)]
+        walks = [(528, 3), (1056, 1), (4224, 1)] if reduces else [(0, 1)]
         others = [
-            Tiling(rows, cols, max(height // rows, 1), warps, stages)
-            for (rows, cols, warps), (height, stages) in itertools.product(sizes, walks)
+            Tiling(rows, cols, blocks * cols // program.shape[1], warps, stages)
+            for (rows, cols, warps), (blocks, stages) in itertools.product(sizes, walks)
         ]
     return list(dict.fromkeys([chosen, *sorted(others)]))
 
@@ -113,14 +114,14 @@ def main() -> None:
     parser.add_argument("--min-elements", type=int, default=2**24)
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
-    with multiprocessing.get_context("fork").Pool() as pool:
+    with multiprocessing.get_context("spawn").Pool() as pool:
         traced = pool.starmap(cases_of, itertools.product(args.blocks, args.recipes))
         cases = {
             program: (program, inputs)
             for program, inputs in itertools.chain(*traced)
             if program.shape[0] * program.shape[1] >= args.min_elements
         }
-        jobs = [(case, tiles) for case in cases.values() for tiles in candidates(case[0])]
+        jobs = [(case, tiles) for case in cases.values() for tiles in candidates(*case)]
         usable = list(itertools.compress(jobs, pool.starmap(_compile, jobs, chunksize=2)))
     results = []
     for case in cases.values():

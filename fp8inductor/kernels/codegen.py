@@ -1,6 +1,6 @@
 """Writes a program as a Triton kernel.
 
-A block walks down a strip of tiles. What does not vary along the rows is computed ahead of that
+A block walks down a column of tiles. What does not vary along the rows is computed ahead of that
 loop, and reductions over the rows are accumulated in it and written after it. A reduction that
 spans several blocks ends in an atomic max or, for a sum, in one partial result per block, so the
 result never depends on the order in which blocks run.
@@ -79,23 +79,25 @@ class _Writer:
         self.loop: list[str] = []
         self.after: list[str] = []
         self.tile = f"[{tiling.rows}, {tiling.cols}]"
-        self.block = {ROW: tiling.rows * tiling.steps, COL: tiling.cols}
+        self.extent = {ROW: tiling.rows, COL: tiling.cols}
         padded = {axis for output in program.outputs for axis in output.padded}
-        self.blocks = {
-            axis: indexing.ceil_div(aligned(size) if axis in padded else size, self.block[axis])
+        self.tiles = {
+            axis: indexing.ceil_div(aligned(size) if axis in padded else size, self.extent[axis])
             for axis, size in enumerate(program.shape)
         }
+        self.blocks = dict(self.tiles)
+        few_tiles = sympy.sympify(self.tiles[ROW] <= tiling.row_blocks) is sympy.true
+        if tiling.row_blocks and not (few_tiles and self.tiles[ROW] != 0):
+            self.blocks[ROW] = tiling.row_blocks
 
     def kernel(self, output_strides: Mapping[int, Strides]) -> Kernel:
-        rows, cols, steps = self.tiling[:3]
+        rows, cols = self.tiling[:2]
         self.before += [
             f"row_block = tl.program_id(0) // {self.size(self.blocks[COL])}",
             f"col_block = tl.program_id(0) % {self.size(self.blocks[COL])}",
             f"c = col_block * {cols} + tl.arange(0, {cols})[None, :]",
         ]
-        self.loop.append(
-            f"r = (row_block * {steps} + step) * {rows} + tl.arange(0, {rows})[:, None]"
-        )
+        self.loop.append(f"r = tile * {rows} + tl.arange(0, {rows})[:, None]")
         for position, value in enumerate(self.program.values):
             self.compute(position, value)
         buffers = tuple(
@@ -103,10 +105,11 @@ class _Writer:
             for i, output in enumerate(self.program.outputs)
         )
 
-        if steps == 1:
-            walk = ["step = 0", *self.loop]
+        if self.blocks[ROW] == self.tiles[ROW]:
+            walk = ["tile = row_block", *self.loop]
         else:
-            walk = [f"for step in tl.range({steps}, num_stages={self.tiling.stages}):"]
+            turns = f"row_block, {self.size(self.tiles[ROW])}, {self.blocks[ROW]}"
+            walk = [f"for tile in tl.range({turns}, num_stages={self.tiling.stages}):"]
             walk += [f"    {line}" for line in self.loop]
         parameters = [f"in{i}" for i in range(len(self.input_strides))]
         parameters += [f"out{i}" for i in range(len(buffers))]
@@ -128,7 +131,7 @@ class _Writer:
         for axis in sorted(axes):
             size = self.program.shape[axis]
             bound = aligned(size) if axis in padded else size
-            if bound != self.blocks[axis] * self.block[axis]:
+            if bound != self.tiles[axis] * self.extent[axis]:
                 conditions.append(f"({_COORDINATE[axis]} < {self.size(bound)})")
         return conditions
 
@@ -140,7 +143,7 @@ class _Writer:
         parts = [base]
         for axis in AXES:
             terms = indexing.strided_digits(index, strides, axis)
-            reach = sympy.sympify(sum((d.size + self.block[axis]) * stride for d, stride in terms))
+            reach = sympy.sympify(sum((d.size + self.extent[axis]) * stride for d, stride in terms))
             wide = not (reach.is_number and reach <= _INT32_MAX)
             offsets = []
             for digit, stride in terms:

@@ -38,7 +38,8 @@ def run(
     program: Program, inputs: Sequence[Tensor], tiles: tiling.Tiling | None = None
 ) -> list[Tensor]:
     """The Triton counterpart of `twin.run`."""
-    start, written = prepare(program, inputs, tiles or tiling.choose(program, program.shape))
+    tiles = tiles or tiling.choose(program, program.shape[1], [x.dtype for x in inputs])
+    start, written = prepare(program, inputs, tiles)
     start()
     return [
         tensor.sum(0).to(output.dtype) if buffer.partial else tensor

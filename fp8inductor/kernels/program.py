@@ -79,6 +79,15 @@ class Program:
         return tuple(spans)
 
     @cached_property
+    def matrix_loads(self) -> list[tuple[int, Index]]:
+        """The loads that take time: those that vary along both axes."""
+        return [
+            value.attr
+            for value, span in zip(self.values, self.spans, strict=True)
+            if value.op == "load" and len(span) == len(AXES)
+        ]
+
+    @cached_property
     def needs_whole_rows(self) -> bool:
         """Whether the program computes with one of its own reductions, or sums along a row."""
         return any(

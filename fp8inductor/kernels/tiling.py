@@ -1,23 +1,30 @@
 """How a matrix is split among thread blocks. `tools/tune_tiles.py` measures the choices."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .indexing import AXES
+import torch
+
+from .indexing import ROW
 from .program import REDUCTIONS, Program
 
 MAX_ROW_LENGTH = 16384
 """The longest row that a block can hold in registers next to its column accumulators."""
 
-_BLOCKS_TO_FILL_GPU = 4 * 132
+_SMS = 132
+_PREFETCH_BYTES = 96 * 1024
+"""Shared memory for loads in flight. Every GPU with FP8 units has a little more than this."""
 
 
 class Tiling(NamedTuple):
-    """A block handles `steps` tiles of `rows` x `cols`, one below the other."""
+    """Tiles of `rows` x `cols`. `row_blocks` blocks take turns down a column of tiles; with 0, each
+    tile has a block of its own.
+    """
 
     rows: int
     cols: int
-    steps: int = 1
+    row_blocks: int = 0
     warps: int = 4
     stages: int = 1
 
@@ -26,23 +33,20 @@ def _power_of_two_above(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def choose(program: Program, shape_hint: Sequence[int]) -> Tiling:
-    """Pick tiles from the program's structure. Any tiling is right for any size."""
-    rows, cols = shape_hint
+def choose(program: Program, cols: int, dtypes: Sequence[torch.dtype]) -> Tiling:
+    """Pick tiles from the program's structure. For a symbolic width, `cols` is a hint."""
     width = _power_of_two_above(max(cols, 16))
-    matrices = sum(
-        value.op == "load" and len(span) == len(AXES)
-        for value, span in zip(program.values, program.spans, strict=True)
-    )
+    loaded = [dtypes[position].itemsize for position, _ in program.matrix_loads]
     if program.needs_whole_rows:
-        tile = Tiling(max(4096 // width, 1), width, warps=16 if width > 8192 else 8)
+        tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), 16))
     elif program.transposes:
-        tile = Tiling(64, 64 if matrices > 1 else 128)
+        tile = Tiling(64, 64 if len(loaded) > 1 else 128)
     else:
-        tile = Tiling(4096 // min(width, 256), min(width, 256))
-    if any(value.op in REDUCTIONS and 0 in value.attr for value in program.values):
-        # A column's result costs a block an atomic or a partial sum: spread that over many rows.
-        tiles = -(-rows // tile.rows) * -(-cols // tile.cols)
-        steps = _power_of_two_above(tiles // _BLOCKS_TO_FILL_GPU + 1) // 2
-        tile = tile._replace(steps=max(1, min(steps, 128 // tile.rows)))
-    return tile
+        tile = Tiling(2048 // min(width, 256), min(width, 256))
+    if not any(value.op in REDUCTIONS and ROW in value.attr for value in program.values):
+        return tile
+    # A column's result costs a block an atomic or a partial sum: spread that over many rows.
+    blocks = _SMS * max(16 // tile.warps, 1) if program.needs_whole_rows else 16 * _SMS
+    row_blocks = math.ceil(blocks / math.ceil(max(cols, 1) / tile.cols))
+    ahead = min(2, _PREFETCH_BYTES // max(sum(loaded) * tile.rows * tile.cols, 1))
+    return tile._replace(row_blocks=row_blocks, stages=1 + ahead * program.needs_whole_rows)

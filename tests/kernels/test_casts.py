@@ -46,7 +46,7 @@ def test_random_shapes_strides_dtypes_magnitudes_and_tilings(device, seed):
     decades = 4 if dtype == torch.float16 else 36
     stored = x[:1] if x.stride(0) == 0 else x
     stored *= 10 ** (decades * (2 * torch.rand(len(stored), 1, device=device) - 1))
-    tiles = Tiling(pick.choice([8, 32]), pick.choice([16, 64, 256]), pick.choice([1, 3]))
+    tiles = Tiling(pick.choice([8, 32]), pick.choice([16, 64, 256]), pick.choice([0, 1, 3]))
     _check(x, pick.choice(list(FORMATS)), tiles)
 
 
