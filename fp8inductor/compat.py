@@ -17,7 +17,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._sympy.functions import FloorDiv, Max
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 __all__ = ["CustomGraphPass", "FloorDiv", "Max", "OpOverload"]
 
@@ -105,6 +105,25 @@ def hint(size: int | torch.SymInt) -> int:
     if not isinstance(size, torch.SymInt):
         return size
     return UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+
+
+def python_operator(size: sympy.Expr) -> Callable[..., Any]:
+    """The function that a graph calls for the outermost operation of a symbolic size."""
+    operators: dict[Any, Callable[..., Any]] = {
+        sympy.Add: operator.add,
+        sympy.Mul: operator.mul,
+        sympy.Pow: operator.pow,
+        FloorDiv: operator.floordiv,
+        Mod: operator.mod,
+        PythonMod: operator.mod,
+        Max: torch.sym_max,
+        Min: torch.sym_min,
+    }
+    return next(operators[kind] for kind in type(size).__mro__ if kind in operators)
+
+
+def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
+    return [*map(expression, a)] == [*map(expression, b)]
 
 
 def is_data_dependent(size: int | torch.SymInt) -> bool:

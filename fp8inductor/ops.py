@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .kernels import launch, twin
+from . import compat
+from .kernels import casts, launch, twin
 from .kernels.program import Program, aligned
 
 _library = torch.library.Library("fp8inductor", "DEF")
@@ -38,6 +39,8 @@ PER_ROW, PER_COLUMN, PER_TENSOR = range(3)
 def _fake_quantize(
     x: Tensor, amax: Tensor, dtype: torch.dtype, power_of_two: bool, transpose: bool, pad_rows: bool
 ) -> tuple[Tensor, Tensor]:
+    expected = (1, x.shape[1]) if transpose else (x.shape[0], 1)
+    assert amax.dim() == 0 or compat.same_shape(amax.shape, expected), (amax.shape, expected)
     rows, cols = (x.t() if transpose else x).shape
     rows = aligned(rows) if pad_rows else rows
     scale = amax.new_empty((rows, 1) if amax.dim() else ())
@@ -61,17 +64,29 @@ kernel = _define("kernel(str program, Tensor[] inputs, SymInt[] sizes) -> Tensor
 """An encoded `Program`."""
 
 _decode = functools.lru_cache(maxsize=4096)(Program.decode)
-_library.impl("kernel", lambda text, xs, sizes: twin.run(_decode(text, tuple(sizes)), xs), "CPU")
-_library.impl("kernel", lambda text, xs, sizes: launch.run(_decode(text, tuple(sizes)), xs), "CUDA")
 
+
+def _run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return (launch.run if inputs[0].is_cuda else twin.run)(program, inputs)
+
+
+def _run_quantize(x: Tensor, amax: Tensor, *settings: Any) -> list[Tensor]:
+    return _run(casts.quantize(x.shape, amax.dim() > 0, *settings), [x, amax])
+
+
+# Besides kernels on a CPU, freezing and compiled autograd run these ops as they stand.
+_EVERYWHERE = "CompositeExplicitAutograd"
+_library.impl("amax", lambda x: _run(casts.amax(x.shape), [x]), _EVERYWHERE)
+_library.impl("quantize", _run_quantize, _EVERYWHERE)
+_library.impl("kernel", lambda text, xs, sizes: _run(_decode(text, tuple(sizes)), xs), _EVERYWHERE)
 
 concat = _define("concat(Tensor[] parts, int dim) -> Tensor", lambda xs, dim: torch.cat(xs, dim))
 """``torch.cat`` of kernel outputs, which on a GPU are written side by side to begin with."""
-_library.impl("concat", torch.cat, "CompositeExplicitAutograd")
+_library.impl("concat", torch.cat, _EVERYWHERE)
 
 emulated_scaled_mm = _define(
     "emulated_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias,"
     " ScalarType out_dtype) -> Tensor",
     lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[1]), dtype=rest[-1]),
 )
-_library.impl("emulated_scaled_mm", twin.scaled_mm, "CompositeExplicitAutograd")
+_library.impl("emulated_scaled_mm", twin.scaled_mm, _EVERYWHERE)

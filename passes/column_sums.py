@@ -79,6 +79,6 @@ def _fuse(node: fx.Node, total: fx.Node) -> fx.Node | None:
     reads = set(matrix_loads(merged, inputs))
     if reads != set(matrix_loads(program, inputs_of(node))) or set(inputs) & set(node.users):
         return None
-    if max(inputs) > min(node, total):
+    if max(inputs) >= min(node, total):
         return None
     return emit_kernel(min(node, total), builder, results)

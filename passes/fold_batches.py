@@ -13,6 +13,7 @@ from .gemms import Gemm, find_gemms, operands
 from .graphs import Emitter, arg, aten, shape, val
 
 _MM = aten.mm.default
+_COPIES = (*graphs.RESHAPES, graphs.CONVERT, aten.expand.default)
 
 
 def fold_batches(graph: fx.Graph, options: Options) -> int:
@@ -24,6 +25,7 @@ def fold_batches(graph: fx.Graph, options: Options) -> int:
             with graphs.emit_before(total) as emit:
                 emit.meta = Emitter(node).meta
                 product = emit(_MM, emit.transpose(_fold(emit, emit.transpose(a))), _fold(emit, b))
+                product = emit.convert(product, val(total).dtype)
                 graphs.replace(total, emit.view(product, _sum_sizes(emit, total, product)))
             continue
         with graphs.emit_before(node) as emit:
@@ -38,11 +40,22 @@ def _fold(emit: Emitter, x: fx.Node) -> fx.Node:
     return emit.view(emit.contiguous(x), [-1, emit.size(x, 2)])
 
 
+def _is_one_matrix(x: fx.Node) -> bool:
+    """Whether all members of the batch are the same, perhaps since copied by autocast."""
+    while shape(x)[0] != 1 and graphs.strides(x)[0] != 0:
+        transposes = x.target is aten.permute.default and arg(x, 1)[0] == 0
+        copies = x.target in _COPIES and shape(arg(x, 0)) == shape(x)
+        if not (transposes or copies):
+            return False
+        x = arg(x, 0)
+    return True
+
+
 def _shared_weight(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node | None:
     if gemm.weight is None:
         return None
     weight = (a, b)[gemm.weight]
-    if shape(weight)[0] != 1 and graphs.strides(weight)[0] != 0:
+    if not _is_one_matrix(weight):
         return None
     weight_first = gemm.weight == 0
     x, weight = (emit.transpose(b), emit.transpose(a)) if weight_first else (a, b)
@@ -70,7 +83,7 @@ def _batch_sum(bmm: fx.Node) -> fx.Node | None:
             kept = [size for dim, size in enumerate(shape(node)[:-2]) if dim not in summed]
             whole_batch = all(size == 1 for size in kept) and max(summed) < rank - 2
             return user if whole_batch and shape(node)[-2:] == shape(bmm)[1:] else None
-        if user.target not in graphs.RESHAPES:
+        if user.target not in (*graphs.RESHAPES, graphs.CONVERT):
             break
         node = user
     return None

@@ -5,7 +5,6 @@ _scaled_mm on a CPU ->  ops.emulated_scaled_mm
 """
 
 import functools
-import operator
 from typing import Any
 
 import sympy
@@ -18,14 +17,6 @@ from . import graphs
 from .graphs import Emitter, aten, val
 from .kernel_nodes import drop_unused_outputs, inputs_of, kernel, program_of
 from .rewrite import ROLE
-
-_ARITHMETIC = {
-    sympy.Add: operator.add,
-    sympy.Mul: operator.mul,
-    compat.FloorDiv: operator.floordiv,
-    compat.Max: torch.sym_max,
-    sympy.Pow: operator.pow,
-}
 
 
 def lower(graph: fx.Graph, options: Options) -> int:
@@ -65,7 +56,7 @@ class _Sizes:
         if size in self._known:
             node, dim = self._known[size]
             return node if dim is None else emit.size(node, dim)
-        combine = _ARITHMETIC[size.func]
+        combine = compat.python_operator(size)
         return functools.reduce(
             functools.partial(emit, combine), (self.node(emit, x) for x in size.args)
         )

@@ -72,7 +72,8 @@ def _fusable_bias(node: fx.Node) -> fx.Node | None:
         return None
     bias = arg(node, 0)
     dense = shape(bias) == shape(node)[1:] and graphs.strides(bias) == (1,)
-    return bias if dense and val(bias).dtype != torch.float32 else None
+    aligned = graphs.is_aligned(compat.expression(val(bias).storage_offset()))
+    return bias if dense and aligned and val(bias).dtype != torch.float32 else None
 
 
 def cast_emitter(emit: Emitter) -> Emitter:

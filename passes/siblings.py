@@ -58,10 +58,12 @@ def _groups(
         if gemm.meta.get(ROLE) is not role or (related := relation(gemm)) is None:
             continue
         # A nested compile region comes here again after it is partitioned, and already merged.
-        if any(_quantize_of(gemm, side).target is not ops.quantize for side in range(2)):
+        casts = [_quantize_of(gemm, side) for side in range(2)]
+        if any(cast.target is not ops.quantize for cast in casts):
             continue
+        formats = tuple(cast.args[2:] for cast in casts)
         checkpointing = (gemm.meta.get("recompute"), gemm.meta.get("ac_graph_id"))
-        key = (related, arg(gemm, 4) is None, arg(gemm, 6), checkpointing)
+        key = (related, formats, arg(gemm, 4) is None, arg(gemm, 6), checkpointing)
         last, group = open_groups.get(key, (position, []))
         if not group or position - last > _MAX_GEMMS_APART or len(group) == _MAX_SIBLINGS:
             groups.append(group := [])

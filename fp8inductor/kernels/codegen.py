@@ -207,7 +207,10 @@ class _Writer:
     def store(self, base: str, output: Output, strides: Strides) -> Buffer:
         op, _, attr = self.program.values[output.value]
         reduced = attr if op in REDUCTIONS else ()
-        axes = indexing.axes_of(output.indices)
+        # An axis of size 1 may be missing from the index, though the value has it as a tile does.
+        implicit = self.program.spans[output.value] - indexing.axes_of(output.indices)
+        axes = indexing.axes_of(output.indices) | implicit
+        spread = "".join(f" + 0 * {_COORDINATE[axis]}" for axis in sorted(implicit))
         name = self.zero_outside(f"v{output.value}", frozenset(output.padded))
         conditions = self.inside(axes, output.padded)
         lines = self.after if ROW in reduced else self.loop if ROW in axes else self.before
@@ -221,13 +224,14 @@ class _Writer:
         if split and op == "amax":
             address = self.address(f"{base}.to(tl.pointer_type(tl.int32))", output.indices, strides)
             bits = f"{name}.to(tl.int32, bitcast=True)"
-            lines.append(f'tl.atomic_max({address}, {bits}{mask}, sem="relaxed")')
+            lines.append(f'tl.atomic_max({address}{spread}, {bits}{mask}, sem="relaxed")')
             return Buffer(output.shape, output.dtype, zeroed=True)
         buffer = Buffer(output.shape, output.dtype)
         if split:
             buffer = Buffer((self.blocks[ROW], *output.shape), torch.float32, partial=True)
             base = f"{base} + row_block.to(tl.int64) * {self.size(math.prod(output.shape))}"
-        lines.append(f"tl.store({self.address(base, output.indices, strides)}, {name}{mask})")
+        address = self.address(base, output.indices, strides)
+        lines.append(f"tl.store({address}{spread}, {name}{mask})")
         return buffer
 
 

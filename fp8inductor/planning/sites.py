@@ -174,6 +174,7 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
     for tensor in _tensors(node):
         if not compat.is_plain_tensor(getattr(tensor, "_local_tensor", tensor)):
             kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout
+            kind = "torch.func" if kind == "Tensor" else kind
             obstacle = f"{kind} operands are not supported"
             return [replace(unconvertible, obstacle=obstacle, unsupported=True)]
 

@@ -23,7 +23,10 @@ MODELS = {
     "vit-l": BLOCKS["vit-l"],
     "ragged-llama": (lambda: LlamaBlock(72, 200, 4, 2, 64), (3, 37, 72)),
     "ragged-vit": (lambda: VitBlock(72, 200, 4), (3, 37, 72)),
-    "one-token": (lambda: nn.Sequential(nn.Linear(72, 1), nn.Linear(1, 40)), (1, 72)),
+    "one-token": (
+        lambda: nn.Sequential(nn.LayerNorm(72), nn.Linear(72, 1), nn.Linear(1, 40)),
+        (1, 72),
+    ),
     "weight-first": (lambda: Lambda(lambda s, x: s.w @ x.mT, w=torch.empty(40, 72)), (3, 37, 72)),
 }
 _TRITON_TYPES = {

@@ -227,19 +227,6 @@ def test_casts_inherit_checkpointing():
     )
 
 
-def test_derive_transposes():
-    assert_expected_inline(
-        after("lower", linear, graph=1),
-        """\
-%0 = kernel<amax*2 scale>(bf16[32,48]) -> f32[1,48] e4m3[32,48] f32[32,1]
-%1 = kernel<scale>(%0.1, %0.2, %0.0) -> e4m3[48,32] f32[48,1]
-%2 = kernel<scale>(bf16[32,64], f32[1,64]) -> e4m3[64,32] f32[64,1]  # MUST_RECOMPUTE
-%3 = emulated_scaled_mm(%1.0, %2.0, %1.1, %2.1) -> bf16[48,64]
-%4 = kernel<scale>(bf16[48,64], f32[1,64]) -> e4m3[64,48] f32[64,1]  # MUST_RECOMPUTE
-%5 = emulated_scaled_mm(%0.1, %4.0, %0.2, %4.1) -> bf16[32,64]""",
-    )
-
-
 def test_outline_casts():
     assert_expected_inline(
         after("outline_casts", linear),
@@ -320,7 +307,7 @@ def test_fuse_column_sums():
 %1 = kernel<scale>(bf16[32,48], %0.0) -> e4m3[32,48] f32[32,1]
 %2 = kernel<scale>(bf16[48,64], f32[1,64]) -> e4m3[64,48] f32[64,1]  # MUST_RECOMPUTE
 %3 = scaled_mm(%1.0, %2.0, %1.1, %2.1) -> bf16[32,64]
-%4 = kernel<scale>(%1.0, %1.1, %0.1) -> e4m3[48,32] f32[48,1]
+%4 = kernel<scale>(bf16[32,48], %0.1) -> e4m3[48,32] f32[48,1]
 %5 = kernel<scale>(bf16[32,64], f32[1,64]) -> e4m3[64,32] f32[64,1]  # MUST_RECOMPUTE
 %6 = scaled_mm(%4.0, %5.0, %4.1, %5.1) -> bf16[48,64]""",
     )
@@ -394,10 +381,10 @@ def test_lower():
     assert_expected_inline(
         after("lower", swiglu, graph=1),
         """\
-%0 = kernel<amax*2 scale>(bf16[32,48]) -> f32[1,48] e4m3[32,48] f32[32,1]
-%1 = kernel<scale>(%0.1, %0.2, %0.0) -> e4m3[48,32] f32[48,1]
+%0 = kernel<amax*2>(bf16[32,48]) -> f32[1,48] f32[32,1]
+%1 = kernel<scale*2>(bf16[32,48], %0.0, %0.1) -> e4m3[48,32] f32[48,1] e4m3[32,48] f32[32,1]
 %2 = kernel<scale>(bf16[48,96], f32[1,96]) -> e4m3[96,48] f32[96,1]  # MUST_RECOMPUTE
-%3 = emulated_scaled_mm(%0.1, %2.0, %0.2, %2.1) -> bf16[32,96]
+%3 = emulated_scaled_mm(%1.2, %2.0, %1.3, %2.1) -> bf16[32,96]
 %4 = kernel<scale>(bf16[32,64], f32[1,64]) -> e4m3[64,32] f32[64,1]  # MUST_RECOMPUTE
 %5 = kernel<amax*4>(%3, bf16[32,96], bf16[32,96]) -> f32[1,96] f32[32,1] f32[1,96] f32[32,1]
 %6 = kernel<scale*4>(bf16[32,96], bf16[32,96], f32[1,96], %3, %5.0, %5.2, %5.1, %5.3) -> e4m3[96,32] f32[96,1] e4m3[96,32] f32[96,1] e4m3[96,32] f32[96,1] e4m3[32,96] f32[32,1] e4m3[32,96]

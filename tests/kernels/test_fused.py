@@ -15,6 +15,10 @@ from tests.kernels.compare import assert_within_one_step, kernel_and_twin
 from tools.tracing import concrete, random_like, trace
 
 BLOCKS = {
+    "one-token": (
+        lambda: nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 1), nn.GELU(), nn.Linear(1, 8)),
+        (1, 64),
+    ),
     "llama": (lambda: LlamaBlock(128, 256, 4, 2, 64), (2, 64, 128)),
     "ragged-llama": (lambda: LlamaBlock(72, 200, 4, 2, 64), (3, 37, 72)),
     "ragged-vit": (lambda: VitBlock(80, 272, 4), (3, 37, 80)),

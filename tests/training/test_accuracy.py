@@ -73,3 +73,12 @@ def test_random_shapes_strides_dtypes_and_magnitudes(device, seed):
     model = nn.Linear(k, n, bias=False)
     model.weight = nn.Parameter(tensor(n, k))
     assert_close(model, tensor(tokens, k), tensor(tokens, n), recipe=pick.choice(RECIPE_NAMES))
+
+
+def test_quiet_channels_keep_their_weight_gradient(device):
+    """Adam rescales each element, so these rows matter however small they are."""
+    model = nn.Linear(64, 128, bias=False).to(device)
+    x, grad = torch.randn(96, 64, device=device), torch.randn(96, 128, device=device)
+    grad[:, ::2] *= 1e-6
+    weight_grad = step(fp8(model), x, grad)[0]["weight"]
+    assert error(weight_grad[::2], grad[:, ::2].t() @ x) < 0.05

@@ -173,3 +173,46 @@ def test_dropout_ahead_of_a_site_keeps_one_mask(device):
     assert 0.4 < kept.float().mean() < 0.6
     assert error(results["input"], 2 * grad * kept) < 0.05
     assert error(results["1.weight"], grad.t() @ (2 * x * kept)) < 0.05
+
+
+SIBLINGS = {
+    "mixed-layouts": lambda s, x: s.a(x) + x @ s.w,
+    "opposite-sides": lambda s, x: x @ s.w + s.a.weight @ x,
+    "three": lambda s, x: torch.cat([s.a(x), s.b(x).sin(), s.a(x).cos()], 1),
+    "one-excluded": lambda s, x: s.a(x) + s.excluded(x) + s.b(x),
+}
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@pytest.mark.parametrize("form", SIBLINGS)
+def test_sites_that_share_an_input(device, form, recipe):
+    def forward(self, x):
+        return SIBLINGS[form](self, x) + 0 * sum(p.sum() for p in self.parameters())
+
+    layers = {name: nn.Linear(64, 64) for name in ("a", "b", "excluded")}
+    spread = torch.logspace(-1, 1, 64)[:, None]
+    model = Lambda(forward, **layers, w=torch.randn(64, 64) * spread / 32).to(device)
+    x = torch.randn(64, 64, device=device)
+    found = errors(model, fp8(model, recipe=recipe, exclude="excluded"), x)
+    assert all(0.01 < found[name] < 0.07 for name in ("output", "input", "a.weight")), found
+
+
+def test_a_column_sum_that_feeds_the_cast(device):
+    first, second = nn.Linear(64, 64, bias=False), nn.Linear(64, 64)
+    model = nn.Sequential(first, nn.BatchNorm1d(64), second).to(device)
+    assert_close(model, torch.randn(96, 64, device=device), limit=0.07)
+
+
+def test_an_expanded_weight_under_autocast_is_one_gemm(device):
+    model = Lambda(FORMS["bmm-expanded"], w=torch.randn(64, 80)).to(device)
+    compiled = fp8(model, dynamic=True)
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(model, torch.randn(3, 21, 64, device=device), compiled=compiled)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_close(model, torch.randn(5, 16, 64, device=device), compiled=compiled)
+
+
+def test_freezing(device):
+    model, x = nn.Linear(64, 80).to(device), torch.randn(24, 64, device=device)
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        assert 0.01 < error(fp8(model)(x), model(x)) < 0.05
