@@ -44,5 +44,9 @@ def warn(decisions: Sequence[Decision], options: Options) -> None:
             "from FP8. TORCH_LOGS=fp8inductor gives the reasons; policy='always' converts them",
             strict=options.strict,
         )
+    if converted and options.fp8_all_gather:
+        warn_once(
+            "the backend does not read fp8_all_gather: weights are gathered in high precision"
+        )
     if any(site.device.type == "cpu" for site in converted):
         warn_once("on a CPU, FP8 is emulated: the same numbers, without the speed")
