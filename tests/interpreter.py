@@ -56,6 +56,11 @@ def _through_torch(function):
     return call
 
 
+def _to_fp8(assembly, constraints, args, dtype, **_):
+    assert f"satfinite.{ {'fp8e4nv': 'e4m3', 'fp8e5': 'e5m2'}[dtype.name] }x2" in assembly
+    return args[0].to(dtype)
+
+
 def _compare(builder, left, right, compare):
     """The interpreter gives a comparison its operands' type, and then rejects it as a mask."""
     result = _binary_op(builder, left, right, compare)
@@ -81,6 +86,7 @@ def _interpreting():
         patch(mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _compare))
         patch(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor))
         patch(mock.patch.object(triton.JITFunction, "__call__", _call_device_function))
+        patch(mock.patch.object(tl, "inline_asm_elementwise", _to_fp8))
         for name, twin in (_LIBDEVICE | {"rint": "round"}).items():
             patch(mock.patch.object(libdevice, name, _through_torch(getattr(torch, twin))))
         # The interpreter rebinds names in triton.language, which would break a later real compile.

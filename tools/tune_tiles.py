@@ -50,7 +50,7 @@ def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
         others = [
             Tiling(rows, cols, blocks, warps, stages)
             for (rows, cols, warps), blocks, stages in itertools.product(
-                shapes, (132, 264, 528, 1056), (1, 3)
+                shapes, (132, 264, 396, 528, 1056), (1, 3)
             )
             if 8 * 132 <= blocks * warps <= 32 * 132
         ]
@@ -59,9 +59,9 @@ def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
         sizes += [(64, 128, 8), (128, 64, 8), (128, 128, 8), (32, 64, 4), (64, 256, 8)]
         others = [Tiling(rows, cols, 0, warps) for rows, cols, warps in sizes]
     else:
-        sizes = [(4, 256, 4), (8, 256, 4), (16, 256, 4), (16, 128, 4), (32, 64, 4), (4, 1024, 4)]
+        sizes = [(8, 128, 4), (8, 256, 4), (16, 128, 4), (32, 64, 4)]
         reduces = any(value.op == "amax" for value in program.values)
-        walks = [(528, 3), (1056, 1), (4224, 1)] if reduces else [(0, 1)]
+        walks = [(528, 3), (1056, 3), (1056, 1), (2112, 1)] if reduces else [(0, 1)]
         others = [
             Tiling(rows, cols, blocks * cols // program.shape[1], warps, stages)
             for (rows, cols, warps), (blocks, stages) in itertools.product(sizes, walks)

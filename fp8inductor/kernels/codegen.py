@@ -32,6 +32,17 @@ from fp8inductor.kernels.device_functions import exact_scale, magnitude, power_o
 _COORDINATE = {ROW: "r", COL: "c"}
 _INT32_MAX = 2**31 - 1
 
+# Triton's own cast is not safe. ptxas folds two conversions and a `mov` of their 16-bit results into
+# one register, and any other use of those results then reads garbage: a value stored in both
+# layouts, or a padding zero. Joining the halves with `prmt` keeps ptxas from folding them.
+_TO_FP8 = (
+    'tl.inline_asm_elementwise("{{ .reg .b16 a, b; .reg .b32 c, d; '
+    "cvt.rn.satfinite.{1}x2.f32 a, $2, $1; cvt.rn.satfinite.{1}x2.f32 b, $4, $3; "
+    'cvt.u32.u16 c, a; cvt.u32.u16 d, b; prmt.b32 $0, c, d, 0x5410; }}", '
+    '"=r,r,r,r,r", [{0}], tl.{2}, is_pure=True, pack=4)'
+)
+_FP8 = {torch.float8_e4m3fn: ("e4m3", "float8e4nv"), torch.float8_e5m2: ("e5m2", "float8e5")}
+
 
 class Buffer(NamedTuple):
     """What the launcher allocates for one output."""
@@ -224,12 +235,17 @@ class _Writer:
         if split and op == "amax":
             address = self.address(f"{base}.to(tl.pointer_type(tl.int32))", output.indices, strides)
             bits = f"{name}.to(tl.int32, bitcast=True)"
-            lines.append(f'tl.atomic_max({address}{spread}, {bits}{mask}, sem="relaxed")')
+            # Told that nothing is contiguous, Triton gives neighbouring cells to neighbouring
+            # threads, whose atomics then share a memory transaction.
+            address = f"tl.max_contiguous({address}{spread}, [1, 1])"
+            lines.append(f'tl.atomic_max({address}, {bits}{mask}, sem="relaxed")')
             return Buffer(output.shape, output.dtype, zeroed=True)
         buffer = Buffer(output.shape, output.dtype)
         if split:
             buffer = Buffer((self.blocks[ROW], *output.shape), torch.float32, partial=True)
             base = f"{base} + row_block.to(tl.int64) * {self.size(math.prod(output.shape))}"
+        if output.dtype in _FP8:
+            name = _TO_FP8.format(name, *_FP8[output.dtype])
         address = self.address(base, output.indices, strides)
         lines.append(f"tl.store({address}{spread}, {name}{mask})")
         return buffer

@@ -37,16 +37,19 @@ def choose(program: Program, cols: int, dtypes: Sequence[torch.dtype]) -> Tiling
     """Pick tiles from the program's structure. For a symbolic width, `cols` is a hint."""
     width = _power_of_two_above(max(cols, 16))
     loaded = [dtypes[position].itemsize for position, _ in program.matrix_loads]
+    reduces_rows = any(value.op in REDUCTIONS and ROW in value.attr for value in program.values)
     if program.needs_whole_rows:
-        tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), 16))
+        tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), 32))
     elif program.transposes:
         tile = Tiling(64, 64 if len(loaded) > 1 else 128)
     else:
-        tile = Tiling(2048 // min(width, 256), min(width, 256))
-    if not any(value.op in REDUCTIONS and ROW in value.attr for value in program.values):
+        width = min(width, 128 if reduces_rows else 256)
+        tile = Tiling(2048 // width, width)
+    if not reduces_rows:
         return tile
     # A column's result costs a block an atomic or a partial sum: spread that over many rows.
-    blocks = _SMS * max(16 // tile.warps, 1) if program.needs_whole_rows else 16 * _SMS
-    row_blocks = math.ceil(blocks / math.ceil(max(cols, 1) / tile.cols))
-    ahead = min(2, _PREFETCH_BYTES // max(sum(loaded) * tile.rows * tile.cols, 1))
-    return tile._replace(row_blocks=row_blocks, stages=1 + ahead * program.needs_whole_rows)
+    blocks = _SMS * max(16 // tile.warps, 1) if program.needs_whole_rows else 8 * _SMS
+    row_blocks = max(blocks // math.ceil(max(cols, 1) / tile.cols), 1)
+    # Loading one tile ahead gains nothing; two do.
+    prefetch = 2 * sum(loaded) * tile.rows * tile.cols <= _PREFETCH_BYTES
+    return tile._replace(row_blocks=row_blocks, stages=3 if prefetch else 1)

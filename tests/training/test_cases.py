@@ -157,7 +157,8 @@ def test_fp16_does_not_overflow_before_the_scales_apply(device, recipe):
     with logged_sites() as sites:
         y = fp8(model, recipe=recipe)(torch.ones(32, 1024, device=device).half())
     assert converted(sites) == {"w"}
-    torch.testing.assert_close(y, torch.full_like(y, 1024), rtol=0.01, atol=0)
+    # Fast accumulation loses over 1% on operands of one sign.
+    torch.testing.assert_close(y, torch.full_like(y, 1024), rtol=0.02, atol=0)
 
 
 @scalings
