@@ -8,7 +8,7 @@ from .planning.plan import Decision
 
 
 def log_plan(decisions: Sequence[Decision], options: Options) -> None:
-    for site, converted, reason, _ in decisions:
+    for site, converted, reason, *_ in decisions:
         shape = f"{site.tokens}x{site.in_features}x{site.out_features}"
         log.info(
             "site=%s converted=%s recipe=%s shape=%s source=%s reason=%s",

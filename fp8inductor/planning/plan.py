@@ -25,6 +25,8 @@ class Decision(NamedTuple):
     reason: str
     cause: str = ""
     """For a site left alone against the user's wish: "device", "unsupported" or "policy"."""
+    speedup: float | None = None
+    """Over bf16, if the cost model was asked."""
 
 
 def decide(module: fx.GraphModule, options: Options, graphed: bool) -> list[Decision]:
@@ -68,15 +70,12 @@ def _by_size(site: Site, siblings: Sequence[Site], options: Options, graphed: bo
     if large and (gpu := devices.planning_target(site.device, options.target)):
         siblings = [other for other in siblings if other.out_features >= _MIN_WEIGHT]
         prediction = cost.predict(siblings, RECIPES[options.recipe], gpu, graphed)
-        converted, reason = (
-            prediction.worthwhile,
-            f"predicted {prediction.speedup:.2f}x on {gpu.name}",
-        )
-    else:
-        converted = large
-        comparison = "at least" if converted else "smaller than"
-        reason = f"the weight is {comparison} {_MIN_WEIGHT} by {_MIN_WEIGHT}"
-    return Decision(site, converted, reason, "" if converted else "policy")
+        reason = f"predicted {prediction.speedup:.2f}x on {gpu.name}"
+        cause = "" if prediction.worthwhile else "policy"
+        return Decision(site, prediction.worthwhile, reason, cause, prediction.speedup)
+    comparison = "at least" if large else "smaller than"
+    reason = f"the weight is {comparison} {_MIN_WEIGHT} by {_MIN_WEIGHT}"
+    return Decision(site, large, reason, "" if large else "policy")
 
 
 def _match(site: Site, patterns: Sequence[str]) -> str | None:
