@@ -41,7 +41,7 @@ def _lower_kernel(text: str, inputs: Sequence[Any], sizes: Sequence[Any]) -> Seq
         elif POOL in result.meta:
             placed[result.args[1]] = _pooled(result, device)
     width = compat.lowering_hint(program.shape[1])
-    tiles = tiling.choose(program, width, [x.get_dtype() for x in inputs])
+    tiles = tiling.choose(program, width, [x.get_dtype() for x in inputs], device)
     placed_strides: Any = {position: x.get_stride() for position, x in placed.items()}
     code = codegen.generate(program, tiles, strides, placed_strides)
     buffers = [

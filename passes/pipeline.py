@@ -8,6 +8,7 @@ from ..options import Options
 from .absorb import absorb_producers
 from .accumulators import pool_accumulators
 from .column_sums import fuse_column_sums
+from .defer_scales import defer_scales
 from .fold_batches import fold_batches
 from .lower import lower
 from .merge import merge_amaxes, merge_casts
@@ -35,6 +36,7 @@ STAGES: dict[str, list[Pass]] = {
     "joint_custom_post_pass": [recompute_casts],
     # Forward and backward apart: it is now known which tensors are in memory.
     "post_grad_custom_post_pass": [
+        defer_scales,
         outline_casts,
         absorb_producers,
         fuse_norms,

@@ -152,6 +152,10 @@ class Translator:
             return self._reduce_row(node, index)
         if node.target is graphs.CONVERT:
             return operand(node.args[0])
+        if name == "add" and node.args[1] == 1 and not node.kwargs and not self._rounds:
+            erf = arg(node, 0)
+            if erf.target is aten.erf.default and self.inline(erf):
+                return builder.add("one_plus_erf", operand(arg(erf, 0)))
         args = [operand(x) for x in node.args]
         if "alpha" in node.kwargs:
             args[1] = builder.add("mul", args[1], operand(node.kwargs["alpha"]))

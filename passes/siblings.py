@@ -26,14 +26,24 @@ from .rewrite import ROLE, Cast, cast_emitter, scaled_mm
 _MAX_SIBLINGS = 4
 _MAX_GEMMS_APART = 3
 """Merging distant GEMMs would keep the operands of the first alive until the last."""
+_LARGE_RESULT = 4 * 132 * 128 * 128
+"""Four waves of tiles on an H100. Weight gradients this large only get slower when merged."""
 
 
 def merge_forward_gemms(graph: fx.Graph, options: Options) -> int:
-    return _merge_on_shared_operand(graph, Role.FORWARD, shared=0)
+    def worthwhile(gemms: Sequence[fx.Node]) -> bool:
+        """A part that goes straight to an attention kernel has to be copied out first."""
+        copied = sum(graphs.numel(gemm) for gemm in gemms if _feeds_attention(gemm))
+        return 2 * copied <= sum(map(graphs.numel, gemms))
+
+    return _merge_on_shared_operand(graph, Role.FORWARD, 0, worthwhile)
 
 
 def merge_grad_weight_gemms(graph: fx.Graph, options: Options) -> int:
-    return _merge_on_shared_operand(graph, Role.GRAD_WEIGHT, shared=1)
+    def worthwhile(gemms: Sequence[fx.Node]) -> bool:
+        return min(map(graphs.numel, gemms)) < _LARGE_RESULT
+
+    return _merge_on_shared_operand(graph, Role.GRAD_WEIGHT, 1, worthwhile)
 
 
 def merge_grad_input_gemms(graph: fx.Graph, options: Options) -> int:
@@ -97,7 +107,18 @@ def _sum_of(gemm: fx.Node) -> Hashable | None:
     return None if node is term else (node, shape(gemm))
 
 
-def _merge_on_shared_operand(graph: fx.Graph, role: Role, shared: int) -> int:
+def _feeds_attention(node: fx.Node) -> bool:
+    return any(
+        _feeds_attention(user)
+        if user.target in (*graphs.RESHAPES, aten.permute.default)
+        else "attention" in str(user.target)
+        for user in node.users
+    )
+
+
+def _merge_on_shared_operand(
+    graph: fx.Graph, role: Role, shared: int, worthwhile: Callable[[Sequence[fx.Node]], bool]
+) -> int:
     dim = 1 - shared
 
     def relation(gemm: fx.Node) -> fx.Node | None:
@@ -105,7 +126,7 @@ def _merge_on_shared_operand(graph: fx.Graph, role: Role, shared: int) -> int:
         return _quantize_of(gemm, shared) if static else None
 
     merged = 0
-    for gemms in _groups(graph, role, relation):
+    for gemms in filter(worthwhile, _groups(graph, role, relation)):
         last = gemms[-1]
         delayed = graphs.dependents_before(gemms[:-1], last)
         if delayed is None or any(x in delayed for gemm in gemms for x in gemm.all_input_nodes):

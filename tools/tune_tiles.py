@@ -40,7 +40,7 @@ def cases_of(block: str, recipe: str) -> list[Case]:
 
 
 def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
-    chosen = tiling.choose(program, program.shape[1], [x.dtype for x in inputs])
+    chosen = tiling.choose(program, program.shape[1], [x.dtype for x in inputs], inputs[0].device)
     if program.needs_whole_rows:
         shapes = {
             (max(warps * 32 * per_thread // chosen.cols, 1), chosen.cols, warps)

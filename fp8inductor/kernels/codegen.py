@@ -24,7 +24,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from fp8inductor.kernels.device_functions import exact_scale, magnitude, power_of_two_scale
+from fp8inductor.kernels.device_functions import exact_scale, power_of_two_scale
+from fp8inductor.kernels.device_functions import magnitude, one_plus_erf
 
 
 @triton.jit

@@ -38,7 +38,8 @@ def run(
     program: Program, inputs: Sequence[Tensor], tiles: tiling.Tiling | None = None
 ) -> list[Tensor]:
     """The Triton counterpart of `twin.run`."""
-    tiles = tiles or tiling.choose(program, program.shape[1], [x.dtype for x in inputs])
+    dtypes = [x.dtype for x in inputs]
+    tiles = tiles or tiling.choose(program, program.shape[1], dtypes, inputs[0].device)
     start, written = prepare(program, inputs, tiles)
     start()
     return [

@@ -46,6 +46,7 @@ OPS = {
     "rsqrt": Op("tl.rsqrt({0})", torch.rsqrt),
     "sigmoid": Op("tl.sigmoid({0})", torch.sigmoid),
     "erf": Op("tl.erf({0})", torch.erf),
+    "one_plus_erf": Op("one_plus_erf({0})", lambda a: torch.erfc(-a)),
     "sin": Op("tl.sin({0})", torch.sin),
     "cos": Op("tl.cos({0})", torch.cos),
     "floor": Op("tl.floor({0})", torch.floor),

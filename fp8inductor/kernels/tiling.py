@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import sympy
 import torch
 
 from .indexing import ROW
@@ -13,8 +14,7 @@ MAX_ROW_LENGTH = 16384
 """The longest row that a block can hold in registers next to its column accumulators."""
 
 _SMS = 132
-_PREFETCH_BYTES = 96 * 1024
-"""Shared memory for loads in flight. Every GPU with FP8 units has a little more than this."""
+_H100_SHARED_BYTES = 227 * 1024
 
 
 class Tiling(NamedTuple):
@@ -33,23 +33,39 @@ def _power_of_two_above(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def choose(program: Program, cols: int, dtypes: Sequence[torch.dtype]) -> Tiling:
+def _shared_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _H100_SHARED_BYTES
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+
+
+def choose(
+    program: Program, cols: int, dtypes: Sequence[torch.dtype], device: torch.device
+) -> Tiling:
     """Pick tiles from the program's structure. For a symbolic width, `cols` is a hint."""
     width = _power_of_two_above(max(cols, 16))
     loaded = [dtypes[position].itemsize for position, _ in program.matrix_loads]
     reduces_rows = any(value.op in REDUCTIONS and ROW in value.attr for value in program.values)
+    warps_per_sm = 32
     if program.needs_whole_rows:
         tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), 32))
+        warps_per_sm = 8 if len(loaded) > 2 else 16  # as many as have registers
     elif program.transposes:
-        tile = Tiling(64, 64 if len(loaded) > 1 else 128)
+        tile = Tiling(32 if len(loaded) > 1 else 64, 128)
     else:
         width = min(width, 128 if reduces_rows else 256)
         tile = Tiling(2048 // width, width)
     if not reduces_rows:
         return tile
+
     # A column's result costs a block an atomic or a partial sum: spread that over many rows.
-    blocks = _SMS * max(16 // tile.warps, 1) if program.needs_whole_rows else 8 * _SMS
-    row_blocks = max(blocks // math.ceil(max(cols, 1) / tile.cols), 1)
-    # Loading one tile ahead gains nothing; two do.
-    prefetch = 2 * sum(loaded) * tile.rows * tile.cols <= _PREFETCH_BYTES
-    return tile._replace(row_blocks=row_blocks, stages=3 if prefetch else 1)
+    blocks = _SMS * max(warps_per_sm // tile.warps, 1)
+    col_blocks = math.ceil(max(cols, 1) / tile.cols)
+    row_blocks = max(blocks // col_blocks, 1)
+    if (rows := sympy.sympify(program.shape[ROW])).is_number:
+        row_blocks = min(row_blocks, max(int(rows) // 16, _SMS))
+    # Loading two tiles ahead pays, and one does not. Reductions need shared memory too.
+    ahead = 2 * sum(loaded) * tile.rows * tile.cols
+    return tile._replace(
+        row_blocks=row_blocks, stages=3 if ahead <= _shared_bytes(device) * 2 // 3 else 1
+    )

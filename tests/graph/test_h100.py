@@ -85,9 +85,8 @@ def test_the_check_rejects_a_row_major_right_operand():
 def compile_for_sm90(program, inputs):
     strides = [[*map(compat.expression, x.stride())] for x in inputs]
     width = int(program.shape[1]) if program.shape[1].is_number else 8192
-    code = codegen.generate(
-        program, tiling.choose(program, width, [x.dtype for x in inputs]), strides
-    )
+    tiles = tiling.choose(program, width, [x.dtype for x in inputs], inputs[0].device)
+    code = codegen.generate(program, tiles, strides)
     function = launch.load(code.name, code.source, code.tiling.warps).fn
     types = [f"*{_TRITON_TYPES[x.dtype]}" for x in (*inputs, *code.buffers)]
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(types))}

@@ -227,6 +227,35 @@ def test_casts_inherit_checkpointing():
     )
 
 
+def test_defer_scales():
+    """Grad-input feeds a pointwise op. Grad-weight would need a pass of its own."""
+    build = model(lambda s, x: s.a(x.sin()), a=(64, 48))
+    assert_expected_inline(
+        after("defer_scales", build, graph=1),
+        """\
+%0 = amax(bf16[32,48]) -> f32[32,1] f32[1,48]
+%1 = quantize(bf16[32,48], %0.1, transpose) -> e4m3[48,32] f32[48,1]
+%2 = quantize(bf16[32,64], f32[1,64], transpose) -> e4m3[64,32] f32[64,1]  # MUST_RECOMPUTE
+%3 = scaled_mm(%1.0, %2.0, %1.1, %2.1) -> bf16[48,64]
+%4 = quantize(bf16[32,48], %0.0) -> e4m3[32,48] f32[32,1]
+%5 = quantize(bf16[48,64], f32[1,64], transpose) -> e4m3[64,48] f32[64,1]  # MUST_RECOMPUTE
+%6 = scaled_mm(%4.0, %5.0, f32[]) -> bf16[32,64]""",
+    )
+
+
+def test_siblings_stay_apart_where_merging_costs_more():
+    def gemms(build, shape):
+        return after("merge_grad_weight_gemms", build, shape).count("scaled_mm")
+
+    def attention(s, x):
+        return F.scaled_dot_product_attention(*(f(x)[:, None] for f in (s.q, s.k, s.v)))
+
+    assert gemms(siblings, (32, 64)) == 3
+    assert gemms(model(attention, q=(64, 64), k=(64, 64), v=(64, 64)), (2, 32, 64)) == 3 + 2
+    wide = model(lambda s, x: s.a(x) * s.b(x), a=(4096, 4096), b=(4096, 4096))
+    assert gemms(wide, (32, 4096)) == 2 + 2
+
+
 def test_outline_casts():
     assert_expected_inline(
         after("outline_casts", linear),
@@ -384,10 +413,10 @@ def test_lower():
 %0 = kernel<amax*2>(bf16[32,48]) -> f32[1,48] f32[32,1]
 %1 = kernel<scale*2>(bf16[32,48], %0.0, %0.1) -> e4m3[48,32] f32[48,1] e4m3[32,48] f32[32,1]
 %2 = kernel<scale>(bf16[48,96], f32[1,96]) -> e4m3[96,48] f32[96,1]  # MUST_RECOMPUTE
-%3 = emulated_scaled_mm(%1.2, %2.0, %1.3, %2.1) -> bf16[32,96]
+%3 = emulated_scaled_mm(%1.2, %2.0, f32[]) -> bf16[32,96]
 %4 = kernel<scale>(bf16[32,64], f32[1,64]) -> e4m3[64,32] f32[64,1]  # MUST_RECOMPUTE
-%5 = kernel<amax*4>(%3, bf16[32,96], bf16[32,96]) -> f32[1,96] f32[32,1] f32[1,96] f32[32,1]
-%6 = kernel<scale*4>(bf16[32,96], bf16[32,96], f32[1,96], %3, %5.0, %5.2, %5.1, %5.3) -> e4m3[96,32] f32[96,1] e4m3[96,32] f32[96,1] e4m3[96,32] f32[96,1] e4m3[32,96] f32[32,1] e4m3[32,96]
+%5 = kernel<amax*4>(%3, %1.3, %2.1, bf16[32,96], bf16[32,96]) -> f32[1,96] f32[32,1] f32[1,96] f32[32,1]
+%6 = kernel<scale*4>(bf16[32,96], bf16[32,96], f32[1,96], %3, %1.3, %2.1, %5.0, %5.2, %5.1, %5.3) -> e4m3[96,32] f32[96,1] e4m3[96,32] f32[96,1] e4m3[96,32] f32[96,1] e4m3[32,96] f32[32,1] e4m3[32,96]
 %7 = emulated_scaled_mm(%1.0, %6.0, %1.1, %6.1) -> bf16[48,96]
 %8 = concat(%6.2, %6.4) -> e4m3[192,32]
 %9 = concat(%6.3, %6.5) -> f32[192,1]

@@ -1,0 +1,60 @@
+"""Applies a backward GEMM's row and column scales after the GEMM, in the kernel that reads it.
+
+    _scaled_mm(a, b, per_row, per_column)  ->  _scaled_mm(a, b, 1, 1) * per_row * per_column
+
+Without fast accumulation, cuBLAS has few kernels for such scales: they are 7% slower than those for
+one scale, up to twice as slow on the largest matrices, and never split a long contraction. The
+scales are powers of two and bf16 has fp32's range, so the result is the same.
+"""
+
+import torch
+from torch import fx
+
+from .. import compat, ops
+from ..options import Options
+from ..recipes import RECIPES
+from . import graphs, producers
+from .graphs import arg, aten, val
+from .rewrite import ROLE
+
+_LONG_CONTRACTION = 16384
+"""From here on, the faster GEMM pays for a pass of its own over the result."""
+
+
+def defer_scales(graph: fx.Graph, options: Options) -> int:
+    if not RECIPES[options.recipe].power_of_two:
+        return 0
+    gemms = [gemm for gemm in sorted(graphs.find(graph, aten._scaled_mm.default)) if _gains(gemm)]
+    if not gemms:
+        return 0
+    with graphs.emit_before(gemms[0]) as emit:
+        one = emit(aten.full.default, [1], 1.0, dtype=torch.float32, device=val(gemms[0]).device)
+        one = emit.view(one, [])
+    for gemm in gemms:
+        with graphs.emit_before(gemm) as emit:
+            result = emit(aten._scaled_mm.default, *gemm.args[:2], one, one, *gemm.args[4:])
+            result.meta[ROLE] = gemm.meta[ROLE]
+            for scale in gemm.args[2:4]:
+                result = emit(aten.mul.Tensor, result, scale)
+            graphs.replace(gemm, emit.convert(result, val(gemm).dtype))
+    return len(gemms)
+
+
+def _gains(gemm: fx.Node) -> bool:
+    if ROLE not in gemm.meta or val(gemm).dtype == torch.float16:
+        return False
+    _, _, scale, _, bias, _, _, fast_accum = gemm.args
+    if fast_accum or bias is not None or val(scale).dim() == 0:
+        return False
+    return compat.hint(val(arg(gemm, 0)).shape[1]) >= _LONG_CONTRACTION or _is_fused_away(gemm)
+
+
+def _is_fused_away(node: fx.Node) -> bool:
+    return all(
+        _is_fused_away(user)
+        if user.target in producers.VIEWS or user.target is aten.slice.Tensor
+        else user.target in (ops.amax, ops.quantize)
+        or producers.is_pointwise(user)
+        or bool(producers.reduced_dims(user))
+        for user in node.users
+    )
