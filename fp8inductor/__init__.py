@@ -1,7 +1,34 @@
 """Train an untouched model in FP8: ``torch.compile(model, backend="fp8")``.
 
-The backend's name, its options and their environment variables are the public interface. Every
-submodule is internal.
+The backend's name, its options, their environment variables, the command line and the names in
+``__all__`` are the public interface. Every submodule is internal.
 """
 
-# TORCH_LOGS=fp8inductor imports this file during `import torch`: do not import torch here.
+# TORCH_LOGS=fp8inductor imports this file, and every subpackage's, during `import torch`: none of
+# them may import torch.
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .inspection.capture import capture
+    from .inspection.explain import explain
+    from .inspection.records import Report
+
+__all__ = ["Report", "capture", "explain"]
+
+_HOMES = {
+    "Report": ".inspection.records",
+    "capture": ".inspection.capture",
+    "explain": ".inspection.explain",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

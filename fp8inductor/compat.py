@@ -1,25 +1,35 @@
 """torch's private interfaces, and the differences between its versions."""
 
 import contextlib
+import functools
 import inspect
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import utils as dynamo_utils
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor import compile_fx, config, decomposition, ir, lowering
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
-__all__ = ["CustomGraphPass", "FloorDiv", "Max", "OpOverload"]
+__all__ = ["CustomGraphPass", "FakeTensorMode", "FloorDiv", "Max", "OpOverload"]
 
 aten = torch.ops.aten
 OpOverload = torch._ops.OpOverload
@@ -81,6 +91,37 @@ def keeping_gemms(keep: Callable[[Mapping[str, Any]], bool]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def stopping_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> Iterator[None]:
+    """Inductor runs its graph passes, and hands over each result instead of generating code.
+
+    `receive` is also told which graph it is: "forward", "backward" or "inference".
+    """
+    from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
+
+    def stop(
+        module: fx.GraphModule,
+        inputs: Any,
+        is_inference: bool = False,
+        is_backward: bool = False,
+        **_: Any,
+    ) -> Any:
+        view_to_reshape(module)
+        with V.set_fake_mode(compile_fx.fake_tensor_prop(module, inputs)):
+            post_grad_passes(module, is_inference)
+        receive(module, "inference" if is_inference else "backward" if is_backward else "forward")
+        return make_boxed_func(module)
+
+    stopping = functools.partial(compile_fx.compile_fx, inner_compile=stop)
+    with (
+        mock.patch.object(compile_fx, "compile_fx", stopping),
+        torch._functorch.config.patch(
+            enable_autograd_cache=False, force_non_lazy_backward_lowering=True
+        ),
+    ):
+        yield
+
+
 def reset_cuda_graphs() -> None:
     if torch.cuda.is_initialized():
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees
@@ -91,6 +132,69 @@ def reset_cuda_graphs() -> None:
 def import_source(source: str) -> ModuleType:
     """Import generated code from a file in Inductor's cache: Triton reads a kernel's file."""
     return PyCodeCache.load(source)
+
+
+# Watching a compile or a run
+
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+"""What an op on fake tensors raises if its result, or the result's shape, depends on values."""
+
+
+def trace_artifact(name: str, content: Callable[[], str], encoding: str = "string") -> None:
+    """Add a file to the ``TORCH_TRACE`` log. Without one, `content` is not called."""
+    metadata = {"name": name, "encoding": encoding}
+    torch._logging.trace_structured("artifact", lambda: metadata, payload_fn=content)
+
+
+def graph_breaks() -> list[Any]:
+    """Where dynamo ended a graph early since its last reset: each has a reason and a user_stack."""
+    return list(dynamo_utils.graph_break_reasons)
+
+
+def untraceable_counts() -> Counter[str]:
+    """How often dynamo gave each message, which it also does when it gives up a whole frame."""
+    return dynamo_utils.counters["graph_break"] + dynamo_utils.counters["unimplemented"]
+
+
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+
+
+def callee(frame: FrameType) -> Any:
+    """The module or compiled function that this frame of torch's is calling, if it is one."""
+    if frame.f_code is _MODULE_CALL:
+        module = frame.f_locals["self"]
+        return getattr(module, "_orig_mod", module)
+    if frame.f_code.co_name == "compile_wrapper" and "fn" in frame.f_code.co_freevars:
+        function = frame.f_locals["fn"]
+        return getattr(function, "__self__", function)
+    return None
+
+
+def last_autograd_number() -> int:
+    """The sequence number of the autograd node that was made last."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_autograd_number() -> int | None:
+    """The sequence number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor. Any other tensor is returned as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def dtype_asked_of_to(*args: Any, **kwargs: Any) -> torch.dtype | None:
+    kwargs.pop("copy", None)
+    return torch._C._nn._parse_to(*args, **kwargs)[1]
+
+
+def join_fake_process_group(rank: int, size: int) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
 
 
 # Graphs and symbolic sizes

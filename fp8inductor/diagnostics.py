@@ -3,9 +3,23 @@
 import logging
 import warnings
 
+import torch.distributed as dist
+
 log = logging.getLogger("fp8inductor")
+if log.level == logging.NOTSET:  # a trainer's logging.basicConfig(level=INFO) does not ask for it
+    log.setLevel(logging.WARNING)
 
 _said: set[str] = set()
+
+
+class Fp8DidNotRunError(RuntimeError):
+    """Takes the place of a warning under ``strict``."""
+
+
+def logs(level: int) -> bool:
+    """Whether to log at this level. All ranks decide alike, so only the first one speaks."""
+    distributed = dist.is_available() and dist.is_initialized()
+    return log.isEnabledFor(level) and not (distributed and dist.get_rank())
 
 
 def warn_once(message: str) -> None:
@@ -17,7 +31,7 @@ def warn_once(message: str) -> None:
 
 def fp8_did_not_run(message: str, *, strict: bool) -> None:
     if strict:
-        raise RuntimeError(f"fp8inductor: {message} (an error because strict=True)")
+        raise Fp8DidNotRunError(f"fp8inductor: {message} (an error because strict=True)")
     warn_once(message)
 
 

@@ -1,49 +1,78 @@
 """Tells the user what was planned. It runs ahead of the caches, so a cache hit reports too."""
 
-from collections.abc import Sequence
+import functools
+import logging
+from collections.abc import Iterator, Sequence
 
-from .diagnostics import fp8_did_not_run, log, warn_once
+from torch import fx
+
+from . import compat
+from .diagnostics import fp8_did_not_run, log, logs, warn_once
+from .inspection.describe import describe
+from .inspection.records import Report
 from .options import Options
 from .planning.plan import Decision
 
 
-def log_plan(decisions: Sequence[Decision], options: Options) -> None:
-    for site, converted, reason, *_ in decisions:
-        shape = f"{site.tokens}x{site.in_features}x{site.out_features}"
-        log.info(
-            "site=%s converted=%s recipe=%s shape=%s source=%s reason=%s",
-            site.label,
-            "yes" if converted else "no",
-            options.recipe if converted else "-",
-            "-" if site.weight_position is None else shape,
-            site.source_line,
-            reason,
-        )
-    if decisions:
-        count = sum(decision.converted for decision in decisions)
-        log.info("converted %d of %d sites in this graph", count, len(decisions))
+def log_plan(module: fx.GraphModule, decisions: Sequence[Decision], options: Options) -> None:
+    if not decisions:
+        return
+
+    @functools.cache
+    def report() -> Report:
+        return Report(tuple(planned.site for planned in describe(module, decisions, options)))
+
+    if logs(logging.INFO):
+        for line in _lines(report()):
+            log.info("%s", line)
+    compat.trace_artifact("fp8inductor_sites", lambda: "\n".join(_lines(report())))
+    compat.trace_artifact("fp8inductor_report", lambda: report().to_json(), "json")
 
 
-def warn(decisions: Sequence[Decision], options: Options) -> None:
+def _lines(report: Report) -> Iterator[str]:
+    """People grep these: a new field goes just ahead of `reason`, and none is ever removed."""
+    for site in report.sites:
+        fields = {
+            "site": site.name,
+            "converted": "yes" if site.converted else "no",
+            "recipe": site.recipe,
+            "shape": site.shape and "x".join(map(str, site.shape)),
+            "source": site.source,
+            "placement": site.placement,
+            "speedup": site.speedup and f"{site.speedup:.2f}",
+            "reason": site.reason,
+        }
+        yield " ".join(f"{key}={value or '-'}" for key, value in fields.items())
+    count = sum(site.converted for site in report.sites)
+    yield (
+        f"converted {count} of {len(report.sites)} sites in this graph, "
+        f"{report.coverage:.1%} of its matmul FLOPs"
+    )
+
+
+def shortfalls(decisions: Sequence[Decision]) -> Iterator[str]:
+    """Where FP8 does not run although the user would expect it to."""
+
     def left_alone(cause: str) -> list[Decision]:
         return [decision for decision in decisions if decision.cause == cause]
 
     for decision in left_alone("device"):
-        message = f"{decision.reason}: compiling with plain Inductor"
-        fp8_did_not_run(message, strict=options.strict)
+        yield f"{decision.reason}: compiling with plain Inductor"
     for reason in dict.fromkeys(decision.reason for decision in left_alone("unsupported")):
         labels = [d.site.label for d in left_alone("unsupported") if d.reason == reason]
         others = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
-        message = f"{labels[0]}{others} will not run in FP8: {reason}"
-        fp8_did_not_run(message, strict=options.strict)
-
-    converted = [decision.site for decision in decisions if decision.converted]
-    if left_alone("policy") and not converted:
-        fp8_did_not_run(
+        yield f"{labels[0]}{others} will not run in FP8: {reason}"
+    if left_alone("policy") and not any(decision.converted for decision in decisions):
+        yield (
             "policy='auto' converted nothing in a graph, because its matmuls are too small to gain "
-            "from FP8. TORCH_LOGS=fp8inductor gives the reasons; policy='always' converts them",
-            strict=options.strict,
+            "from FP8. TORCH_LOGS=fp8inductor gives the reasons; policy='always' converts them"
         )
+
+
+def warn(decisions: Sequence[Decision], options: Options) -> None:
+    for message in shortfalls(decisions):
+        fp8_did_not_run(message, strict=options.strict)
+    converted = [decision.site for decision in decisions if decision.converted]
     if converted and options.fp8_all_gather:
         warn_once(
             "the backend does not read fp8_all_gather: weights are gathered in high precision"

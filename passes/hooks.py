@@ -1,19 +1,48 @@
 """Runs the pipeline from Inductor's hooks, under a key that keeps its caches honest."""
 
+import contextlib
 import functools
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import fx
 
 from .. import compat
-from ..diagnostics import log
+from ..diagnostics import log, logs
 from ..options import Options
 from . import pipeline
-from .listing import listing
+from .listing import full_listing
+
+Observer = Callable[[str, int | None, fx.Graph], None]
+"""Given a hook's name and None ahead of its first pass, then each pass's name and matches."""
+
+_observers: list[Observer] = []
+
+
+@contextlib.contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
+
+def _show(name: str, matches: int | None, graph: fx.Graph) -> None:
+    for observer in _observers:
+        observer(name, matches, graph)
+
+    @functools.cache
+    def text() -> str:
+        heading = f"{name}: input graph" if matches is None else f"{name}: {matches} matches"
+        return heading if matches == 0 else f"{heading}\n{full_listing(graph)}"
+
+    if logs(logging.DEBUG):
+        log.debug("%s", text())
+    compat.trace_artifact(f"fp8inductor_{name}", text)
 
 
 class Stage(compat.CustomGraphPass):
@@ -21,18 +50,20 @@ class Stage(compat.CustomGraphPass):
 
     def __init__(self, hook: str, users: Sequence[Any], options: Options, key: str) -> None:
         self.users, self.passes, self.options, self.key = users, pipeline.STAGES[hook], options, key
+        self.hook = hook
 
     def __call__(self, graph: fx.Graph) -> None:
         for user_pass in self.users:
             user_pass(graph)
+        _show(self.hook, None, graph)
         for graph_pass in self.passes:
-            matches = graph_pass(graph, self.options)
-            if matches and log.isEnabledFor(logging.DEBUG):
-                log.debug("%s: %d matches\n%s", graph_pass.__name__, matches, listing(graph))
+            _show(graph_pass.__name__, graph_pass(graph, self.options), graph)
         graph.lint()
 
     def uuid(self) -> str | None:
-        """None, which turns the caches off, if a user's pass cannot be identified."""
+        """None turns the caches off: if a user's pass has no key, or the passes are logged."""
+        if logs(logging.DEBUG):
+            return None
         keys = [p.uuid() if isinstance(p, compat.CustomGraphPass) else None for p in self.users]
         ours = [graph_pass.__name__ for graph_pass in self.passes]
         return repr((self.key, ours, keys)) if all(keys) else None

@@ -1,4 +1,4 @@
-"""A compact listing of a graph's GEMMs and casts, for logs and goldens."""
+"""Graphs as text: the GEMMs and casts alone for goldens, and every node for logs and dumps."""
 
 import operator
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import ops
+from .. import compat, ops
 from ..kernels.program import Program
 from ..planning.probe import GEMMS
 from . import graphs
@@ -65,6 +65,40 @@ def listing(graph: fx.Graph) -> str:
         lines.append(f"%{len(names)} = {name}({', '.join(args)}) -> {result}{note}")
         names[node] = f"%{len(names)}"
     return "\n".join(lines)
+
+
+def full_listing(graph: fx.Graph) -> str:
+    """One line per node, under the node's own name, so that two stages make a short diff."""
+    return "\n".join(map(node_line, graph.nodes))
+
+
+def node_line(node: fx.Node) -> str:
+    if node.op == "output":
+        return f"return {node.args[0]}"
+    args = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
+    if node.target is ops.kernel:
+        args = args[1:]  # the first is the whole encoded program
+    call = f"{target_name(node)}({', '.join(args)})" if node.op.startswith("call") else node.op
+    policy = node.meta.get("recompute")
+    note = f"  # {policy.name}" if policy else ""
+    return f"{node.name}: {result_type(node)} = {call}{note}"
+
+
+def target_name(node: fx.Node) -> str:
+    if "fp8_program" in node.meta:
+        return f"fp8inductor.kernel{_summary(node.meta['fp8_program'])}"
+    if isinstance(node.target, compat.OpOverload):
+        return str(node.target).removesuffix(".default")
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def result_type(node: fx.Node) -> str:
+    def show(x: Any) -> str:
+        if isinstance(x, list | tuple):
+            return f"({', '.join(map(show, x))})"
+        return _type(x) if isinstance(x, torch.Tensor) else type(x).__name__
+
+    return show(node.meta["val"]) if "val" in node.meta else "?"
 
 
 def _type(x: Any) -> str:

@@ -49,6 +49,11 @@ def dotted_name(source: str) -> str:
     return ".".join(part for part in parts if part not in _WRAPPERS | _CONTAINERS)
 
 
+def unwrapped(name: str) -> str:
+    """A name from ``named_modules()`` without the levels that torch's wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
 def module_name(node: fx.Node) -> str:
     """The innermost module whose forward made this node, relative to what was compiled."""
     stack = list(node.meta.get("nn_module_stack", {}).values())

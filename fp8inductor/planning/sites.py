@@ -1,7 +1,8 @@
 """Finds the sites of a dynamo graph: its matmuls, each with its weight, name and sizes."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -113,9 +114,14 @@ class Site:
 
     @property
     def source_line(self) -> str:
-        frames = re.findall(r'File "(.+?)", line (\d+)', self.node.meta.get("stack_trace") or "")
-        own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])]
-        return ":".join((own or frames or [("?",)])[-1])
+        trace = self.node.meta.get("stack_trace") or ""
+        return users_line(re.findall(r'File "(.+?)", line (\d+)', trace))
+
+
+def users_line(frames: Sequence[tuple[str, Any]]) -> str:
+    """``file:line`` of the innermost frame that is not torch's own."""
+    own = [frame for frame in frames if not frame[0].startswith(f"{torch.__path__[0]}{os.sep}")]
+    return ":".join(map(str, (own or frames or [("?",)])[-1]))
 
 
 def find(provenance: Provenance) -> Iterator[Site]:

@@ -1,0 +1,97 @@
+"""Watches a model run without dynamo: which module runs each op, and which GEMMs have a weight."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import compat
+from ..planning.probe import GEMMS
+from ..planning.provenance import unwrapped
+from . import names
+
+
+class Product(NamedTuple):
+    """A GEMM of data and a weight."""
+
+    site: str
+    weight_names: frozenset[str]
+    operands: tuple[Tensor, Tensor]
+    weight_side: int
+    grouped: bool
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+class Watcher(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.names = names.of_modules(model)
+        self._stack = [""]
+        # As in the planner, a weight is computed from parameters, buffers and constants alone.
+        self._weights = WeakIdKeyDictionary()
+        for buffer in model.buffers():
+            self._weights[buffer] = frozenset()
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            aliases = self._weights.get(parameter, frozenset()) | {unwrapped(name)}
+            self._weights[parameter] = self._weights[compat.local_tensor(parameter)] = aliases
+
+    def saw(self, op: Any, inputs: Any, result: Any, product: Product | None) -> None:
+        raise NotImplementedError
+
+    def entered(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._stack.append(self.names[module])
+
+    def left(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        self._stack.pop()
+
+    @property
+    def module(self) -> str:
+        return self._stack[-1]
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            enter = stack.enter_context
+            for module in self.names:
+                if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
+                    enter(module.register_forward_pre_hook(self.entered, with_kwargs=True))
+                    enter(module.register_forward_hook(self.left, with_kwargs=True, prepend=True))
+            enter(self)
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "namespace", "") == "prim":  # queries, such as of a fake tensor's device
+            return result
+        inputs = tensors_in((args, kwargs))
+        sources = [self._weights.get(x) for x in inputs]
+        for output in tensors_in(result):
+            if None in sources:
+                self._weights.pop(output, None)
+            else:
+                self._weights[output] = frozenset().union(*sources)
+        self.saw(func, (args, kwargs), result, self._product(func, inputs, sources))
+        return result
+
+    def _product(self, op: Any, inputs: list[Tensor], sources: list[Any]) -> Product | None:
+        grouped = "grouped_mm" in str(op)
+        if not grouped and getattr(op, "overloadpacket", None) not in GEMMS:
+            return None
+        factors = slice(2) if grouped else slice(-2, None)
+        (a, b), (of_a, of_b) = inputs[factors], sources[factors]
+        if bool(of_a) == bool(of_b):
+            return None
+        weights = of_a or of_b
+        own = [name for name in weights if names.is_within(name, self.module)]
+        site = names.of_site(self.module, min(own or weights))
+        return Product(site, weights, (a, b), int(bool(of_b)), grouped)

@@ -1,0 +1,101 @@
+"""Plans a model on fake tensors, without compiling it."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+
+from .. import backend, report
+from ..diagnostics import fp8_did_not_run
+from ..options import parse
+from . import folding, names
+from .breaks import BreakLog
+from .census import Census
+from .describe import describe
+from .fakes import FakeMode, fake_copy
+from .records import Report
+from .tally import Entry, Tally
+
+_GUESSED = (
+    "the model reads tensors' values, which fake tensors lack, so they were taken to be ones. "
+    "A real run may take other branches: check it with fp8inductor.capture()"
+)
+
+
+def explain(model: nn.Module, *inputs: Any, options: Mapping[str, Any] | None = None) -> Report:
+    """What ``torch.compile(model, backend="fp8", options=options)(*inputs)`` would convert.
+
+    It works on a copy made of fake tensors, so the model may be on the meta device. Like
+    ``torch._dynamo.explain``, it calls ``torch.compiler.reset()``.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fp8inductor: explain takes an nn.Module, not {type(model).__name__}")
+    return Rehearsal(Example(model, inputs, {}), options).explain().report
+
+
+class Example(NamedTuple):
+    model: nn.Module
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+class Explanation(NamedTuple):
+    report: Report
+    entries: list[Entry]
+
+
+class Rehearsal:
+    """A fake copy of a model that has run once eagerly, and is ready to be traced."""
+
+    def __init__(self, example: Example, options: Mapping[str, Any] | None) -> None:
+        self.options, self.patches = parse(options)
+        self._mode = FakeMode()
+        model = getattr(example.model, "_orig_mod", example.model)
+        self._model, (self._args, self._kwargs) = fake_copy(model, example[1:], self._mode)
+        self._census = Census(self._model)
+        with self._mode, torch.compiler.set_stance("force_eager"), self._census.watching():
+            self._model(*self._args, **self._kwargs)
+        self.foldable = True
+
+    def repeats(self, keep_ends: bool) -> list[folding.Repeat]:
+        blocks = self._census.blocks if self.foldable else []
+        return folding.find_repeats(blocks, self.options, keep_ends)
+
+    def trace(self, compiler: Callable[..., Any], repeats: Sequence[folding.Repeat]) -> None:
+        with self._mode, folding.skipping(repeats):
+            torch.compile(self._model, backend=compiler)(*self._args, **self._kwargs)
+
+    def explain(self) -> Explanation:
+        repeats = self.repeats(keep_ends=True)
+        tally, shortfalls = Tally(self._model), []
+
+        def plan_only(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+            decisions = backend.decide(module, self.options, self.patches)
+            shortfalls.extend(report.shortfalls(decisions))
+            return functools.partial(run, module, describe(module, decisions, self.options))
+
+        def run(module: fx.GraphModule, graph: Any, *inputs: Any) -> Any:
+            tally.ran(graph, inputs)
+            return module(*inputs)
+
+        torch.compiler.reset()
+        try:
+            log = BreakLog()
+            self.trace(plan_only, repeats)
+            breaks = tuple(log.read())
+        finally:
+            torch.compiler.reset()
+
+        # Blocks that are compiled one by one share their graphs, up to dynamo's limit on
+        # recompiles. Only the whole stack shows whether they stay under it.
+        if any(names.is_within(f, repeat.original) for f in tally.frames for repeat in repeats):
+            self.foldable = False
+            return self.explain()
+        if shortfalls and self.options.strict:
+            fp8_did_not_run(shortfalls[0], strict=True)
+        entries = folding.unfold(tally.entries, repeats)
+        sites = tuple(entry.site for entry in entries)
+        notes = (_GUESSED,) if self._mode.guesses else ()
+        return Explanation(Report(sites, breaks, self._census.unreached(entries), notes), entries)

@@ -1,0 +1,128 @@
+"""Lets dynamo trace each distinct block of a stack once.
+
+A repeat is made to return its input, so that dynamo sees a true but shallower model. Its sites are
+then copied from the block that it repeats.
+"""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .. import compat
+from ..options import Options
+from . import names
+from .census import BlockCall, kind_of
+from .eager import tensors_in
+from .tally import Entry
+
+
+class Repeat(NamedTuple):
+    name: str
+    original: str
+    previous: str
+    module: nn.Module
+    bypass: Callable[..., Any]
+
+
+def find_repeats(calls: Sequence[BlockCall], options: Options, keep_ends: bool) -> list[Repeat]:
+    """`keep_ends` sets a stack's first and last block apart: their neighbours can sway a plan."""
+    counts = Counter(call.name for call in calls)
+    stacks: dict[str, list[BlockCall]] = defaultdict(list)
+    for call in calls:
+        stacks[names.parent(call.name)].append(call)
+    repeats: list[Repeat] = []
+    for name, stack in stacks.items():
+        skipped = any(names.is_within(name, repeat.name) for repeat in repeats)
+        if skipped or any(counts[call.name] > 1 for call in stack):
+            continue
+        originals: dict[Hashable, str] = {}
+        for at, call in enumerate(stack):
+            end = at if keep_ends and at in (0, len(stack) - 1) else None
+            original = originals.setdefault((end, _signature(call, options)), call.name)
+            if original != call.name and (bypass := _bypass(call, stack[at - 1])):
+                repeats.append(Repeat(call.name, original, stack[at - 1].name, call.module, bypass))
+    return repeats
+
+
+def _signature(call: BlockCall, options: Options) -> Hashable:
+    """What it ran, the switches that may break a graph, and which of its names an option picks."""
+    picked = tuple(
+        fnmatchcase(name, pattern) or fnmatchcase(f".{name}", pattern)
+        for name in _member_names(call)
+        for pattern in (*options.include, *options.exclude)
+    )
+    switches = tuple(
+        (type(module), *(item for item in vars(module).items() if isinstance(item[1], bool)))
+        for module in call.module.modules()
+    )
+    return (tuple(call.ops), tuple(map(kind_of, tensors_in(call.inputs))), switches, picked)
+
+
+def _member_names(call: BlockCall) -> list[str]:
+    modules = [names.join(call.name, name) for name in names.of_modules(call.module).values()]
+    return modules + [names.join(call.name, name) for name, _ in call.module.named_parameters()]
+
+
+def _bypass(call: BlockCall, previous: BlockCall) -> Callable[..., Any] | None:
+    """A forward that hands on what the previous block gave, if that can stand in for the result."""
+    args, kwargs = call.inputs
+    arguments = {**dict(enumerate(args)), **kwargs}
+    handed = {id(x) for x in tensors_in(previous.output)}
+    chained = {key: x for key, x in arguments.items() if id(x) in handed}
+    # Sites that share an input are priced together, across blocks too, as in cross-attention.
+    if call.multiplied - {compat.storage_of(x) for x in chained.values()}:
+        return None
+    is_sequence = type(call.output) in (tuple, list)
+    keys: list[Any] = []
+    for result in call.output if is_sequence else [call.output]:
+        if result is None:
+            keys.append(None)
+            continue
+        if not isinstance(result, Tensor):
+            return None
+        fitting = [k for k, x in chained.items() if k not in keys and kind_of(x) == kind_of(result)]
+        if not fitting:
+            return None
+        keys.append(fitting[0])
+    container = type(call.output)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        results = [k if k is None else args[k] if isinstance(k, int) else kwargs[k] for k in keys]
+        return container(results) if is_sequence else results[0]
+
+    return forward
+
+
+@contextlib.contextmanager
+def skipping(repeats: Sequence[Repeat]) -> Iterator[None]:
+    own = [vars(repeat.module).get("forward") for repeat in repeats]
+    for repeat in repeats:
+        repeat.module.forward = repeat.bypass
+    try:
+        yield
+    finally:
+        for repeat, forward in zip(repeats, own, strict=True):
+            del repeat.module.forward
+            if forward is not None:
+                repeat.module.forward = forward
+
+
+def unfold(entries: Sequence[Entry], repeats: Sequence[Repeat]) -> list[Entry]:
+    """`entries` with those of the skipped blocks, in program order."""
+    entries = list(entries)
+    for repeat in sorted(repeats, key=lambda repeat: -repeat.name.count(".")):
+        copies = [
+            entry.moved(repeat.original, repeat.name)
+            for entry in entries
+            if names.is_within(entry.site.name, repeat.original)
+        ]
+        before = (
+            at + 1 for at, e in enumerate(entries) if names.is_within(e.site.name, repeat.previous)
+        )
+        position = max(before, default=len(entries))
+        entries[position:position] = copies
+    return entries
