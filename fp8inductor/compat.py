@@ -170,6 +170,10 @@ def callee(frame: FrameType) -> Any:
     return None
 
 
+def no_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
 def last_autograd_number() -> int:
     """The sequence number of the autograd node that was made last."""
     return torch.autograd._get_sequence_nr() - 1

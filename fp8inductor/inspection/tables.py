@@ -115,10 +115,10 @@ def _renderable(part: Grid | str) -> RenderableType:
     return table
 
 
-def as_text(parts: Iterable[Grid | str], width: int | None = None) -> str:
-    """Without a `width`, no line is wrapped."""
+def as_text(parts: Iterable[Grid | str]) -> str:
+    """No line is wrapped, so that each can be grepped."""
     file = io.StringIO()
-    console = Console(file=file, width=width or _UNLIMITED_WIDTH, color_system=None)
+    console = Console(file=file, width=_UNLIMITED_WIDTH, color_system=None)
     for part in parts:
         console.print(_renderable(part), soft_wrap=isinstance(part, str))
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())

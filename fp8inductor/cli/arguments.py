@@ -1,0 +1,110 @@
+"""The command line. It imports no torch, so help and mistakes are answered at once."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .errors import UsageError
+
+_MODEL_HELP = (
+    "file.py:function or module:function, returning (model, tuple of example inputs); "
+    "or a Hugging Face name or folder"
+)
+_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+_GLOBS: dict[str, Any] = {
+    "action": "extend",
+    "type": lambda text: [glob.strip() for glob in text.split(",") if glob.strip()],
+    "metavar": "GLOB[,GLOB]",
+}
+BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
+    "recipe": {"help": "rowwise (default), tensorwise or rowwise_with_gw_hp"},
+    "policy": {"help": "auto (default) or always"},
+    "include": _GLOBS | {"help": "convert these modules whatever the policy says"},
+    "exclude": _GLOBS | {"help": "never convert these modules"},
+    "target": {"help": "plan for h100 or h200 (default: this machine)"},
+    "fast_accum": _SWITCH | {"help": "fast accumulation in the forward GEMM"},
+    "fp8_all_gather": _SWITCH | {"help": "gather FSDP2's weights in FP8"},
+    "strict": _SWITCH | {"help": "fail where the backend would warn that FP8 did not run"},
+    "mode": {"help": "one of Inductor's modes"},
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def _at_least(lowest: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.isdecimal() or int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {lowest} up")
+        return int(text)
+
+    return convert
+
+
+def _share(text: str) -> float:
+    problem = argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.9 or 90%")
+    try:
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        raise problem from None
+    if not 0 <= share <= 1:
+        raise problem
+    return share
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        prog="fp8inductor",
+        description='Shows what torch.compile(model, backend="fp8") does with a model.',
+        allow_abbrev=False,
+    )
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, tokens: str) -> tuple[argparse.ArgumentParser, Any]:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+        group = sub.add_argument_group("the backend's options")
+        for option, settings in BACKEND_OPTIONS.items():
+            group.add_argument(f"--{option.replace('_', '-')}", default=None, **settings)
+        group = sub.add_argument_group("inputs of a Hugging Face model", f"default: {tokens}")
+        group.add_argument("--batch-size", type=_at_least(1), metavar="N")
+        group.add_argument("--seq-len", type=_at_least(1), metavar="N")
+        sub.set_defaults(tp=None, rank=None, text=None, json=False)
+        return sub, group
+
+    fake_tokens = "8192 tokens, in sequences of up to 2048"
+    explain, _ = command("explain", "list what would run in FP8, and why", fake_tokens)
+    dump, _ = command("dump", "write the graphs, the kernels and an HTML page", fake_tokens)
+    numerics, inputs = command(
+        "numerics", "rank the sites by FP8's error on real inputs", "one sequence of up to 512"
+    )
+    inputs.add_argument("--text", type=Path, metavar="FILE", help="default: a built-in sample")
+    for sub in (explain, dump):
+        sub.add_argument("--tp", type=_at_least(1), metavar="N", help="shard over N ranks")
+        sub.add_argument("--rank", type=_at_least(0), metavar="R", help="the rank to show")
+    for sub in (explain, numerics):
+        sub.add_argument("--json", action="store_true", help="write only JSON to stdout")
+    explain.add_argument(
+        "--min-coverage",
+        type=_share,
+        metavar="SHARE",
+        help="exit with 1 if less of the matmul FLOPs run in FP8: 0.9 or 90%%",
+    )
+    dump.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write")
+    return top
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    args = parser().parse_args(argv)
+    if args.rank is not None and args.tp is None:
+        raise UsageError("--rank needs --tp")
+    if args.rank is not None and args.rank >= args.tp:
+        raise UsageError(
+            f"--rank {args.rank} is not among the ranks of --tp {args.tp}, 0 to {args.tp - 1}"
+        )
+    given = {name: getattr(args, name) for name in BACKEND_OPTIONS}
+    args.options = {name: value for name, value in given.items() if value is not None}
+    return args

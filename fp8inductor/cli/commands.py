@@ -1,0 +1,81 @@
+"""What each command does."""
+
+import argparse
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from .. import devices, options
+from ..diagnostics import Fp8DidNotRunError
+from ..inspection import numerics, stages, tables
+from ..inspection.explain import Rehearsal
+from ..inspection.fakes import CannotInspectError
+from ..inspection.records import Report
+from . import dump, models, ranking, sharding
+from .errors import UsageError, first_line
+from .folder import Folder
+
+
+class Outcome(NamedTuple):
+    output: str
+    failure: str = ""
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    try:
+        target = options.parse(args.options)[0].target
+    except ValueError as error:
+        raise UsageError(first_line(error)) from None
+    # Models are traced on the CPU, so a GPU that is here is planned for by name.
+    gpu = torch.device("cuda", 0)
+    if target is None and torch.cuda.is_available() and not devices.why_no_fp8(gpu):
+        here = devices.planning_target(gpu, None)
+        args.options["target"] = here and here.name
+    try:
+        return {"explain": _explain, "dump": _dump, "numerics": _numerics}[args.command](args)
+    except CannotInspectError as error:
+        raise UsageError(first_line(error)) from None
+    except Fp8DidNotRunError as error:
+        return Outcome("", first_line(error))
+
+
+@contextlib.contextmanager
+def _rehearsed(args: argparse.Namespace) -> Iterator[tuple[Rehearsal, Report]]:
+    with sharding.as_one_rank(args.rank or 0, args.tp):
+        example, notes = models.load(args, weights=False)
+        if args.tp:
+            notes += sharding.shard(example.model, args.tp)
+        rehearsal = Rehearsal(example, args.options)
+        report = rehearsal.explain().report
+        if rehearsal.options.target is None and rehearsal.options.policy == "auto":
+            notes.append("planned for a CPU, where speed is not weighed. Try --target h100")
+        yield rehearsal, dataclasses.replace(report, notes=(*report.notes, *notes))
+
+
+def _explain(args: argparse.Namespace) -> Outcome:
+    with _rehearsed(args) as (_, report):
+        output = report.to_json() if args.json else str(report)
+    if args.min_coverage is not None and report.coverage < args.min_coverage:
+        shares = f"{report.coverage:.2%} is below --min-coverage {args.min_coverage:.2%}"
+        return Outcome(output, f"FP8's share of matmul FLOPs is too low: {shares}")
+    return Outcome(output)
+
+
+def _dump(args: argparse.Namespace) -> Outcome:
+    folder = Folder(args.out)
+    with _rehearsed(args) as (rehearsal, report):
+        title = args.model + (f", rank {args.rank or 0} of {args.tp}" if args.tp else "")
+        files = dump.files(title, report, stages.record(rehearsal))
+    folder.write(files)
+    return Outcome(f"wrote {len(files)} files: open {args.out / dump.PAGE}")
+
+
+def _numerics(args: argparse.Namespace) -> Outcome:
+    torch.manual_seed(0)
+    example, notes = models.load(args, weights=True)
+    found = numerics.analyse(example, args.options)
+    found.notes.extend(notes)
+    return Outcome(ranking.as_json(found) if args.json else tables.as_text(ranking.parts(found)))

@@ -1,0 +1,44 @@
+"""The entry point: keeps stdout for the result, and turns mistakes into one line."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from . import arguments
+from .errors import UsageError
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        args = arguments.parse(argv)
+        with _stdout_to_stderr():
+            from . import commands
+
+            outcome = commands.run(args)
+    except UsageError as error:
+        print(f"fp8inductor: error: {error}", file=sys.stderr)
+        return 2
+    try:
+        if outcome.output:
+            print(outcome.output, flush=True)
+    except BrokenPipeError:  # as under `| head`. Python would flush again, and complain, at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    if outcome.failure:
+        print(f"fp8inductor: {outcome.failure}", file=sys.stderr)
+    return int(bool(outcome.failure))
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """For whatever the model prints, from Python or from C."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

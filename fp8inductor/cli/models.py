@@ -1,0 +1,138 @@
+"""Turns the MODEL argument into a model and its example inputs."""
+
+import argparse
+import difflib
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import compat
+from ..inspection.explain import Example
+from . import huggingface
+from .errors import UsageError
+
+
+def load(args: argparse.Namespace, weights: bool) -> tuple[Example, list[str]]:
+    """Also returns notes on what had to be assumed."""
+    place, colon, name = args.model.rpartition(":")
+    if os.path.isdir(args.model) or not (colon or args.model.endswith(".py")):
+        return huggingface.load(args, weights)
+    if not place or not name.isidentifier():
+        path = args.model.removesuffix(":")
+        missing = path.endswith(".py") and not os.path.exists(path)
+        problem = f"no such file: {path}" if missing else f"{args.model!r} names no function"
+        raise UsageError(f"{problem}. Write file.py:function or module:function")
+    for flag in ("batch_size", "seq_len", "text"):
+        if getattr(args, flag) is not None:
+            raise UsageError(
+                f"--{flag.replace('_', '-')} is for Hugging Face models: {name}() gives the inputs"
+            )
+    is_file = place.endswith(".py") or os.sep in place
+    function = _function(_import_file(Path(place)) if is_file else _import(place), place, name)
+    return _checked(function() if weights else _call_on_meta(function), args.model), []
+
+
+def _import_file(path: Path) -> ModuleType:
+    try:
+        path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    sys.path[:0] = [str(path.resolve().parent), os.getcwd()]
+    # Dynamo imports a function's module by name. That name must not displace another module.
+    name = re.sub(r"\W", "_", path.stem)
+    while name in sys.modules:
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path.resolve())
+    if spec is None or spec.loader is None:
+        raise UsageError(f"{path} is not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import(name: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"{name!r} is neither a .py file nor a module's name")
+    sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # one that the user's module imports
+            raise
+        raise UsageError(f"no module named {name!r}") from None
+
+
+def _function(module: ModuleType, place: str, name: str) -> Callable[[], Any]:
+    if not hasattr(module, name):
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        hint = "".join(
+            f". Did you mean {x!r}?" for x in difflib.get_close_matches(name, functions, 1)
+        )
+        raise UsageError(f"{place} has no function {name!r}{hint}")
+    function = getattr(module, name)
+    if not callable(function) or isinstance(function, nn.Module):
+        raise UsageError(f"{place}:{name} is of type {type(function).__name__}, not a function")
+    if problem := _mismatch(function, ()):
+        raise UsageError(f"{place}:{name} must take no arguments: {problem}")
+    return function
+
+
+def _mismatch(function: Callable[..., Any], args: tuple[Any, ...]) -> str:
+    try:
+        inspect.signature(function).bind(*args)
+    except TypeError as error:
+        return str(error)
+    except ValueError:  # it has no signature, as a TorchScript method
+        pass
+    return ""
+
+
+def _checked(result: Any, spec: str) -> Example:
+    match result:
+        case (nn.Module() as model, tuple() | list() as inputs):
+            if problem := _mismatch(model.forward, tuple(inputs)):
+                raise UsageError(
+                    f"the inputs from {spec} do not fit the model's forward: {problem}"
+                )
+            return Example(model, tuple(inputs), {})
+        case tuple() | list():
+            found = f"({', '.join(type(x).__name__ for x in result)})"
+        case _:
+            found = "None" if result is None else type(result).__name__
+    raise UsageError(f"{spec} must return (model, tuple of example inputs), not {found}")
+
+
+def _call_on_meta(function: Callable[[], Any]) -> Any:
+    try:
+        with torch.device("meta"), _OnMeta():
+            return function()
+    except Exception as error:
+        # It needs values, as `.item()` and `from_pretrained` do. Any other error is the user's.
+        if "meta" not in str(error).lower():
+            raise
+    return function()
+
+
+class _OnMeta(TorchFunctionMode):
+    """Overrules a device that the code names, which ``torch.device("meta")`` does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (Tensor.cuda, Tensor.cpu):
+            return args[0]
+        if func is Tensor.to:
+            return args[0].to(dtype=compat.dtype_asked_of_to(*args[1:], **kwargs))
+        if kwargs.get("device") is not None:
+            kwargs = kwargs | {"device": "meta"}
+        return func(*args, **kwargs)

@@ -1,0 +1,180 @@
+"""Runs a model on real inputs, forward and backward, and ranks its sites by FP8's error there.
+
+The model runs in its own precision, so one site's error does not reach the next.
+"""
+
+import functools
+import glob
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat
+from ..recipes import RECIPES, Role
+from . import nonfinite, rounding
+from .eager import Product, Watcher, tensors_in
+from .explain import Example, Rehearsal
+from .fakes import CannotInspectError
+from .nonfinite import Origin
+from .rounding import Errors
+
+HARMFUL_SQNR = 20.0
+"""In dB. A healthy worst row is near 29 in e4m3, and near 23 in e5m2."""
+
+
+class Measured(NamedTuple):
+    name: str
+    converted: bool
+    patterns: tuple[str, ...]
+    """The globs that exclude it."""
+    errors: dict[str, Errors]
+    """By recipe."""
+
+    def worst_sqnr(self, recipe: str) -> float:
+        return rounding.lowest(x.worst_sqnr for x in self.errors[recipe].casts.values())
+
+    def spread(self, recipe: str) -> float:
+        return max(x.spread for x in self.errors[recipe].casts.values())
+
+    def is_harmed(self, recipe: str) -> bool:
+        """A value that was not finite to begin with is not FP8's doing."""
+        return self.converted and self.worst_sqnr(recipe) < HARMFUL_SQNR
+
+
+class Numerics(NamedTuple):
+    recipe: str
+    sites: list[Measured]
+    """Worst first."""
+    first_non_finite: Origin | None
+    exclude: list[str]
+    notes: list[str]
+
+
+def analyse(example: Example, options: Mapping[str, Any] | None) -> Numerics:
+    model = getattr(example.model, "_orig_mod", example.model)
+    inputs = tensors_in(example[1:])
+    tensors = [*model.parameters(), *inputs]
+    if any(x.is_meta or compat.local_tensor(x) is not x for x in tensors):
+        raise CannotInspectError(
+            "fp8inductor: numerics needs whole, real weights and inputs, not meta or sharded ones"
+        )
+    rehearsal = Rehearsal(example, options)
+    entries = rehearsal.explain().entries
+    origin = nonfinite.among("input", ((str(at), x) for at, x in enumerate(inputs)))
+    origin = origin or nonfinite.among("parameter", model.named_parameters())
+
+    run = _Run(model)
+    with torch.compiler.set_stance("force_eager"), run.watching():
+        output = model(*example.args, **example.kwargs)
+        run.hook_last_product()
+        notes, gradients = _backpropagate(output, [x for x in tensors if x.requires_grad])
+
+    recipe = rehearsal.options.recipe
+    sites = []
+    for (name, weights), by_recipe in run.errors.items():
+        same_weight = [entry for entry in entries if entry.weights & weights]
+        own = [entry for entry in same_weight if entry.site.name == name] or same_weight
+        converted = [entry for entry in own if entry.site.converted]
+        patterns = tuple(dict.fromkeys(glob.escape(entry.label) for entry in converted))
+        errors = {key: rounding.merge(found) for key, found in by_recipe.items()}
+        sites.append(Measured(own[0].site.name if own else name, bool(converted), patterns, errors))
+    sites.sort(key=functools.partial(_rank, recipe))
+
+    # An infinity that the model masks out again is no fault.
+    spoilt = any(math.isnan(site.worst_sqnr(recipe)) for site in sites)
+    if spoilt or nonfinite.kinds([*tensors_in(output), *gradients]):
+        origin = origin or run.origin
+    harmed = [pattern for site in sites if site.is_harmed(recipe) for pattern in site.patterns]
+    exclude = list(dict.fromkeys([*rehearsal.options.exclude, *harmed]))
+    return Numerics(recipe, sites, origin, exclude, notes)
+
+
+def _rank(recipe: str, site: Measured) -> tuple[bool, int, float]:
+    """Above HARMFUL_SQNR, SQNRs differ mostly by chance, so those sites go by their outliers."""
+    sqnr = site.worst_sqnr(recipe)
+    if math.isnan(sqnr):
+        return (not site.converted, 0, 0)
+    return (not site.converted, *((1, sqnr) if sqnr < HARMFUL_SQNR else (2, -site.spread(recipe))))
+
+
+def _backpropagate(output: Any, leaves: list[Tensor]) -> tuple[list[str], list[Tensor]]:
+    results = [x for x in tensors_in(output) if x.requires_grad]
+    if not results or not leaves:
+        return ["no output needs a gradient, so only the forward pass was measured"], []
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    loss = next((x for x in results if x.dim() == 0), None) if loss is None else loss
+    if loss is not None:
+        loss.sum().backward()
+        notes = []
+    else:
+        generator = torch.Generator().manual_seed(0)
+        noise = [torch.randn(x.shape, generator=generator).to(x) for x in results]
+        torch.autograd.backward(results, noise)
+        notes = ["the model returns no loss, so its outputs were given random gradients"]
+    return notes, [x.grad for x in leaves if x.grad is not None]
+
+
+class _Run(Watcher):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.errors: dict[tuple[str, frozenset[str]], dict[str, list[Errors]]] = {}
+        self.origin: Origin | None = None
+        self._modules: dict[int, str] = {}  # by autograd's sequence number
+        self._unhooked: tuple[Tensor, Product] | None = None
+
+    def saw(self, op: Any, inputs: Any, result: Any, product: Product | None) -> None:
+        self.hook_last_product()
+        running = compat.running_autograd_number()
+        if running is None or torch.is_grad_enabled():  # checkpointing runs forward code again
+            self._modules.setdefault(compat.last_autograd_number(), self.module)
+            if product and not product.grouped and all(x.numel() for x in product.operands):
+                if running is None:
+                    self._measure(product, Role.FORWARD)
+                self._unhooked = (result, product)
+        if self.origin is None and (value := nonfinite.made_by(op, inputs, result)):
+            phase = "forward" if running is None else "backward"
+            name = self.module if running is None else self._modules.get(running, "")
+            self.origin = Origin(value, phase, name, str(op).removesuffix(".default"))
+
+    def hook_last_product(self) -> None:
+        """Autograd gives a result its history only after the op has left this mode."""
+        if self._unhooked is None:
+            return
+        (result, product), self._unhooked = self._unhooked, None
+        side = product.weight_side
+        needed = {
+            Role.GRAD_INPUT: product.operands[1 - side],
+            Role.GRAD_WEIGHT: product.operands[side],
+        }
+        roles = [role for role, operand in needed.items() if operand.requires_grad]
+
+        def received(gradients: Any) -> None:
+            for role in roles if gradients[0] is not None else ():
+                self._measure(product, role, gradients[0])
+
+        if result.grad_fn is not None:
+            result.grad_fn.register_prehook(received)
+
+    def _measure(self, product: Product, role: Role, gradient: Tensor | None = None) -> None:
+        device = product.operands[0].device.type
+        with compat.no_dispatch_modes(), torch.no_grad(), torch.autocast(device, enabled=False):
+            found = rounding.measure(_oriented(product, gradient), role, RECIPES.values())
+        by_recipe = self.errors.setdefault((product.site, product.weight_names), defaultdict(list))
+        for recipe, errors in found.items():
+            by_recipe[recipe].append(errors)
+
+
+def _oriented(product: Product, gradient: Tensor | None) -> dict[str, Tensor]:
+    """The operands as `rounding` takes them, with a broadcast weight's batch among the tokens."""
+    a, b = product.operands
+    x, weight = (a, b.mT) if product.weight_side else (b.mT, a)
+    rows = {"input": x}
+    if gradient is not None:
+        rows["gradient"] = gradient if product.weight_side else gradient.mT
+    if weight.dim() == 3 and weight.stride(0) == 0:
+        return {"weight": weight[0]} | {name: x.flatten(0, 1) for name, x in rows.items()}
+    return {"weight": weight} | rows

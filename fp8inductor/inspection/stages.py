@@ -1,0 +1,96 @@
+"""Runs the whole pipeline on fake tensors, and keeps the graph at every step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from .. import backend, compat, ops
+from ..kernels import codegen, tiling
+from ..kernels.program import Program
+from ..passes import graphs, hooks
+from ..passes.listing import full_listing, node_line
+from .explain import Rehearsal
+
+
+class Step(NamedTuple):
+    """One run of one pass."""
+
+    name: str
+    graph: str
+    """One of "joint", "forward", "backward" or "inference"."""
+    matches: int
+    before: str
+    after: str
+
+
+class Kernel(NamedTuple):
+    name: str
+    source: str
+
+
+@dataclass
+class Compilation:
+    """What becomes of one dynamo graph."""
+
+    dynamo: str
+    steps: list[Step] = field(default_factory=list)
+    results: dict[str, fx.Graph] = field(default_factory=dict)
+    """What Inductor would generate code for: the forward and backward, or the inference graph."""
+    kernels: list[Kernel] = field(default_factory=list)
+
+
+def record(rehearsal: Rehearsal) -> list[Compilation]:
+    """A repeated block appears once."""
+    recorder = _Recorder(rehearsal)
+    torch.compiler.reset()
+    try:
+        with hooks.observing(recorder.passed), compat.stopping_before_codegen(recorder.finished):
+            rehearsal.trace(recorder.compile, rehearsal.repeats(keep_ends=False))
+    finally:
+        torch.compiler.reset()
+    return recorder.compilations
+
+
+class _Recorder:
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        self.compilations: list[Compilation] = []
+        self._options, self._patches = rehearsal.options, rehearsal.patches
+        self._listing = self._graph = ""
+
+    def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+        self.compilations.append(Compilation(module.print_readable(print_output=False)))
+        decisions = backend.decide(module, self._options, self._patches)
+        return backend.carry_out(module, example_inputs, decisions, self._options, self._patches)
+
+    def passed(self, name: str, matches: int | None, graph: fx.Graph) -> None:
+        before, self._listing = self._listing, full_listing(graph)
+        if matches is None:
+            # Which half of the joint graph it is becomes known only once its passes are done.
+            self._graph = "joint" if name.startswith("joint") else ""
+        else:
+            step = Step(name, self._graph, matches, before, self._listing)
+            self.compilations[-1].steps.append(step)
+
+    def finished(self, module: fx.GraphModule, kind: str) -> None:
+        current = self.compilations[-1]
+        current.steps = [step._replace(graph=step.graph or kind) for step in current.steps]
+        current.results[kind] = module.graph
+        for part in module.modules():
+            if isinstance(part, fx.GraphModule):
+                path = "" if part is module else f"{len(current.kernels)}_"
+                current.kernels += [
+                    Kernel(f"{kind}_{path}{node.name}", _triton_source(node))
+                    for node in graphs.find(part.graph, ops.kernel)
+                ]
+
+
+def _triton_source(node: fx.Node) -> str:
+    text, inputs, sizes = fx.map_arg(node.args, graphs.val)
+    program = Program.decode(text, [compat.expression(size) for size in sizes])
+    width = Program.decode(text, [compat.hint(size) for size in sizes]).shape[1]
+    tiles = tiling.choose(program, int(width), [x.dtype for x in inputs])
+    strides = [[*map(compat.expression, x.stride())] for x in inputs]
+    return f"# {node_line(node)}\n# {tiles}\n{codegen.generate(program, tiles, strides).source}"
