@@ -190,6 +190,10 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def with_local_tensor(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
+    return type(dtensor)(local, dtensor._spec, requires_grad=False)
+
+
 def dtype_asked_of_to(*args: Any, **kwargs: Any) -> torch.dtype | None:
     kwargs.pop("copy", None)
     return torch._C._nn._parse_to(*args, **kwargs)[1]

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import fx
 
@@ -22,14 +22,18 @@ def log_plan(module: fx.GraphModule, decisions: Sequence[Decision], options: Opt
     def report() -> Report:
         return Report(tuple(planned.site for planned in describe(module, decisions, options)))
 
-    if logs(logging.INFO):
-        for line in _lines(report()):
-            log.info("%s", line)
-    compat.trace_artifact("fp8inductor_sites", lambda: "\n".join(_lines(report())))
+    log_sites(report, "graph")
+    compat.trace_artifact("fp8inductor_sites", lambda: "\n".join(_lines(report(), "graph")))
     compat.trace_artifact("fp8inductor_report", lambda: report().to_json(), "json")
 
 
-def _lines(report: Report) -> Iterator[str]:
+def log_sites(report: Callable[[], Report], scope: str) -> None:
+    if logs(logging.INFO):
+        for line in _lines(report(), scope):
+            log.info("%s", line)
+
+
+def _lines(report: Report, scope: str) -> Iterator[str]:
     """People grep these: a new field goes just ahead of `reason`, and none is ever removed."""
     for site in report.sites:
         fields = {
@@ -45,7 +49,7 @@ def _lines(report: Report) -> Iterator[str]:
         yield " ".join(f"{key}={value or '-'}" for key, value in fields.items())
     count = sum(site.converted for site in report.sites)
     yield (
-        f"converted {count} of {len(report.sites)} sites in this graph, "
+        f"converted {count} of {len(report.sites)} sites in this {scope}, "
         f"{report.coverage:.1%} of its matmul FLOPs"
     )
 

@@ -9,6 +9,7 @@ from torch import fx
 
 from .. import compat, ops
 from ..kernels.program import Program
+from ..lowering import POOL
 from ..planning.probe import GEMMS
 from . import graphs
 from .graphs import arg, aten, val
@@ -81,6 +82,8 @@ def node_line(node: fx.Node) -> str:
     call = f"{target_name(node)}({', '.join(args)})" if node.op.startswith("call") else node.op
     policy = node.meta.get("recompute")
     note = f"  # {policy.name}" if policy else ""
+    if slot := node.meta.get(POOL):
+        note += f"  # in pool {slot.pool}"
     return f"{node.name}: {result_type(node)} = {call}{note}"
 
 

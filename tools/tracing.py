@@ -4,24 +4,17 @@ That takes seconds at any model size, and needs neither a GPU nor memory.
 """
 
 import contextlib
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx, nn
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._inductor import compile_fx
-from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
-from torch._inductor.virtualized import V
-from torch._subclasses.fake_tensor import FakeTensorMode
 
-from fp8inductor import ops
+from fp8inductor import compat, ops
 from fp8inductor.kernels.program import Program
-from fp8inductor.passes import graphs, pipeline
+from fp8inductor.passes import graphs, hooks
 from fp8inductor.passes.listing import listing
 
 
@@ -52,39 +45,22 @@ def trace(
 ) -> Trace:
     result = Trace()
 
-    def recorded(graph_pass: pipeline.Pass) -> pipeline.Pass:
-        @functools.wraps(graph_pass)
-        def run(graph: fx.Graph, settings: Any) -> int:
-            matches = graph_pass(graph, settings)
-            result.listings[graph_pass.__name__].append(listing(graph))
-            return matches
-
-        return run
-
-    def stop(module: fx.GraphModule, inputs: Any, is_inference: bool = False, **_: Any) -> Any:
-        view_to_reshape(module)
-        with V.set_fake_mode(compile_fx.fake_tensor_prop(module, inputs)):
-            post_grad_passes(module, is_inference)
-        result.graphs.append(module.graph)
-        return make_boxed_func(module)
+    def passed(name: str, matches: int | None, graph: fx.Graph) -> None:
+        if matches is not None:
+            result.listings[name].append(listing(graph))
 
     with torch.device("meta"):
         model = build().to(dtype)
-    stages = {hook: [*map(recorded, passes)] for hook, passes in pipeline.STAGES.items()}
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        stopping = functools.partial(compile_fx.compile_fx, inner_compile=stop)
-        enter(mock.patch.object(compile_fx, "compile_fx", stopping))
-        enter(mock.patch.dict(pipeline.STAGES, stages))
-        enter(torch._functorch.config.patch(enable_autograd_cache=False))
-        enter(FakeTensorMode(allow_non_fake_inputs=True))
+        enter(compat.stopping_before_codegen(lambda module, _: result.graphs.append(module.graph)))
+        enter(hooks.observing(passed))
+        enter(compat.FakeTensorMode(allow_non_fake_inputs=True))
         enter(torch.set_grad_enabled(train))
         _make_fake(model)
         x = torch.empty(shape, dtype=dtype, requires_grad=train)
         torch.compiler.reset()
-        y = torch.compile(model, backend="fp8", dynamic=dynamic, options=options)(x)
-        if train:
-            y.backward(torch.empty_like(y))
+        torch.compile(model, backend="fp8", dynamic=dynamic, options=options)(x)
     return result
 
 

@@ -79,7 +79,7 @@ def parser() -> argparse.ArgumentParser:
     explain, _ = command("explain", "list what would run in FP8, and why", fake_tokens)
     dump, _ = command("dump", "write the graphs, the kernels and an HTML page", fake_tokens)
     numerics, inputs = command(
-        "numerics", "rank the sites by FP8's error on real inputs", "one sequence of up to 512"
+        "numerics", "rank the sites by FP8's error on real inputs", "one sequence of up to 256"
     )
     inputs.add_argument("--text", type=Path, metavar="FILE", help="default: a built-in sample")
     for sub in (explain, dump):

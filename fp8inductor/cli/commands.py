@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from rich.console import Console
+from rich.text import Text
 
 from .. import devices, options
 from ..diagnostics import Fp8DidNotRunError
@@ -76,6 +78,7 @@ def _dump(args: argparse.Namespace) -> Outcome:
 def _numerics(args: argparse.Namespace) -> Outcome:
     torch.manual_seed(0)
     example, notes = models.load(args, weights=True)
-    found = numerics.analyse(example, args.options)
+    with Console(stderr=True).status("planning") as status:
+        found = numerics.analyse(example, args.options, lambda step: status.update(Text(step)))
     found.notes.extend(notes)
     return Outcome(ranking.as_json(found) if args.json else tables.as_text(ranking.parts(found)))

@@ -3,6 +3,7 @@
 import operator
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import networkx as nx
 import torch
 from torch import fx
 
-from .. import ops
+from .. import ops, tags
 from ..passes.listing import node_line, result_type, target_name
 from ..planning.probe import GEMMS
 from ..planning.provenance import dotted_name
@@ -44,9 +45,9 @@ class Drawing(NamedTuple):
     edges: list[Edge]
 
 
-def draw(graph: fx.Graph) -> Drawing:
+def draw(graph: fx.Graph, sites: Sequence[str]) -> Drawing:
     dag = _simplified(graph)
-    boxes = {node: _box(members) for node, members in dag.nodes(data="members")}
+    boxes = {node: _box(members, sites) for node, members in dag.nodes(data="members")}
     rows = _rows(dag)
     _place(dag, rows, boxes)
     edges = [Edge(_curve(boxes[a], boxes[b]), fp8) for a, b, fp8 in dag.edges(data="fp8")]
@@ -100,17 +101,35 @@ def _is_fp8(node: fx.Node) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize == 1
 
 
-def _box(members: list[fx.Node]) -> Box:
+def _box(members: list[fx.Node], sites: Sequence[str]) -> Box:
     last = members[-1]
     if len(members) == 1:
         title = target_name(last).replace("emulated_", "").partition(".")[2] or target_name(last)
     else:
         counts = Counter(target_name(node).split(".")[:2][-1] for node in members)
         title = " ".join(name.replace("convert_element_type", "to") for name in counts)
-    stack = last.meta.get("nn_module_stack") or last.meta.get("fwd_nn_module_stack") or {}
-    module = dotted_name(list(stack.values())[-1][0]) if stack else ""
-    lines = [_clipped(title), _clipped(result_type(last)), _clipped(module[::-1])[::-1]]
-    return Box(_kind(last), lines, "\n".join([module, *map(node_line, members)]).strip())
+    owners = _owners(last, sites)
+    short = owners if len(owners) < 2 else [owner.rpartition(".")[2] for owner in owners]
+    fp8_results = [result_type(user) for user in last.users if _is_fp8(user) and _is_hidden(user)]
+    result = " ".join(fp8_results) if last.target is ops.kernel else ""
+    result = result or result_type(last)
+    lines = [_clipped(title), _clipped(result), _clipped(" ".join(short)[::-1])[::-1]]
+    return Box(_kind(last), lines, "\n".join([*owners, *map(node_line, members)]))
+
+
+def _owners(node: fx.Node, sites: Sequence[str]) -> list[str]:
+    """The module that a node belongs to, or the sites, if their operands were put side by side."""
+
+    def producer(x: fx.Node) -> fx.Node:
+        return producer(x.all_input_nodes[0]) if _is_hidden(x) else x
+
+    merged = [x for x in (node, *map(producer, node.all_input_nodes)) if x.target is ops.concat]
+    parts = [producer(part) for concat in merged for part in concat.all_input_nodes]
+    numbers = {tags.get(x.meta, tags.MATMUL) for x in (node, *parts)}
+    if known := sorted(int(number) for number in numbers if number is not None):
+        return [sites[number] for number in known]
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    return [dotted_name(source) for source, _ in list(stack.values())[-1:]]
 
 
 def _clipped(text: str) -> str:

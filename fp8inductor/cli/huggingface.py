@@ -16,7 +16,7 @@ from .errors import UsageError, first_line
 
 _FAKE_TOKENS = 8192
 _FAKE_LENGTH = 2048
-_REAL_LENGTH = 512
+_REAL_LENGTH = 256
 _IMAGES = 32
 _PREDICTS_TOKENS = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration")
 

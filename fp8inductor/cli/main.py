@@ -1,6 +1,7 @@
 """The entry point: keeps stdout for the result, and turns mistakes into one line."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from .errors import UsageError
 def main(argv: list[str] | None = None) -> int:
     try:
         args = arguments.parse(argv)
-        with _stdout_to_stderr():
+        with _stdout_to_stderr(), _fewer_collections():
             from . import commands
 
             outcome = commands.run(args)
@@ -42,3 +43,14 @@ def _stdout_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Importing torch and tracing make millions of lasting objects, which take seconds to scan."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -16,8 +16,11 @@ FORMAT_VERSION = 1
 
 def parts(found: Numerics) -> Iterator[Grid | str]:
     if found.sites:
-        yield f"Sites under {found.recipe}, worst first. SQNRs are in dB; 'worst' is of one row or column."
-        headings = ["site", "FP8", "worst", "in", "spread"]
+        yield (
+            f"Sites under {found.recipe}, by their worst row or column's SQNR if it is under "
+            f"{HARMFUL_SQNR:.0f} dB, then by spread (largest over median magnitude)."
+        )
+        headings = ["site", "FP8", "worst", "operand", "spread"]
         headings += [f"{operand}\nSQNR under sat" for operand in rounding.OPERANDS]
         yield Grid(headings, [_row(site, found.recipe) for site in found.sites])
         yield ""
@@ -46,7 +49,7 @@ def _row(site: Measured, recipe: str) -> list[str]:
         for name in rounding.OPERANDS
     ]
     converted = "yes" if site.converted else "no"
-    return [site.name, converted, f"{worst:.1f}", culprit, f"{site.spread(recipe):.2g}", *cells]
+    return [site.name, converted, f"{worst:.1f}", culprit, f"{site.spread(recipe):,.0f}", *cells]
 
 
 def _pair(figures: dict[str, float] | None) -> str:

@@ -27,6 +27,12 @@ class Product(NamedTuple):
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if type(tree) in (tuple, list):  # as in every op's arguments, for which pytree is slow
+        return [x for branch in tree for x in tensors_in(branch)]
+    if tree is None or isinstance(tree, int | float):
+        return []
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
@@ -73,14 +79,15 @@ class Watcher(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if getattr(func, "namespace", "") == "prim":  # queries, such as of a fake tensor's device
             return result
-        inputs = tensors_in((args, kwargs))
+        arguments = [*args, *(kwargs or {}).values()]
+        inputs = tensors_in(arguments)
         sources = [self._weights.get(x) for x in inputs]
         for output in tensors_in(result):
             if None in sources:
                 self._weights.pop(output, None)
             else:
                 self._weights[output] = frozenset().union(*sources)
-        self.saw(func, (args, kwargs), result, self._product(func, inputs, sources))
+        self.saw(func, arguments, result, self._product(func, inputs, sources))
         return result
 
     def _product(self, op: Any, inputs: list[Tensor], sources: list[Any]) -> Product | None:

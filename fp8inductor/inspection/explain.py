@@ -69,7 +69,8 @@ class Rehearsal:
 
     def explain(self) -> Explanation:
         repeats = self.repeats(keep_ends=True)
-        tally, shortfalls = Tally(self._model), []
+        tally = Tally(self._model)
+        shortfalls: list[str] = []
 
         def plan_only(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
             decisions = backend.decide(module, self.options, self.patches)
@@ -85,6 +86,12 @@ class Rehearsal:
             log = BreakLog()
             self.trace(plan_only, repeats)
             breaks = tuple(log.read())
+        except Exception:
+            if not repeats:
+                raise
+            # The model ran whole, so it may need what a skipped block leaves behind.
+            self.foldable = False
+            return self.explain()
         finally:
             torch.compiler.reset()
 
@@ -98,4 +105,6 @@ class Rehearsal:
         entries = folding.unfold(tally.entries, repeats)
         sites = tuple(entry.site for entry in entries)
         notes = (_GUESSED,) if self._mode.guesses else ()
-        return Explanation(Report(sites, breaks, self._census.unreached(entries), notes), entries)
+        result = Report(sites, breaks, self._census.unreached(entries), notes)
+        report.log_sites(lambda: result, "model")
+        return Explanation(result, entries)

@@ -89,10 +89,7 @@ def _fake(x: Tensor, mode: FakeMode) -> Tensor:
     with mode, torch.inference_mode(False):
         fake = torch.empty_strided(local.shape, local.stride(), dtype=local.dtype, device=device)
         if local is not x:
-            sharded: Any = x
-            fake = sharded.from_local(
-                fake, sharded.device_mesh, sharded.placements, shape=x.shape, stride=x.stride()
-            )
+            fake = compat.with_local_tensor(x, fake)
         if isinstance(x, nn.Parameter):
             return nn.Parameter(fake, x.requires_grad)
         return fake.requires_grad_(x.requires_grad)

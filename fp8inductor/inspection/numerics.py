@@ -7,7 +7,7 @@ import functools
 import glob
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,10 @@ class Numerics(NamedTuple):
     notes: list[str]
 
 
-def analyse(example: Example, options: Mapping[str, Any] | None) -> Numerics:
+def analyse(
+    example: Example, options: Mapping[str, Any] | None, progress: Callable[[str], None]
+) -> Numerics:
+    """`progress` is told of each GEMM that is about to be measured."""
     model = getattr(example.model, "_orig_mod", example.model)
     inputs = tensors_in(example[1:])
     tensors = [*model.parameters(), *inputs]
@@ -67,7 +70,7 @@ def analyse(example: Example, options: Mapping[str, Any] | None) -> Numerics:
     origin = nonfinite.among("input", ((str(at), x) for at, x in enumerate(inputs)))
     origin = origin or nonfinite.among("parameter", model.named_parameters())
 
-    run = _Run(model)
+    run = _Run(model, progress)
     with torch.compiler.set_stance("force_eager"), run.watching():
         output = model(*example.args, **example.kwargs)
         run.hook_last_product()
@@ -119,8 +122,9 @@ def _backpropagate(output: Any, leaves: list[Tensor]) -> tuple[list[str], list[T
 
 
 class _Run(Watcher):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, progress: Callable[[str], None]) -> None:
         super().__init__(model)
+        self._progress = progress
         self.errors: dict[tuple[str, frozenset[str]], dict[str, list[Errors]]] = {}
         self.origin: Origin | None = None
         self._modules: dict[int, str] = {}  # by autograd's sequence number
@@ -160,6 +164,7 @@ class _Run(Watcher):
             result.grad_fn.register_prehook(received)
 
     def _measure(self, product: Product, role: Role, gradient: Tensor | None = None) -> None:
+        self._progress(f"{product.site}: {role.value}")
         device = product.operands[0].device.type
         with compat.no_dispatch_modes(), torch.no_grad(), torch.autocast(device, enabled=False):
             found = rounding.measure(_oriented(product, gradient), role, RECIPES.values())

@@ -20,6 +20,8 @@ from ..recipes import E4M3, Recipe, Role
 OPERANDS = ("input", "weight", "gradient")
 RESULTS = {Role.FORWARD: "output", Role.GRAD_INPUT: "grad_input", Role.GRAD_WEIGHT: "grad_weight"}
 
+_CHUNK = 2**15
+
 # Each GEMM's factors and the dimension that it contracts, with the input as (tokens, in), the
 # weight as (out, in) and the gradient as (tokens, out).
 _FACTORS = {
@@ -82,6 +84,7 @@ def measure(
         return a.movedim(factors[0][2], -1) @ b.movedim(factors[1][2], -2)
 
     exact = product(factors[0][1], factors[1][1])
+    signal = _energy(exact)
     known: dict[Recipe, Errors] = {}
     errors = {}
     for recipe in recipes:
@@ -92,45 +95,67 @@ def measure(
             rounded, casts = [], {}
             for (name, x, dim), median in zip(factors, medians, strict=True):
                 dtype = recipe.gradient_dtype if name == "gradient" else E4M3
-                data, scale = cast(x, dim, dtype, recipe)
-                rounded.append(data * scale)
-                saturated = (data.abs() == torch.finfo(dtype).max) | x.isinf()
-                casts[name] = _cast_error(x, rounded[-1], saturated, median)
-            known[alike] = Errors(casts, {RESULTS[role]: _sqnr(exact, product(*rounded))})
+                values, casts[name] = _round(x, dim, dtype, recipe, median)
+                rounded.append(values)
+            sqnr = _decibels(signal, _energy(product(*rounded).sub_(exact)))
+            known[alike] = Errors(casts, {RESULTS[role]: sqnr})
         errors[recipe.name] = known[alike]
     return errors
 
 
-def cast(x: Tensor, dim: int, dtype: torch.dtype, recipe: Recipe) -> tuple[Tensor, Tensor]:
-    """The FP8 values, as fp32, and their scales, for a GEMM that contracts `dim`."""
-    amax = x.abs().amax(dim if recipe.per_slice else (-2, -1), keepdim=True)
-    scale = twin.scale(amax, dtype, recipe.power_of_two)
-    limit = torch.finfo(dtype).max
-    return (x * scale.reciprocal()).clamp_(-limit, limit).to(dtype).float(), scale
+def _round(
+    x: Tensor, dim: int, dtype: torch.dtype, recipe: Recipe, median: float
+) -> tuple[Tensor, CastError]:
+    """`x` as a GEMM that contracts `dim` sees it, and what was lost."""
+    if x.stride(-2) < x.stride(-1):
+        rounded, error = _round(x.mT, -1 if dim == -2 else -2, dtype, recipe, median)
+        return rounded.mT, error
+    dims = dim if recipe.per_slice else (-2, -1)
+    amax = torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
+    scales = twin.scale(amax, dtype, recipe.power_of_two)
+    limit, largest = torch.finfo(dtype).max, amax.max().item()
+    rounded = torch.empty_like(x)
+    counts = x.new_zeros(3, dtype=torch.long)
+    signal, noise, worst_row, columns = (x.new_zeros((), dtype=torch.float64) for _ in range(4))
+    # A few rows at a time: a dozen temporaries of a large weight's size would dominate the run.
+    step = max(_CHUNK * x.shape[-2] // x.numel(), 1)
+    for start in range(0, x.shape[-2], step):
+        rows = (..., slice(start, start + step), slice(None))
+        part, scale = x[rows], scales[rows] if scales.shape[-2] > 1 else scales
+        data = (part * scale.reciprocal()).clamp_(-limit, limit).to(dtype).float()
+        difference = torch.mul(data, scale, out=rounded[rows]) - part
+        tallied = (part, data, data.abs() == limit)
+        counts += torch.stack([values.count_nonzero() for values in tallied])
+        signal += _energy(part)
+        noise += _energy(difference)
+        relative = difference.div_(part.abs().clamp_min_(median)).square_()
+        worst_row = torch.maximum(worst_row, relative.mean(-1).max())
+        columns = columns + relative.sum(-2)
+    worst = torch.maximum(worst_row, columns.max() / x.shape[-2])
+    non_zero, kept, saturated = counts.tolist()
+    return rounded, CastError(
+        sqnr=_decibels(signal, noise),
+        worst_sqnr=(-10 * worst.log10()).item(),
+        underflow=max(non_zero - kept, 0) / max(non_zero, 1),
+        saturation=saturated / x.numel(),
+        spread=largest / median,
+    )
 
 
 def _median_magnitude(x: Tensor) -> float:
-    """Among the non-zero values: zeros are cast exactly."""
-    magnitudes = x.abs()
-    median = magnitudes.masked_fill_(magnitudes == 0, math.nan).nanmedian().item()
-    return 1.0 if math.isnan(median) else median
+    """Of the non-zero values, as zeros are cast exactly, in a sample of a large tensor."""
+    if x.numel() > _CHUNK:
+        picks = torch.randint(x.numel(), (_CHUNK,), generator=torch.Generator().manual_seed(0))
+        sample = x.take(picks.to(x.device))
+        x = sample if sample.any() else x
+    values = x[(x != 0) & x.isfinite()]
+    return values.abs().median().item() if values.numel() else 1.0
 
 
-def _cast_error(x: Tensor, rounded: Tensor, saturated: Tensor, median: float) -> CastError:
-    magnitudes = x.abs()
-    relative = ((rounded - x) / magnitudes.clamp_min(median)).square_()
-    worst = torch.maximum(relative.mean(-1).max(), relative.mean(-2).max())
-    return CastError(
-        sqnr=_sqnr(x, rounded),
-        worst_sqnr=(-10 * worst.log10()).item(),
-        underflow=int(((rounded == 0) & (x != 0)).sum()) / max(int(x.count_nonzero()), 1),
-        saturation=int(saturated.sum()) / x.numel(),
-        spread=magnitudes.max().item() / median,
-    )
+def _energy(x: Tensor) -> Tensor:
+    parts = x.flatten().split(_CHUNK)
+    return torch.stack([part.double().square_().sum() for part in parts]).sum()
 
 
-def _sqnr(exact: Tensor, rounded: Tensor) -> float:
-    signal, noise = (
-        torch.linalg.vector_norm(x, dtype=torch.float64) for x in (exact, rounded - exact)
-    )
-    return math.inf if noise == 0 else (20 * (signal / noise).log10()).item()
+def _decibels(signal: Tensor, noise: Tensor) -> float:
+    return math.inf if noise == 0 else (10 * (signal / noise).log10()).item()

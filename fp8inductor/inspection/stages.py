@@ -36,6 +36,8 @@ class Compilation:
     """What becomes of one dynamo graph."""
 
     dynamo: str
+    sites: list[str]
+    """Their names, by the numbers that their nodes are tagged with."""
     steps: list[Step] = field(default_factory=list)
     results: dict[str, fx.Graph] = field(default_factory=dict)
     """What Inductor would generate code for: the forward and backward, or the inference graph."""
@@ -61,8 +63,9 @@ class _Recorder:
         self._listing = self._graph = ""
 
     def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-        self.compilations.append(Compilation(module.print_readable(print_output=False)))
         decisions = backend.decide(module, self._options, self._patches)
+        sites = [decision.site.label for decision in decisions]
+        self.compilations.append(Compilation(module.print_readable(print_output=False), sites))
         return backend.carry_out(module, example_inputs, decisions, self._options, self._patches)
 
     def passed(self, name: str, matches: int | None, graph: fx.Graph) -> None:
@@ -88,7 +91,8 @@ class _Recorder:
 
 
 def _triton_source(node: fx.Node) -> str:
-    text, inputs, sizes = fx.map_arg(node.args, graphs.val)
+    arguments: Any = fx.map_arg(node.args, graphs.val)
+    text, inputs, sizes = arguments
     program = Program.decode(text, [compat.expression(size) for size in sizes])
     width = Program.decode(text, [compat.hint(size) for size in sizes]).shape[1]
     tiles = tiling.choose(program, int(width), [x.dtype for x in inputs])

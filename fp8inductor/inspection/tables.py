@@ -22,7 +22,7 @@ _UNLIMITED_WIDTH = 1000
 def fold(rows: Iterable[tuple[str, K]]) -> list[tuple[str, int, K]]:
     """Join rows that differ only in their layers' numbers: ``layers.[0-3,7].mlp``, with a count."""
     groups: dict[Hashable, list[list[str]]] = defaultdict(list)
-    details = {}
+    details: dict[Hashable, K] = {}
     for name, detail in rows:
         parts = name.split(".")
         # A trailing number is a Sequential's member, such as `mlp.0`, unless it is the only one.
@@ -100,7 +100,7 @@ def summary(report: Report) -> Iterator[str]:
 
 
 def of_report(report: Report) -> list[Grid | str]:
-    return [*([site_grid(report), ""] if report.sites else []), *summary(report)]
+    return [site_grid(report), "", *summary(report)] if report.sites else [*summary(report)]
 
 
 def _renderable(part: Grid | str) -> RenderableType:

@@ -121,7 +121,7 @@ class Site:
 def users_line(frames: Sequence[tuple[str, Any]]) -> str:
     """``file:line`` of the innermost frame that is not torch's own."""
     own = [frame for frame in frames if not frame[0].startswith(f"{torch.__path__[0]}{os.sep}")]
-    return ":".join(map(str, (own or frames or [("?",)])[-1]))
+    return ":".join(map(str, (own or frames)[-1])) if frames else "?"
 
 
 def find(provenance: Provenance) -> Iterator[Site]:
