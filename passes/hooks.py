@@ -69,14 +69,18 @@ class Stage(compat.CustomGraphPass):
         return repr((self.key, ours, keys)) if all(keys) else None
 
 
-def install(patches: Mapping[str, Any], options: Options, plan: Sequence[bool]) -> dict[str, Any]:
-    """`patches` with the pipeline added. The caches do not see the plan's tags, so it is keyed."""
+def check(patches: Mapping[str, Any]) -> None:
     for switch in ("use_joint_graph_passes", "use_post_grad_passes"):
         if not compat.inductor_setting(switch, patches):
             raise ValueError(
                 f"fp8inductor: FP8 needs Inductor's graph passes, but {switch} is off, "
                 "as it is under mode='lite'"
             )
+
+
+def install(patches: Mapping[str, Any], options: Options, plan: Sequence[bool]) -> dict[str, Any]:
+    """`patches` with the pipeline added. The caches do not see the plan's tags, so it is keyed."""
+    check(patches)
     key = hashlib.sha256(repr((_source_hash(), options, plan)).encode()).hexdigest()
     return dict(patches) | {
         hook: Stage(hook, compat.custom_passes(hook, patches), options, key)

@@ -16,6 +16,7 @@ from ..inspection import numerics, stages, tables
 from ..inspection.explain import Rehearsal
 from ..inspection.fakes import CannotInspectError
 from ..inspection.records import Report
+from ..passes import hooks
 from . import dump, models, ranking, sharding
 from .errors import UsageError, first_line
 from .folder import Folder
@@ -28,12 +29,13 @@ class Outcome(NamedTuple):
 
 def run(args: argparse.Namespace) -> Outcome:
     try:
-        target = options.parse(args.options)[0].target
+        settings, patches = options.parse(args.options)
+        hooks.check(patches)
     except ValueError as error:
         raise UsageError(first_line(error)) from None
     # Models are traced on the CPU, so a GPU that is here is planned for by name.
     gpu = torch.device("cuda", 0)
-    if target is None and torch.cuda.is_available() and not devices.why_no_fp8(gpu):
+    if settings.target is None and torch.cuda.is_available() and not devices.why_no_fp8(gpu):
         here = devices.planning_target(gpu, None)
         args.options["target"] = here and here.name
     try:

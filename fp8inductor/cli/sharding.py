@@ -46,7 +46,8 @@ def shard(model: nn.Module, size: int) -> list[str]:
             "the model has no tp_plan, so its linears were sharded by columns and rows in turn, "
             "with whole activations in between"
         )
-    mesh = dist.init_device_mesh("cpu", (size,), mesh_dim_names=("tp",))
+    device = next((x.device.type for x in model.parameters() if not x.is_meta), "cpu")
+    mesh = dist.init_device_mesh(device, (size,), mesh_dim_names=("tp",))
     unknown, count = set(), 0
     for name, module in model.named_modules():
         kind = next((kind for glob, kind in plan.items() if _matches(name, glob)), None)

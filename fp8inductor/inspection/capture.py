@@ -63,8 +63,8 @@ class _Call:
 
     def __init__(self, frame: FrameType | None, model: nn.Module | None) -> None:
         self.frame, self.tally = frame, Tally(model)
-        self.position: int | None = None
-        """Of its report, once something has been compiled."""
+        self.published: Report | None = None
+        """Its report so far, once something has been compiled."""
         self.breaks: list[GraphBreak] = []
         self.linears = {} if model is None else _linears(model)
 
@@ -88,9 +88,9 @@ class _Collector:
 
     def compiled(self) -> None:
         call = self._current_call()
-        if call.position is None:
-            call.position = len(self.reports)
-            self.reports.append(call.report())
+        if call.published is None:
+            call.published = call.report()
+            self.reports.append(call.published)
 
     def ran(self, graph: Sequence[Planned], inputs: Sequence[Any]) -> None:
         call = self._current_call()
@@ -114,12 +114,12 @@ class _Collector:
         return call
 
     def _publish(self, call: _Call) -> None:
-        if call.position is None:
+        if call.published is None:
             return
         found, self._breaks = self._breaks.read(), BreakLog()
         call.breaks = list(dict.fromkeys(call.breaks + found))
-        # The user may have emptied the list meanwhile.
-        self.reports[call.position : call.position + 1] = [call.report()]
+        old, call.published = call.published, call.report()
+        self.reports[:] = [call.published if report is old else report for report in self.reports]
 
 
 def _linears(model: nn.Module) -> dict[str, int]:
