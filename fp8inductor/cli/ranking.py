@@ -17,10 +17,10 @@ FORMAT_VERSION = 1
 def parts(found: Numerics) -> Iterator[Grid | str]:
     if found.sites:
         yield (
-            f"Sites under {found.recipe}, by their worst row or column's SQNR if it is under "
-            f"{HARMFUL_SQNR:.0f} dB, then by spread (largest over median magnitude)."
+            f"Sites under {found.recipe}: first those with a row or column under "
+            f"{HARMFUL_SQNR:.0f} dB, and the most unusual spread (largest / median) first."
         )
-        headings = ["site", "FP8", "worst", "operand", "spread"]
+        headings = ["site", "FP8", "worst\nSQNR", "spread", "of"]
         headings += [f"{operand}\nSQNR under sat" for operand in rounding.OPERANDS]
         yield Grid(headings, [_row(site, found.recipe) for site in found.sites])
         yield ""
@@ -43,13 +43,13 @@ def parts(found: Numerics) -> Iterator[Grid | str]:
 def _row(site: Measured, recipe: str) -> list[str]:
     casts = site.errors[recipe].casts
     worst = site.worst_sqnr(recipe)
-    culprit = min(casts, key=lambda name: rounding.severity(casts[name].worst_sqnr))
+    _, culprit = site.outlier(recipe)
     cells = [
         f"{x.sqnr:4.1f} {x.underflow:5.1%} {x.saturation:.2%}" if (x := casts.get(name)) else "-"
         for name in rounding.OPERANDS
     ]
     converted = "yes" if site.converted else "no"
-    return [site.name, converted, f"{worst:.1f}", culprit, f"{site.spread(recipe):,.0f}", *cells]
+    return [site.name, converted, f"{worst:.1f}", f"{casts[culprit].spread:,.0f}", culprit, *cells]
 
 
 def _pair(figures: dict[str, float] | None) -> str:

@@ -25,6 +25,10 @@ from .rounding import Errors
 HARMFUL_SQNR = 20.0
 """In dB. A healthy worst row is near 29 in e4m3, and near 23 in e5m2."""
 
+# Relative to a weight's. An outlier also widens the activations and gradients of its neighbours,
+# which are wider to begin with: without these, a neighbour would often rank above the source.
+_USUAL_SPREAD = {"weight": 1, "input": 4, "gradient": 32}
+
 
 class Measured(NamedTuple):
     name: str
@@ -37,8 +41,11 @@ class Measured(NamedTuple):
     def worst_sqnr(self, recipe: str) -> float:
         return rounding.lowest(x.worst_sqnr for x in self.errors[recipe].casts.values())
 
-    def spread(self, recipe: str) -> float:
-        return max(x.spread for x in self.errors[recipe].casts.values())
+    def outlier(self, recipe: str) -> tuple[float, str]:
+        """How unusual its most unusual operand's spread is, and which operand that is."""
+        casts = self.errors[recipe].casts
+        scores = {name: cast.spread / _USUAL_SPREAD[name] for name, cast in casts.items()}
+        return max((math.inf if math.isnan(x) else x, name) for name, x in scores.items())
 
     def is_harmed(self, recipe: str) -> bool:
         """A value that was not finite to begin with is not FP8's doing."""
@@ -96,12 +103,9 @@ def analyse(
     return Numerics(recipe, sites, origin, exclude, notes)
 
 
-def _rank(recipe: str, site: Measured) -> tuple[bool, int, float]:
-    """Above HARMFUL_SQNR, SQNRs differ mostly by chance, so those sites go by their outliers."""
-    sqnr = site.worst_sqnr(recipe)
-    if math.isnan(sqnr):
-        return (not site.converted, 0, 0)
-    return (not site.converted, *((1, sqnr) if sqnr < HARMFUL_SQNR else (2, -site.spread(recipe))))
+def _rank(recipe: str, site: Measured) -> tuple[bool, bool, float]:
+    """SQNR tells harmed sites from healthy ones. Within either kind it varies mostly by chance."""
+    return (not site.converted, site.worst_sqnr(recipe) >= HARMFUL_SQNR, -site.outlier(recipe)[0])
 
 
 def _backpropagate(output: Any, leaves: list[Tensor]) -> tuple[list[str], list[Tensor]]:

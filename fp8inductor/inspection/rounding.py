@@ -51,13 +51,9 @@ class Errors(NamedTuple):
     """The SQNR of each GEMM that runs in FP8."""
 
 
-def severity(sqnr: float) -> float:
-    """A key that sorts the worst first, which is NaN."""
-    return -math.inf if math.isnan(sqnr) else sqnr
-
-
 def lowest(sqnrs: Iterable[float]) -> float:
-    return min(sqnrs, key=severity)
+    """NaN is the worst of all."""
+    return min(sqnrs, key=lambda x: -math.inf if math.isnan(x) else x)
 
 
 def merge(errors: Iterable[Errors]) -> Errors:

@@ -114,9 +114,14 @@ def test_the_command_prints_a_table_or_strict_json(cli):
 
 
 def test_pretrained_gpt2(cli):
+    import transformers
+
+    try:
+        transformers.AutoConfig.from_pretrained("openai-community/gpt2")
+    except OSError:
+        pytest.skip("needs GPT-2 from the Hugging Face hub")
     result = cli("numerics openai-community/gpt2 --seq-len 32 --json")
-    if result.status == 2 and "cannot load" in result.err:
-        pytest.skip(result.err)
+    assert result.status == 0, result.err
     document = json.loads(result.out)
     *blocks, head = document["sites"]
     assert len(blocks) == 48

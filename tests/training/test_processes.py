@@ -67,6 +67,10 @@ def test_one_cache_folder_serves_inductor_and_every_recipe(device, tmp_path):
         if autograd_cache:
             assert again["hits"][0] == 1
     assert run(a, TORCHINDUCTOR_AUTOGRAD_CACHE=0)[0]["hits"] == [0, 2]
+    _, log = _compile(
+        a, tmp_path, device, TORCHINDUCTOR_CACHE_DIR=tmp_path, TORCH_LOGS="+fp8inductor"
+    )
+    assert "rewrite_gemms: 5 matches" in log  # although the cache is warm
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
@@ -84,8 +88,11 @@ def test_an_installed_package_runs_outside_the_checkout(origin, tmp_path):
             subprocess.run([*git, *command], check=True, capture_output=True)
         requirement = f"git+{source.as_uri()}"
     _python("-m", "pip", "install", "--no-deps", "--target", site, requirement, cwd=tmp_path)
-    assert {path.name for path in site.iterdir() if not path.suffix} == {"fp8inductor"}
-    assert (site / "fp8inductor/passes/pipeline.py").is_file()
+    assert {path.name for path in site.iterdir() if not path.suffix} == {"bin", "fp8inductor"}
+    for file in ("passes/pipeline.py", "cli/page.html", "cli/sample.txt"):
+        assert (site / "fp8inductor" / file).is_file()
+    usage = _python(site / "bin/fp8inductor", "--help", cwd=tmp_path, PYTHONPATH=site).stdout
+    assert "numerics" in usage
 
     result, log = _compile({"recipe": "rowwise"}, tmp_path, PYTHONPATH=site)
     assert Path(result["package"]).is_relative_to(site)
