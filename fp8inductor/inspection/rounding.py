@@ -1,0 +1,157 @@
+"""Measures what a recipe's casts do to the three operands of a site.
+
+FP8 keeps about 31 dB of any value within its range, so an outlier does its harm by pushing the
+*other* values that share its scale out of that range. Plain SQNR misses this, because the outlier
+is nearly all of the signal. `worst_sqnr` does not: it weighs each error against the element's own
+magnitude, or the tensor's median if that is larger, and takes the worst row or column.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import twin
+from ..recipes import E4M3, Recipe, Role
+
+OPERANDS = ("input", "weight", "gradient")
+RESULTS = {Role.FORWARD: "output", Role.GRAD_INPUT: "grad_input", Role.GRAD_WEIGHT: "grad_weight"}
+
+_CHUNK = 2**15
+
+# Each GEMM's factors and the dimension that it contracts, with the input as (tokens, in), the
+# weight as (out, in) and the gradient as (tokens, out).
+_FACTORS = {
+    Role.FORWARD: (("input", -1), ("weight", -1)),
+    Role.GRAD_INPUT: (("gradient", -1), ("weight", -2)),
+    Role.GRAD_WEIGHT: (("gradient", -2), ("input", -2)),
+}
+
+
+class CastError(NamedTuple):
+    """SQNRs are in dB: infinite for an exact cast, and NaN for a tensor that is not finite."""
+
+    sqnr: float
+    worst_sqnr: float
+    underflow: float
+    """The share of non-zero values that become zero."""
+    saturation: float
+    """The share of values that land on the format's largest."""
+    spread: float
+    """The largest magnitude over the median one."""
+
+
+class Errors(NamedTuple):
+    casts: dict[str, CastError]
+    """By operand: the worse of its casts."""
+    results: dict[str, float]
+    """The SQNR of each GEMM that runs in FP8."""
+
+
+def lowest(sqnrs: Iterable[float]) -> float:
+    """NaN is the worst of all."""
+    return min(sqnrs, key=lambda x: -math.inf if math.isnan(x) else x)
+
+
+def merge(errors: Iterable[Errors]) -> Errors:
+    """The worst of each figure."""
+    merged = Errors({}, {})
+    for casts, results in errors:
+        for name, new in casts.items():
+            old = merged.casts.get(name, new)
+            pairs = list(zip(old, new, strict=True))
+            merged.casts[name] = CastError(*map(lowest, pairs[:2]), *map(max, pairs[2:]))
+        for name, value in results.items():
+            merged.results[name] = lowest((value, merged.results.get(name, value)))
+    return merged
+
+
+def measure(
+    operands: dict[str, Tensor], role: Role, recipes: Iterable[Recipe]
+) -> dict[str, Errors]:
+    """One GEMM's errors under each of the recipes that runs it in FP8."""
+    factors = [(name, operands[name].float(), dim) for name, dim in _FACTORS[role]]
+    medians = [_median_magnitude(x) for _, x, _ in factors]
+
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        return a.movedim(factors[0][2], -1) @ b.movedim(factors[1][2], -2)
+
+    exact = product(factors[0][1], factors[1][1])
+    signal = _energy(exact)
+    known: dict[Recipe, Errors] = {}
+    errors = {}
+    for recipe in recipes:
+        if role not in recipe.roles:
+            continue
+        alike = dataclasses.replace(recipe, name="", roles=())
+        if alike not in known:
+            rounded, casts = [], {}
+            for (name, x, dim), median in zip(factors, medians, strict=True):
+                dtype = recipe.gradient_dtype if name == "gradient" else E4M3
+                values, casts[name] = _round(x, dim, dtype, recipe, median)
+                rounded.append(values)
+            sqnr = _decibels(signal, _energy(product(*rounded).sub_(exact)))
+            known[alike] = Errors(casts, {RESULTS[role]: sqnr})
+        errors[recipe.name] = known[alike]
+    return errors
+
+
+def _round(
+    x: Tensor, dim: int, dtype: torch.dtype, recipe: Recipe, median: float
+) -> tuple[Tensor, CastError]:
+    """`x` as a GEMM that contracts `dim` sees it, and what was lost."""
+    if x.stride(-2) < x.stride(-1):
+        rounded, error = _round(x.mT, -1 if dim == -2 else -2, dtype, recipe, median)
+        return rounded.mT, error
+    dims = dim if recipe.per_slice else (-2, -1)
+    amax = torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
+    scales = twin.scale(amax, dtype, recipe.power_of_two)
+    limit, largest = torch.finfo(dtype).max, amax.max().item()
+    rounded = torch.empty_like(x)
+    counts = x.new_zeros(3, dtype=torch.long)
+    signal, noise, worst_row, columns = (x.new_zeros((), dtype=torch.float64) for _ in range(4))
+    # A few rows at a time: a dozen temporaries of a large weight's size would dominate the run.
+    step = max(_CHUNK * x.shape[-2] // x.numel(), 1)
+    for start in range(0, x.shape[-2], step):
+        rows = (..., slice(start, start + step), slice(None))
+        part, scale = x[rows], scales[rows] if scales.shape[-2] > 1 else scales
+        data = (part * scale.reciprocal()).clamp_(-limit, limit).to(dtype).float()
+        difference = torch.mul(data, scale, out=rounded[rows]) - part
+        tallied = (part, data, data.abs() == limit)
+        counts += torch.stack([values.count_nonzero() for values in tallied])
+        signal += _energy(part)
+        noise += _energy(difference)
+        relative = difference.div_(part.abs().clamp_min_(median)).square_()
+        worst_row = torch.maximum(worst_row, relative.mean(-1).max())
+        columns = columns + relative.sum(-2)
+    worst = torch.maximum(worst_row, columns.max() / x.shape[-2])
+    non_zero, kept, saturated = counts.tolist()
+    return rounded, CastError(
+        sqnr=_decibels(signal, noise),
+        worst_sqnr=(-10 * worst.log10()).item(),
+        underflow=max(non_zero - kept, 0) / max(non_zero, 1),
+        saturation=saturated / x.numel(),
+        spread=largest / median,
+    )
+
+
+def _median_magnitude(x: Tensor) -> float:
+    """Of the non-zero values, as zeros are cast exactly, in a sample of a large tensor."""
+    if x.numel() > _CHUNK:
+        picks = torch.randint(x.numel(), (_CHUNK,), generator=torch.Generator().manual_seed(0))
+        sample = x.take(picks.to(x.device))
+        x = sample if sample.any() else x
+    values = x[(x != 0) & x.isfinite()]
+    return values.abs().median().item() if values.numel() else 1.0
+
+
+def _energy(x: Tensor) -> Tensor:
+    parts = x.flatten().split(_CHUNK)
+    return torch.stack([part.double().square_().sum() for part in parts]).sum()
+
+
+def _decibels(signal: Tensor, noise: Tensor) -> float:
+    return math.inf if noise == 0 else (10 * (signal / noise).log10()).item()
