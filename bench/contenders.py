@@ -13,20 +13,28 @@ from fp8inductor.backend import fp8
 from fp8inductor.passes import graphs, pipeline
 from fp8inductor.recipes import E4M3
 
+from . import parallel
+
 DEFAULT = ["rowwise", "tensorwise", "bf16", "torchao-tensorwise", "torchao-rowwise", "free-casts"]
 
 aten = torch.ops.aten
 
 
-def compile_as(name: str, model: nn.Module, dynamic: bool = False) -> Any:
+def compile_as(name: str, model: nn.Module, mesh: Any = None, dynamic: bool = False) -> Any:
     """`name` is one of DEFAULT, or a recipe with changes, as in ``rowwise+always-fuse_norms``."""
+    model = copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
+    if name.startswith("torchao-"):
+        _convert_with_torchao(model, name.removeprefix("torchao-"))
+    if mesh is not None:
+        parallel.shard_block(model, mesh)
     if name == "bf16":
         return torch.compile(model, dynamic=dynamic)
     if name == "free-casts":
         options: Any = {"joint_custom_pre_pass": _FreeCasts()}
         return torch.compile(model, dynamic=dynamic, options=options)
     if name.startswith("torchao-"):
-        return _torchao(model, name.removeprefix("torchao-"), dynamic)
+        options = {"emulate_precision_casts": name == "torchao-rowwise"}  # as torchtitan sets it
+        return torch.compile(model, dynamic=dynamic, options=options)
     head, *skipped = name.split("-")
     recipe, _, policy = head.partition("+")
     return torch.compile(
@@ -50,18 +58,14 @@ def _without(skipped: list[str], recipe: str, policy: str) -> Callable[..., Any]
     return backend
 
 
-def _torchao(model: nn.Module, recipe: str, dynamic: bool) -> Any:
+def _convert_with_torchao(model: nn.Module, recipe: str) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    clone = copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
     convert_to_float8_training(
-        clone,
+        model,
         config=Float8LinearConfig.from_recipe_name(recipe),
         module_filter_fn=lambda _, name: not name.endswith("lm_head"),
     )
-    # torchtitan turns this on for rowwise.
-    options: Any = {"emulate_precision_casts": recipe == "rowwise"}
-    return torch.compile(clone, dynamic=dynamic, options=options)
 
 
 _operands: dict[tuple[int, ...], tuple[Tensor, Tensor, Tensor, Tensor]] = {}

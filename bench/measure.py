@@ -85,5 +85,6 @@ def saved_bytes(model: nn.Module, x: Tensor) -> int:
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         model(x)
-    own = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *model.buffers())}
+    tensors = (getattr(t, "_local_tensor", t) for t in (*model.parameters(), *model.buffers()))
+    own = {t.untyped_storage().data_ptr() for t in tensors}
     return sum(size for address, size in storages.items() if address not in own)

@@ -40,7 +40,7 @@ class LlamaBlock(nn.Module):
             projection(h).unflatten(-1, (-1, self.head_dim))
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        cos, sin = self.cos[: x.shape[1]].to(q.dtype), self.sin[: x.shape[1]].to(q.dtype)
+        cos, sin = self.cos[: q.shape[1]].to(q.dtype), self.sin[: q.shape[1]].to(q.dtype)
         q, k, v = (t.transpose(1, 2) for t in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self.o_proj(attended.transpose(1, 2).flatten(2))

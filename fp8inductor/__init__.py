@@ -11,15 +11,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .distributed.all_gather import enable_fp8_all_gather
     from .inspection.capture import capture
     from .inspection.explain import explain
     from .inspection.records import Report
 
-__all__ = ["Report", "capture", "explain"]
+__all__ = ["Report", "capture", "enable_fp8_all_gather", "explain"]
 
 _HOMES = {
     "Report": ".inspection.records",
     "capture": ".inspection.capture",
+    "enable_fp8_all_gather": ".distributed.all_gather",
     "explain": ".inspection.explain",
 }
 

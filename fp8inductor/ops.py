@@ -66,19 +66,19 @@ kernel = _define("kernel(str program, Tensor[] inputs, SymInt[] sizes) -> Tensor
 _decode = functools.lru_cache(maxsize=4096)(Program.decode)
 
 
-def _run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
+def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     return (launch.run if inputs[0].is_cuda else twin.run)(program, inputs)
 
 
 def _run_quantize(x: Tensor, amax: Tensor, *settings: Any) -> list[Tensor]:
-    return _run(casts.quantize(x.shape, amax.dim() > 0, *settings), [x, amax])
+    return run(casts.quantize(x.shape, amax.dim() > 0, *settings), [x, amax])
 
 
 # Besides kernels on a CPU, freezing and compiled autograd run these ops as they stand.
 _EVERYWHERE = "CompositeExplicitAutograd"
-_library.impl("amax", lambda x: _run(casts.amax(x.shape), [x]), _EVERYWHERE)
+_library.impl("amax", lambda x: run(casts.amax(x.shape), [x]), _EVERYWHERE)
 _library.impl("quantize", _run_quantize, _EVERYWHERE)
-_library.impl("kernel", lambda text, xs, sizes: _run(_decode(text, tuple(sizes)), xs), _EVERYWHERE)
+_library.impl("kernel", lambda text, xs, sizes: run(_decode(text, tuple(sizes)), xs), _EVERYWHERE)
 
 concat = _define("concat(Tensor[] parts, int dim) -> Tensor", lambda xs, dim: torch.cat(xs, dim))
 """``torch.cat`` of kernel outputs, which on a GPU are written side by side to begin with."""

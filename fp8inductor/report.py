@@ -11,7 +11,7 @@ from .diagnostics import fp8_did_not_run, log, logs, warn_once
 from .inspection.describe import describe
 from .inspection.records import Report
 from .options import Options
-from .planning.plan import Decision
+from .planning.plan import GATHERED, Decision
 
 
 def log_plan(module: fx.GraphModule, decisions: Sequence[Decision], options: Options) -> None:
@@ -77,9 +77,10 @@ def warn(decisions: Sequence[Decision], options: Options) -> None:
     for message in shortfalls(decisions):
         fp8_did_not_run(message, strict=options.strict)
     converted = [decision.site for decision in decisions if decision.converted]
-    if converted and options.fp8_all_gather:
+    if converted and options.fp8_all_gather and not any(d.reason == GATHERED for d in decisions):
         warn_once(
-            "the backend does not read fp8_all_gather: weights are gathered in high precision"
+            "the backend cannot act on fp8_all_gather, so weights are gathered in high precision. "
+            "Call fp8inductor.enable_fp8_all_gather(model) after fully_shard"
         )
     if any(site.device.type == "cpu" for site in converted):
         warn_once("on a CPU, FP8 is emulated: the same numbers, without the speed")

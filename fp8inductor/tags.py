@@ -13,6 +13,8 @@ from torch import fx
 
 MATMUL = "fp8_matmul"
 WEIGHT = "fp8_weight"
+SAME_ON_ALL_RANKS = "fp8_same_on_all_ranks"
+"""On a matmul that every rank converts and traces alike, so that its collectives may be changed."""
 
 
 def put(node: fx.Node, key: str, value: str) -> None:

@@ -27,6 +27,9 @@ RESHAPES = (
     aten.squeeze.dims,
 )
 CONVERT = torch.ops.prims.convert_element_type.default
+ALL_GATHER = torch.ops._c10d_functional.all_gather_into_tensor.default
+REDUCE_SCATTER = torch.ops._c10d_functional.reduce_scatter_tensor.default
+WAIT = torch.ops._c10d_functional.wait_tensor.default
 
 # Without `recompute` and `ac_graph_id`, a new node silently undoes activation checkpointing.
 _INHERITED = ("recompute", "ac_graph_id", "partitioner_tag", "custom", "seq_nr", "stack_trace")
@@ -94,6 +97,12 @@ def replace(old: fx.Node, new: fx.Node) -> None:
     erase_unused(old)
 
 
+def fake_result(node: Any) -> Any:
+    args, kwargs = fx.map_arg(node.args, val), fx.map_arg(node.kwargs, val)
+    with compat.fake_mode_of([val(x) for x in node.all_input_nodes]):
+        return node.target(*args, **kwargs)
+
+
 class Emitter:
     """Adds ops, with their fake values and the tags of the node that they stand in for."""
 
@@ -103,9 +112,7 @@ class Emitter:
 
     def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         node = self.graph.call_function(target, args, kwargs)
-        fake_args: Any = fx.map_arg((args, kwargs), val)
-        with compat.fake_mode_of([val(x) for x in node.all_input_nodes]):
-            node.meta = self.meta | {"val": target(*fake_args[0], **fake_args[1])}
+        node.meta = self.meta | {"val": fake_result(node)}
         return node
 
     def with_meta(self, **meta: Any) -> "Emitter":

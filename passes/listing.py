@@ -1,4 +1,4 @@
-"""Graphs as text: the GEMMs and casts alone for goldens, and every node for logs and dumps."""
+"""Graphs as text: GEMMs, casts and collectives for goldens, and every node for logs and dumps."""
 
 import operator
 from collections import Counter
@@ -22,7 +22,10 @@ _LISTED = (
     ops.concat,
     ops.emulated_scaled_mm,
     aten._scaled_mm.default,
+    graphs.ALL_GATHER,
+    graphs.REDUCE_SCATTER,
 )
+_UNLISTED_VIEWS = (*graphs.RESHAPES, aten.permute.default, aten.view.dtype, graphs.WAIT)
 _DTYPES = {
     torch.float32: "f32",
     torch.bfloat16: "bf16",
@@ -39,7 +42,7 @@ def listing(graph: fx.Graph) -> str:
     def describe(x: fx.Node) -> str:
         """A value's type, and the listed op that it is a view of."""
         source = x
-        while source not in names and source.target in (*graphs.RESHAPES, aten.permute.default):
+        while source not in names and source.target in _UNLISTED_VIEWS:
             source = arg(source, 0)
         if source.target is operator.getitem and arg(source, 0) in names:
             return f"{names[arg(source, 0)]}.{arg(source, 1)}"

@@ -7,15 +7,18 @@ from torch import fx
 from ..options import Options
 from .absorb import absorb_producers
 from .accumulators import pool_accumulators
+from .async_tp import adjoin_collectives, trace_fused_collectives
 from .column_sums import fuse_column_sums
 from .defer_scales import defer_scales
 from .fold_batches import fold_batches
+from .gather_in_fp8 import gather_in_fp8
 from .lower import lower
 from .merge import merge_amaxes, merge_casts
 from .norms import fuse_norms
 from .one_pass import cast_in_one_pass
 from .outline import outline_casts
 from .recompute import recompute_casts
+from .reuse_fp8 import reuse_fp8
 from .rewrite import rewrite_gemms
 from .share import share_casts
 from .siblings import merge_forward_gemms, merge_grad_input_gemms, merge_grad_weight_gemms
@@ -27,15 +30,19 @@ STAGES: dict[str, list[Pass]] = {
     "joint_custom_pre_pass": [
         fold_batches,
         rewrite_gemms,
+        gather_in_fp8,
         share_casts,
         merge_forward_gemms,
         merge_grad_input_gemms,
         merge_grad_weight_gemms,
+        reuse_fp8,
+        adjoin_collectives,
     ],
     # The last word before the partitioner chooses what is saved for backward.
     "joint_custom_post_pass": [recompute_casts],
     # Forward and backward apart: it is now known which tensors are in memory.
     "post_grad_custom_post_pass": [
+        trace_fused_collectives,
         defer_scales,
         outline_casts,
         absorb_producers,

@@ -19,9 +19,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .. import ops
 from ..options import Options
 from ..recipes import Role
-from . import graphs
+from . import dequantized, graphs
 from .graphs import Emitter, arg, aten, shape, val
-from .rewrite import ROLE, Cast, cast_emitter, scaled_mm
+from .rewrite import OPERAND, ROLE, Cast, cast_emitter, scaled_mm
 
 _MAX_SIBLINGS = 4
 _MAX_GEMMS_APART = 3
@@ -71,6 +71,8 @@ def _groups(
         casts = [_quantize_of(gemm, side) for side in range(2)]
         if any(cast.target is not ops.quantize for cast in casts):
             continue
+        if _would_spoil_gathered_weight(casts):
+            continue
         formats = tuple(cast.args[2:] for cast in casts)
         checkpointing = (gemm.meta.get("recompute"), gemm.meta.get("ac_graph_id"))
         key = (related, formats, arg(gemm, 4) is None, arg(gemm, 6), checkpointing)
@@ -80,6 +82,16 @@ def _groups(
         group.append(gemm)
         open_groups[key] = (position, group)
     return (group for group in groups if len(group) > 1)
+
+
+def _would_spoil_gathered_weight(casts: Sequence[fx.Node]) -> bool:
+    """Merging would copy a weight that came in FP8 for the forward GEMM, or round it again."""
+    return any(
+        cast.meta[OPERAND] == "weight"
+        and dequantized.match(arg(cast, 0)) is not None
+        and (cast.meta[ROLE] is Role.FORWARD or not arg(cast, 3))
+        for cast in casts
+    )
 
 
 def _term(gemm: fx.Node) -> fx.Node:

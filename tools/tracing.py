@@ -41,6 +41,7 @@ def trace(
     dtype: torch.dtype = torch.bfloat16,
     train: bool = True,
     dynamic: bool = False,
+    shard: Callable[[nn.Module], object] = lambda model: None,
     **options: Any,
 ) -> Trace:
     result = Trace()
@@ -58,6 +59,7 @@ def trace(
         enter(compat.FakeTensorMode(allow_non_fake_inputs=True))
         enter(torch.set_grad_enabled(train))
         _make_fake(model)
+        shard(model)
         x = torch.empty(shape, dtype=dtype, requires_grad=train)
         torch.compiler.reset()
         torch.compile(model, backend="fp8", dynamic=dynamic, options=options)(x)

@@ -95,6 +95,6 @@ def _triton_source(node: fx.Node) -> str:
     text, inputs, sizes = arguments
     program = Program.decode(text, [compat.expression(size) for size in sizes])
     width = Program.decode(text, [compat.hint(size) for size in sizes]).shape[1]
-    tiles = tiling.choose(program, int(width), [x.dtype for x in inputs])
+    tiles = tiling.choose(program, int(width), [x.dtype for x in inputs], inputs[0].device)
     strides = [[*map(compat.expression, x.stride())] for x in inputs]
     return f"# {node_line(node)}\n# {tiles}\n{codegen.generate(program, tiles, strides).source}"

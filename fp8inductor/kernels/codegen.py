@@ -33,8 +33,8 @@ from fp8inductor.kernels.device_functions import magnitude, one_plus_erf
 _COORDINATE = {ROW: "r", COL: "c"}
 _INT32_MAX = 2**31 - 1
 
-# Triton's own cast is not safe. ptxas folds two conversions and a `mov` of their 16-bit results into
-# one register, and any other use of those results then reads garbage: a value stored in both
+# Triton's own cast is not safe. ptxas folds two conversions and a `mov` of their 16-bit results
+# into one register, and any other use of those results then reads garbage: a value stored in both
 # layouts, or a padding zero. Joining the halves with `prmt` keeps ptxas from folding them.
 _TO_FP8 = (
     'tl.inline_asm_elementwise("{{ .reg .b16 a, b; .reg .b32 c, d; '

@@ -21,11 +21,14 @@ def load(name: str, source: str, warps: int) -> Any:
     return triton.autotune([triton.Config({}, num_warps=warps)], key=[])(function)
 
 
+_generate = functools.lru_cache(maxsize=1024)(codegen.generate)
+
+
 def prepare(
     program: Program, inputs: Sequence[Tensor], tiles: tiling.Tiling
 ) -> tuple[Callable[[], object], list[tuple[codegen.Buffer, Tensor]]]:
     """A function that launches the kernel, and the tensors that it writes."""
-    kernel = codegen.generate(program, tiles, [x.stride() for x in inputs])
+    kernel = _generate(program, tiles, tuple(x.stride() for x in inputs))
     tensors = [
         (torch.zeros if b.zeroed else torch.empty)(b.shape, dtype=b.dtype, device=inputs[0].device)
         for b in kernel.buffers

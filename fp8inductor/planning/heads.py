@@ -22,6 +22,13 @@ _KEEPS_LOGITS = {
 }
 
 
+def reason_by_name(name: str) -> str | None:
+    # `output` is the head of Meta's Llama, but deeper in a model it names ordinary layers.
+    if name.rpartition(".")[2] in _HEAD_NAMES or name == "output" or name.endswith(_HEAD_PATHS):
+        return "output head: by its name"
+    return "router: by its name" if "router" in name.split(".") else None
+
+
 class Heads:
     def __init__(self, provenance: Provenance) -> None:
         self._provenance = provenance
@@ -34,12 +41,8 @@ class Heads:
         }
 
     def reason(self, site: Site) -> str | None:
-        last = site.name.rpartition(".")[2]
-        # `output` is the head of Meta's Llama, but deeper in a model it names ordinary layers.
-        if last in _HEAD_NAMES or site.name == "output" or site.name.endswith(_HEAD_PATHS):
-            return "output head: by its name"
-        if "router" in site.name.split("."):
-            return "router: by its name"
+        if reason := reason_by_name(site.name):
+            return reason
         if self._provenance.parameters(site.weight) & self._embeddings:
             return "output head: its weight is tied to an embedding"
         return self._consumer(site.node)

@@ -9,14 +9,17 @@ import torch
 from torch import fx
 
 from .. import devices, tags
+from ..diagnostics import warn_once
+from ..distributed.gathered import GatheredWeight
 from ..options import Options
 from ..recipes import RECIPES
-from . import cost, probe, sites
+from . import buckets, cost, probe, shards, sites
 from .heads import Heads
 from .provenance import Provenance
 from .sites import Site
 
-_MIN_WEIGHT = 32
+MIN_WEIGHT = 32
+GATHERED = "its weight is gathered in FP8"
 
 
 class Decision(NamedTuple):
@@ -30,10 +33,25 @@ class Decision(NamedTuple):
 
 
 def decide(module: fx.GraphModule, options: Options, graphed: bool) -> list[Decision]:
+    whole = buckets.whole_graph(module)
+    if whole is None:
+        return _decide(module, options, graphed)
+    if "fp8_plan" not in whole.meta:
+        whole.meta["fp8_plan"] = _decide(whole, options, graphed)
+    decisions: list[Decision] = whole.meta["fp8_plan"]
+    piece, converts = buckets.Piece(module, whole), any(x.converted for x in decisions)
+    return [
+        x._replace(site=site, cause="" if converts and x.cause == "policy" else x.cause)
+        for x in decisions
+        if (site := piece.find(x.site))
+    ]
+
+
+def _decide(module: fx.GraphModule, options: Options, graphed: bool) -> list[Decision]:
     provenance = Provenance(module)
     heads = Heads(provenance)
     found = list(sites.find(provenance))
-    ruled = [_by_rule(site, heads, options) for site in found]
+    ruled = [_by_rule(site, heads, provenance, options) for site in found]
     siblings: dict[Hashable, list[Site]] = defaultdict(list)
     for site, decision in zip(found, ruled, strict=True):
         if decision is None:
@@ -48,15 +66,21 @@ def _family(site: Site) -> Hashable:
     return (site.input or site.weight, site.tokens, site.in_features, site.stack)
 
 
-def _by_rule(site: Site, heads: Heads, options: Options) -> Decision | None:
-    if pattern := _match(site, options.exclude):
-        return Decision(site, False, f"excluded by {pattern!r}")
+def _by_rule(site: Site, heads: Heads, provenance: Provenance, options: Options) -> Decision | None:
+    name = site.name or site.weight_name
+    excluded, included = matching(name, options.exclude), matching(name, options.include)
+    if not site.obstacle and (weight := shards.gathered_in_fp8(site, provenance)) is not None:
+        objection = f"excluded by {excluded!r}" if excluded else not included and heads.reason(site)
+        _warn_of_mismatch(site, weight, objection or None, options)
+        return Decision(site, True, GATHERED)
+    if excluded:
+        return Decision(site, False, f"excluded by {excluded!r}")
     if site.obstacle:
         return Decision(site, False, site.obstacle, "unsupported" if site.unsupported else "")
     if problem := devices.why_no_fp8(site.device):
         return Decision(site, False, problem, "device")
-    if pattern := _match(site, options.include):
-        return Decision(site, True, f"included by {pattern!r}")
+    if included:
+        return Decision(site, True, f"included by {included!r}")
     if reason := heads.reason(site):
         return Decision(site, False, reason)
     if options.policy == "always":
@@ -64,27 +88,43 @@ def _by_rule(site: Site, heads: Heads, options: Options) -> Decision | None:
     return None
 
 
+def _warn_of_mismatch(
+    site: Site, weight: GatheredWeight, objection: str | None, options: Options
+) -> None:
+    if objection:
+        warn_once(
+            f"{site.label} should stay in high precision ({objection}), but its weight is gathered "
+            "in FP8. Add it to the `exclude` option of enable_fp8_all_gather"
+        )
+    if weight.per_slice != RECIPES[options.recipe].per_slice:
+        warn_once(
+            f"weights are gathered under another recipe than {options.recipe!r}, and so are cast "
+            "twice. Give enable_fp8_all_gather the same options as torch.compile"
+        )
+
+
 def _by_size(site: Site, siblings: Sequence[Site], options: Options, graphed: bool) -> Decision:
     # A thin sibling, such as a LoRA adapter, would gain nothing from riding along.
-    large = min(site.in_features, site.out_features) >= _MIN_WEIGHT
+    large = min(site.in_features, site.out_features) >= MIN_WEIGHT
     if large and (gpu := devices.planning_target(site.device, options.target)):
-        siblings = [other for other in siblings if other.out_features >= _MIN_WEIGHT]
+        siblings = [shards.largest_shard(x) for x in siblings if x.out_features >= MIN_WEIGHT]
         prediction = cost.predict(siblings, RECIPES[options.recipe], gpu, graphed)
         reason = f"predicted {prediction.speedup:.2f}x on {gpu.name}"
         cause = "" if prediction.worthwhile else "policy"
         return Decision(site, prediction.worthwhile, reason, cause, prediction.speedup)
     comparison = "at least" if large else "smaller than"
-    reason = f"the weight is {comparison} {_MIN_WEIGHT} by {_MIN_WEIGHT}"
+    reason = f"the weight is {comparison} {MIN_WEIGHT} by {MIN_WEIGHT}"
     return Decision(site, large, reason, "" if large else "policy")
 
 
-def _match(site: Site, patterns: Sequence[str]) -> str | None:
+def matching(name: str, patterns: Sequence[str]) -> str | None:
     """The leading dot lets ``*.k_proj`` match when the attention module alone was compiled."""
-    names = [site.name or site.weight_name, f".{site.name or site.weight_name}"]
+    names = [name, f".{name}"]
     return next((p for p in patterns if any(fnmatchcase(name, p) for name in names)), None)
 
 
 def mark(module: fx.GraphModule, decisions: Sequence[Decision]) -> None:
+    alike = not any(shards.has_empty_shard(x.site) for x in decisions if x.converted)
     for number, (site, converted, *_) in enumerate(decisions):
         if not converted:
             continue
@@ -95,6 +135,8 @@ def mark(module: fx.GraphModule, decisions: Sequence[Decision]) -> None:
         alias.meta["example_value"] = weight.meta["example_value"]
         tags.put(alias, tags.WEIGHT, f"{site.label}#{number}")
         tags.put(node, tags.MATMUL, str(number))
+        if alike and shards.is_distributed(site):
+            tags.put(node, tags.SAME_ON_ALL_RANKS, "yes")
         probe.replace_argument(node, site.weight_position, alias)
     for graph_module in module.modules():
         if isinstance(graph_module, fx.GraphModule):

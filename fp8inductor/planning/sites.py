@@ -11,6 +11,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from .. import compat
+from ..distributed.gathered import GatheredWeight
 from ..recipes import Role
 from . import probe
 from .provenance import Provenance, dotted_name, module_name, op_name, value_of
@@ -178,7 +179,8 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
     if not weights:
         return [replace(unconvertible, obstacle="no operand is a weight")]
     for tensor in _tensors(node):
-        if not compat.is_plain_tensor(getattr(tensor, "_local_tensor", tensor)):
+        local = compat.local_tensor(tensor)
+        if not (compat.is_plain_tensor(local) or isinstance(local, GatheredWeight)):
             kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout
             kind = "torch.func" if kind == "Tensor" else kind
             obstacle = f"{kind} operands are not supported"

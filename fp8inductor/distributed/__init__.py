@@ -1,0 +1,1 @@
+"""FP8 all-gather for FSDP2, which happens outside the compiled graph."""

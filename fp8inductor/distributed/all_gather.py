@@ -1,0 +1,111 @@
+"""Chooses the weights that FSDP2 gathers in FP8."""
+
+import functools
+import logging
+import types
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from .. import devices
+from ..diagnostics import fp8_did_not_run, log, logs
+from ..options import Options, parse
+from ..planning import plan
+from ..planning.heads import reason_by_name
+from ..planning.provenance import unwrapped
+from ..recipes import RECIPES
+from .shards import GlobalAmaxes, Shard
+
+
+def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = None) -> None:
+    """Make FSDP2 gather the weights of `model`'s linears in FP8.
+
+    Call it after ``fully_shard`` and before the first forward pass, with the options that
+    ``torch.compile`` is given. Heads, routers and excluded weights travel in high precision.
+    """
+    settings, _ = parse(options)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fp8inductor: expected an nn.Module, not {type(model).__name__}")
+    shards = list(Shard.all_in(model))
+    if not shards:
+        raise ValueError(
+            "fp8inductor: no parameter of this model is managed by FSDP2. "
+            "Call enable_fp8_all_gather after fully_shard"
+        )
+    if any(shard.was_gathered for shard in shards):
+        raise RuntimeError(
+            "fp8inductor: FSDP2 has already gathered this model's weights. "
+            "Call enable_fp8_all_gather before the first forward pass"
+        )
+    names = {module: unwrapped(name) for name, module in model.named_modules()}
+    vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
+    reasons = {shard: _why_not(shard, names, vocabularies, settings) for shard in shards}
+    for shard in shards:
+        device = shard.parameter.device_mesh.device_type  # type: ignore[attr-defined]
+        if not reasons[shard] and (problem := shard.obstacle or _no_fp8(device)):
+            reasons[shard] = problem
+            message = f"weights are gathered in high precision: {problem}"
+            fp8_did_not_run(message, strict=settings.strict)
+    if all(reasons.values()) and any(shard.group for shard in shards):
+        message = "no weight is gathered in FP8. TORCH_LOGS=fp8inductor gives the reasons"
+        fp8_did_not_run(message, strict=settings.strict)
+
+    amaxes: dict[Any, GlobalAmaxes] = defaultdict(GlobalAmaxes)
+    for shard, reason in reasons.items():
+        shard.gather_in(None if reason else RECIPES[settings.recipe], amaxes[shard.group])
+        if shard.parameter.dim() == 2 and logs(logging.INFO):
+            module, attribute = shard.owners[0]
+            name = f"{names.get(module, '')}.{attribute}".lstrip(".")
+            log.info("weight=%s gathered=%s", name, f"no reason={reason}" if reason else "fp8")
+    for module in model.modules():
+        is_stock = type(module).forward.__module__.startswith("torch.nn.")
+        if isinstance(module, FSDPModule) and is_stock and "forward" not in vars(module):
+            module.forward = types.MethodType(_traceable_forward(repr(module)), module)
+
+
+def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(self).forward(self, *args, **kwargs)
+
+
+@functools.cache
+def _traceable_forward(kind: str) -> Callable[..., Any]:
+    """FSDP2's hooks break the graph, and dynamo never starts one in torch's own `forward`.
+
+    Each kind of module gets a code object of its own, and with it its own recompile limit.
+    """
+    return types.FunctionType(_forward.__code__.replace(), globals())
+
+
+def _no_fp8(device_type: str) -> str | None:
+    return devices.why_no_fp8(torch.device(device_type))
+
+
+def _why_not(
+    shard: Shard, names: Mapping[nn.Module, str], vocabularies: set[int], options: Options
+) -> str | None:
+    """The backend's rules, as far as they can be applied without a graph."""
+    if shard.group is None:
+        return "a single rank holds it"
+    for module, attribute in shard.owners:
+        if not isinstance(module, nn.Linear) or attribute != "weight":
+            return f"it belongs to a {type(module).__name__}"
+        name = names.get(module, "")
+        if pattern := plan.matching(name or attribute, options.exclude):
+            return f"excluded by {pattern!r}"
+        if shard.parameter.dtype == torch.float64 or 0 in shard.parameter.shape:
+            return "it is float64 or empty"
+        if plan.matching(name or attribute, options.include):
+            continue
+        if reason := reason_by_name(name):
+            return reason
+        if module.out_features in vocabularies and name.count(".") == 0:
+            return "output head: it is as wide as an embedding is long"
+        if name.endswith(".gate") and f"{name.removesuffix('gate')}experts" in names.values():
+            return "router: it is the gate of some experts"
+        if options.policy == "auto" and min(shard.parameter.shape) < plan.MIN_WEIGHT:
+            return f"it is smaller than {plan.MIN_WEIGHT} by {plan.MIN_WEIGHT}"
+    return None

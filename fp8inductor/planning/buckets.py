@@ -1,0 +1,39 @@
+"""Under DDP, dynamo cuts a graph into one piece per gradient bucket and compiles each alone.
+
+A piece cannot show that a weight is tied to an embedding, that a result feeds the loss, or which
+sites share an input. So the whole graph is planned, and each piece takes its part of that plan.
+"""
+
+from dataclasses import replace
+
+from torch import fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.nn.parallel import DistributedDataParallel
+
+from .provenance import value_of
+from .sites import Site
+
+
+def whole_graph(piece: fx.GraphModule) -> fx.GraphModule | None:
+    """What `piece` was cut out of, if anything."""
+    if DistributedDataParallel._get_active_ddp_module() is None:
+        return None
+    whole = InstructionTranslator.current_tx().output.graph.owning_module
+    return None if whole is None or whole.graph is piece.graph else whole
+
+
+class Piece:
+    def __init__(self, piece: fx.GraphModule, whole: fx.GraphModule) -> None:
+        self._whole = whole.graph
+        self._bodies = {m.graph for m in piece.modules() if isinstance(m, fx.GraphModule)}
+        # The nodes of a piece are renamed copies, which still share their example values.
+        self._copies = {id(value_of(node)): node for node in reversed(piece.graph.nodes)}
+
+    def find(self, site: Site) -> Site | None:
+        if site.node.graph is not self._whole:  # in the body of a higher-order op
+            return site if site.node.graph in self._bodies else None
+        node = self._copies.get(id(value_of(site.node)))
+        if node is None or node.target != site.node.target:
+            return None
+        inputs = dict(zip(site.node.all_input_nodes, node.all_input_nodes, strict=True))
+        return replace(site, node=node, input=site.input and inputs[site.input])

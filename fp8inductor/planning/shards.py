@@ -1,0 +1,57 @@
+"""What one rank holds of a site, worked out from global shapes so that all ranks agree."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from .. import compat
+from ..distributed.gathered import GatheredWeight
+from .provenance import Provenance, op_name, value_of
+from .sites import Site
+
+
+def _splits(tensor: Any) -> Iterator[tuple[int, int, int]]:
+    """For each way in which a DTensor is sharded: the mesh's dimension, the tensor's, the parts."""
+    for axis, placement in enumerate(getattr(tensor, "placements", ())):
+        if hasattr(placement, "dim"):
+            yield axis, placement.dim, tensor.device_mesh.size(axis)
+
+
+def is_distributed(site: Site) -> bool:
+    return hasattr(value_of(site.weight), "placements")
+
+
+def gathered_in_fp8(site: Site, provenance: Provenance) -> GatheredWeight | None:
+    values = map(value_of, provenance.parameters(site.weight))
+    local = map(compat.local_tensor, values)
+    return next((value for value in local if isinstance(value, GatheredWeight)), None)
+
+
+def has_empty_shard(site: Site) -> bool:
+    """Whether some rank holds nothing of the weight, and so traces another graph than the rest."""
+    weight = value_of(site.weight)
+    smallest = [compat.hint(size) for size in weight.shape]
+    for _, dim, parts in _splits(weight):
+        smallest[dim] -= (parts - 1) * -(-smallest[dim] // parts)
+    return min(smallest) <= 0
+
+
+def largest_shard(site: Site) -> Site:
+    """The site with the sizes of its largest shard."""
+    weight = value_of(site.weight)
+    rank = weight.dim()
+    has_rows_out = op_name(site.node) == "linear" or site.weight_position == 0
+    sizes = {
+        name: getattr(site, name) for name in ("tokens", "in_features", "out_features", "stack")
+    }
+    taken = set()
+    for axis, dim, parts in _splits(weight):
+        is_out = dim == (rank - 2 if has_rows_out else rank - 1)
+        name = "stack" if dim < rank - 2 else "out_features" if is_out else "in_features"
+        sizes[name] = -(-sizes[name] // parts)
+        taken.add(axis)
+    x = value_of(site.input)
+    for axis, dim, parts in _splits(x):
+        if axis not in taken and dim < x.dim() - 1:
+            sizes["tokens"] = -(-sizes["tokens"] // parts)
+    return replace(site, **sizes)

@@ -1,0 +1,191 @@
+"""What goes over the wire at full size, seen from single ranks of the fake process group."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+import fp8inductor
+from bench.models import BLOCKS, LlamaBlock
+from bench.parallel import shard_block
+from fp8inductor import compat
+from fp8inductor.passes import graphs
+from tests.distributed import ranks
+from tests.helpers import Lambda, fp8, logged_sites
+from tools.tracing import trace
+
+
+def _traced(build, shape, **options):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    return trace(build, shape, shard=lambda block: shard_block(block, mesh), **options)
+
+
+def _gathered_bytes(traced):
+    gathers = [x for graph in traced.graphs for x in graphs.find(graph, graphs.ALL_GATHER)]
+    return sum(map(graphs.stored_bytes, gathers))
+
+
+def _tp_bytes(device):
+    build, (batch, tokens, dim) = BLOCKS["llama-8b"]
+    settings = [{"exclude": "*"}, {"recipe": "rowwise"}, {"recipe": "tensorwise"}]
+    shape = (batch, tokens // 8, dim)
+    return [_gathered_bytes(_traced(build, shape, policy="always", **x)) for x in settings]
+
+
+def test_tp_gathers_half_the_bytes():
+    ((bf16, *fp8_bytes),) = ranks.run(_tp_bytes, 8, fake_ranks=[3])
+    assert bf16 == 4 * 2 * math.prod(BLOCKS["llama-8b"].input_shape)
+    assert all(0.5 < size / bf16 < 0.51 for size in fp8_bytes)
+
+
+def _fsdp_bytes(device):
+    sizes = []
+    for recipe in (None, "rowwise", "tensorwise"):
+        with torch.device("meta"):
+            block = BLOCKS["llama-8b"].build()
+        fully_shard(
+            block,
+            mp_policy=MixedPrecisionPolicy(torch.bfloat16),
+            mesh=init_device_mesh("cpu", (8,)),
+        )
+        if recipe:
+            fp8inductor.enable_fp8_all_gather(block, {"recipe": recipe})
+        block.to_empty(device="cpu")
+        with ranks.recorded_weight_gathers() as gathers:
+            block.unshard()
+        sizes.append(sum(gathers))
+    return sizes
+
+
+def test_fsdp_gathers_half_the_bytes():
+    ((bf16, *fp8_bytes),) = ranks.run(_fsdp_bytes, 8, fake_ranks=[3])
+    assert all(0.5 < size / bf16 < 0.51 for size in fp8_bytes)
+
+
+def _more_ranks_than_rows(device):
+    model = nn.Linear(5120, 512, bias=False)
+    fully_shard(model, mesh=init_device_mesh("cpu", (1024,)))
+    fp8inductor.enable_fp8_all_gather(model)
+    rows, x = model.weight.to_local().detach().clone(), torch.randn(16, 5120)
+    with logged_sites() as sites, ranks.recorded_weight_gathers() as gathers:
+        y = fp8(model)(x)
+        y.backward(torch.randn_like(y))
+    return sites, gathers, y.detach(), x @ rows.t(), model.weight.grad.to_local().shape
+
+
+def test_more_ranks_than_rows():
+    """The fake group fills every rank's place with this rank's shard."""
+    full, empty = ranks.run(_more_ranks_than_rows, 1024, fake_ranks=[5, 1000])
+    for sites, gathers, *_ in (full, empty):
+        assert list(sites.values()) == [(True, "its weight is gathered in FP8")]
+        assert gathers[0] == 1024 * (5120 + 4)
+    assert 0.01 < (full[2] - full[3]).norm() / full[2].norm() < 0.1
+    assert not empty[2].any()
+    assert (full[4], empty[4]) == ((1, 5120), (0, 5120))
+
+
+def _fused(device, recipe):
+    from torch.distributed import _symmetric_memory
+
+    with _symmetric_memory._test_mode():
+        options = {"policy": "always", "recipe": recipe, "_micro_pipeline_tp": True}
+        traced = _traced(lambda: LlamaBlock(128, 256, 4, 2, 64), (3, 32, 128), **options)
+    nodes = [node for graph in traced.graphs for node in graph.nodes]
+    plain = [
+        graphs.val(x).dtype for x in nodes if x.target in (graphs.ALL_GATHER, graphs.REDUCE_SCATTER)
+    ]
+    return sorted(x.target.__name__ for x in nodes if "symm_mem" in str(x.target)), plain
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="async TP needs a build with NCCL")
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+def test_async_tp_fuses_every_collective_but_the_scales(recipe):
+    ((fused, plain),) = ranks.run(_fused, 2, recipe, fake_ranks=[1])
+    assert fused == 4 * ["fused_all_gather_scaled_matmul.default"] + 4 * [
+        "fused_scaled_matmul_reduce_scatter.default"
+    ]
+    assert plain == [torch.float32] * 4
+
+
+def _listings(device):
+    mesh = init_device_mesh("cpu", (2,))
+
+    def shard(model):
+        plan = dict.fromkeys("ab", ColwiseParallel(input_layouts=Shard(0)))
+        parallelize_module(model, mesh, plan, src_data_rank=None)
+
+    def build():
+        layers = {name: nn.Linear(64, 96, bias=False) for name in "ab"}
+        return Lambda(lambda s, x: s.a(x) * s.b(x), **layers)
+
+    traced = trace(build, (16, 64), train=False, shard=shard, policy="always")
+    return [traced.listings[name][0] for name in ("gather_in_fp8", "reuse_fp8")]
+
+
+def test_gather_in_fp8_and_reuse_fp8():
+    ((gathered, reused),) = ranks.run(_listings, 2, fake_ranks=[0])
+    assert_expected_inline(gathered, """""")
+    assert_expected_inline(reused, """""")
+
+
+def _priced(device):
+    speedups = []
+    for ranks_in_mesh in (1, 8):
+        mesh = init_device_mesh(
+            "cpu", (8 // ranks_in_mesh, ranks_in_mesh), mesh_dim_names=("dp", "tp")
+        )
+        with torch.device("meta"):
+            model = nn.Sequential(nn.Linear(4096, 4096), nn.ReLU()).bfloat16()
+            x = torch.empty(8192, 4096).bfloat16().requires_grad_()
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel()})
+        speedups.append(fp8inductor.explain(model, x, options={"target": "h100"}).sites[0].speedup)
+    return speedups
+
+
+def test_the_cost_model_prices_a_shard():
+    (whole, eighth), other_rank = ranks.run(_priced, 8, fake_ranks=[0, 7])
+    assert eighth < 1 < whole
+    assert other_rank == [whole, eighth]
+
+
+def _misuse(device):
+    mesh, enable = init_device_mesh("cpu", (4,)), fp8inductor.enable_fp8_all_gather
+
+    def sharded(**settings):
+        model = Lambda(lambda s, x: F.cross_entropy(s.out(x), x), out=nn.Linear(64, 64))
+        return fully_shard(model, mesh=mesh, **settings)
+
+    with pytest.raises(ValueError, match="after fully_shard"):
+        enable(nn.Linear(64, 64))
+    with pytest.raises(ValueError, match="Did you mean 'recipe'"):
+        enable(sharded(), {"recipes": "rowwise"})
+    with pytest.raises(RuntimeError, match="reshard_after_forward is a number"):
+        enable(sharded(reshard_after_forward=2), {"strict": True})
+    with pytest.warns(match="no weight is gathered in FP8"):
+        enable(sharded(), {"exclude": "out"})
+
+    enable(model := sharded(reshard_after_forward=False))
+    x = torch.randn(32, 64)
+    with pytest.warns(match="used outside compiled code"):
+        model(x)
+    with pytest.raises(RuntimeError, match="before the first forward pass"):
+        enable(model)
+    with pytest.raises(RuntimeError, match=r"Call reshard\(\)"), torch.no_grad():
+        model.out.weight.zero_()
+    with pytest.warns() as said, compat.stopping_before_codegen(lambda *_: None):
+        fp8(model, recipe="tensorwise")(x)
+    return [str(warning.message) for warning in said]
+
+
+def test_misuse_of_fp8_all_gather_is_named():
+    (said,) = ranks.run(_misuse, 4, fake_ranks=[0])
+    assert any("out should stay in high precision (output head" in text for text in said)
+    assert any("under another recipe than 'tensorwise'" in text for text in said)
