@@ -132,8 +132,39 @@ def _listings(device):
 
 def test_gather_in_fp8_and_reuse_fp8():
     ((gathered, reused),) = ranks.run(_listings, 2, fake_ranks=[0])
-    assert_expected_inline(gathered, """""")
-    assert_expected_inline(reused, """""")
+    assert_expected_inline(
+        gathered,
+        """\
+%0 = amax(bf16[16,64]) -> f32[16,1]
+%1 = quantize(bf16[16,64], %0.0) -> e4m3[16,64] f32[16,1]
+%2 = all_gather_into_tensor(%1.1) -> f32[32,1]
+%3 = all_gather_into_tensor(%1.0) -> uint8[32,64]
+%4 = amax(bf16[32,64]) -> f32[32,1]
+%5 = quantize(bf16[32,64], %4.0) -> e4m3[32,64] f32[32,1]
+%6 = amax(bf16[48,64]) -> f32[48,1]
+%7 = quantize(bf16[48,64], %6.0) -> e4m3[48,64] f32[48,1]
+%8 = scaled_mm(%5.0, %7.0, %5.1, %7.1, fast_accum) -> bf16[32,48]
+%9 = amax(bf16[32,64]) -> f32[32,1]
+%10 = quantize(bf16[32,64], %9.0) -> e4m3[32,64] f32[32,1]
+%11 = amax(bf16[48,64]) -> f32[48,1]
+%12 = quantize(bf16[48,64], %11.0) -> e4m3[48,64] f32[48,1]
+%13 = scaled_mm(%10.0, %12.0, %10.1, %12.1, fast_accum) -> bf16[32,48]""",
+    )
+    assert_expected_inline(
+        reused,
+        """\
+%0 = amax(bf16[16,64]) -> f32[16,1]
+%1 = quantize(bf16[16,64], %0.0) -> e4m3[16,64] f32[16,1]
+%2 = all_gather_into_tensor(%1.1) -> f32[32,1]
+%3 = all_gather_into_tensor(%1.0) -> uint8[32,64]
+%4 = amax(bf16[48,64]) -> f32[48,1]
+%5 = amax(bf16[48,64]) -> f32[48,1]
+%6 = quantize(bf16[48,64], %4.0) -> e4m3[48,64] f32[48,1]
+%7 = quantize(bf16[48,64], %5.0) -> e4m3[48,64] f32[48,1]
+%8 = concat(%6.0, %7.0) -> e4m3[96,64]
+%9 = concat(%6.1, %7.1) -> f32[96,1]
+%10 = scaled_mm(%3, %8, %2, %9, fast_accum) -> bf16[32,96]""",
+    )
 
 
 def _priced(device):

@@ -6,12 +6,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from bench.models import LlamaBlock, VitBlock
+from fp8inductor.kernels import casts
 from fp8inductor.kernels.indexing import matrix_index
 from fp8inductor.kernels.pointwise import OPS
 from fp8inductor.kernels.program import Builder, Output
+from fp8inductor.recipes import E4M3
 from tests import interpreter
 from tests.helpers import Lambda, error, errors, fp8, step
-from tests.kernels.compare import assert_within_one_step, kernel_and_twin
+from tests.kernels.compare import assert_same_bits, assert_within_one_step, kernel_and_twin
 from tools.tracing import concrete, random_like, trace
 
 BLOCKS = {
@@ -36,6 +38,27 @@ def test_every_kernel_of_a_block(device, block, recipe):
         inputs = [random_like(x, device) for x in inputs]
         for actual, expected in kernel_and_twin(concrete(program), inputs):
             assert_within_one_step(actual, expected)
+
+
+@pytest.mark.parametrize("shape", [(256, 512), (37, 200)])
+def test_the_other_layout_of_gathered_fp8(device, shape):
+    data = (torch.randn(shape, device=device) * 100).clamp(-448, 448).to(E4M3)
+    scale = 2.0 ** torch.randint(-3, 3, (shape[0], 1), device=device)
+
+    def reading_fp8(program):
+        builder = Builder(shape)
+
+        def load(name, index):
+            if name == "amax":
+                return builder.load(name, index)
+            return builder.add("mul", builder.load(name, index), builder.load("s", (index[0], ())))
+
+        return builder.finish(builder.replay(program, ["x", "amax"], load))[0]
+
+    amaxes = list(kernel_and_twin(reading_fp8(casts.amax(shape)), [data, scale]))
+    cast = reading_fp8(casts.quantize(shape, True, E4M3, True, True, True))
+    for actual, expected in (*amaxes, *kernel_and_twin(cast, [data, scale, amaxes[1][1]])):
+        assert_same_bits(actual, expected)
 
 
 def test_every_pointwise_op(device):
