@@ -8,6 +8,8 @@ import torch.distributed as dist
 log = logging.getLogger("fp8inductor")
 if log.level == logging.NOTSET:  # a trainer's logging.basicConfig(level=INFO) does not ask for it
     log.setLevel(logging.WARNING)
+if log.handlers:  # TORCH_LOGS added one, and the root logger's would print each line again
+    log.propagate = False
 
 _said: set[str] = set()
 

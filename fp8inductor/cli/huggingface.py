@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import inspect
+import logging
 import os
 from collections.abc import Iterator
 from importlib import resources
@@ -38,7 +39,8 @@ def load(args: argparse.Namespace, weights: bool) -> tuple[Example, list[str]]:
     with _loading(f"{name!r} as a Hugging Face model"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config.get_text_config().use_cache = config.use_cache = False
-        architecture = _architecture(transformers, config)
+        with _quietly():
+            architecture = _architecture(transformers, config)
         if weights:
             model = architecture.from_pretrained(name, config=config, dtype="auto")
         else:
@@ -75,6 +77,17 @@ def _loading(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise UsageError(f"cannot load {what}: {first_line(error)}") from None
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A model's class imports every optional package that is installed, and some log warnings."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(level)
 
 
 def _architecture(transformers: Any, config: Any) -> Any:

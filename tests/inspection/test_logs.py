@@ -20,8 +20,9 @@ ROOT = Path(__file__).parents[2]
 PASSES = [graph_pass.__name__ for passes in pipeline.STAGES.values() for graph_pass in passes]
 
 SCRIPT = """
-import torch
+import logging, torch
 from fp8inductor import compat
+logging.basicConfig()
 model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 8))
 with compat.stopping_before_codegen(lambda *_: None):
     torch.compile(model, backend="fp8")(torch.randn(16, 64))
@@ -34,6 +35,7 @@ def test_the_log_and_the_trace_hold_the_sites_and_every_pass(tmp_path):
         [sys.executable, "-c", SCRIPT], env=os.environ | variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+    assert done.stderr.count("site=0") == 1
     (trace,) = (path.read_text() for path in tmp_path.glob("*.log"))
     for text in (done.stderr, trace):
         assert re.search(
