@@ -126,8 +126,10 @@ def _owners(node: fx.Node, sites: Sequence[str]) -> list[str]:
     merged = [x for x in (node, *map(producer, node.all_input_nodes)) if x.target is ops.concat]
     parts = [producer(part) for concat in merged for part in concat.all_input_nodes]
     numbers = {tags.get(x.meta, tags.MATMUL) for x in (node, *parts)}
-    if known := sorted(int(number) for number in numbers if number is not None):
-        return [sites[number] for number in known]
+    known = sorted(int(number) for number in numbers if number is not None)
+    if known and _kind(node) != "plain":
+        # Casts that were merged into one kernel keep only one site's tag.
+        return [sites[number] for number in known] + ["+ siblings"] * (len(known) == 1 < len(parts))
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     return [dotted_name(source) for source, _ in list(stack.values())[-1:]]
 

@@ -43,7 +43,7 @@ def shard(model: nn.Module, size: int) -> list[str]:
     else:
         plan = _guess_plan(model)
         notes.append(
-            "the model has no tp_plan, so its linears were sharded by columns and rows in turn, "
+            "the model has no tp_plan, so its nn.Linears were sharded by columns and rows in turn, "
             "with whole activations in between"
         )
     device = next((x.device.type for x in model.parameters() if not x.is_meta), "cpu")

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
@@ -24,6 +26,24 @@ class Planned(NamedTuple):
     weights: dict[int, str]
     """The parameters behind its weight: their names, by their positions in the graph's inputs."""
     forward_flops: int
+    tokens: sympy.Expr
+    symbols: dict[int, sympy.Expr]
+    """The graph's dynamic sizes, by their positions in its inputs."""
+
+    def sized_for(self, inputs: Sequence[Any]) -> "Planned":
+        """A graph with dynamic shapes also runs at other sizes than it was compiled at."""
+        if self.tokens.is_number or not (shape := self.site.shape) or not shape[0]:
+            return self
+        sizes = {symbol: inputs[at] for at, symbol in self.symbols.items()}
+        tokens = self.tokens.subs(sizes)
+        if not tokens.is_number:  # it depends on data
+            return self
+        flops, fp8_flops, forward_flops = (
+            x // shape[0] * int(tokens)
+            for x in (self.site.flops, self.site.fp8_flops, self.forward_flops)
+        )
+        site = replace(self.site, flops=flops, fp8_flops=fp8_flops, shape=(int(tokens), *shape[1:]))
+        return self._replace(site=site, forward_flops=forward_flops)
 
 
 def describe(
@@ -31,6 +51,11 @@ def describe(
 ) -> list[Planned]:
     provenance = Provenance(module)
     positions = {node: at for at, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    symbols = {
+        at: compat.expression(value_of(node))
+        for node, at in positions.items()
+        if isinstance(value_of(node), torch.SymInt)
+    }
     described = []
     for decision in decisions:
         site = decision.site
@@ -41,7 +66,9 @@ def describe(
             for parameter in provenance.parameters(operand)
         }
         flops = _forward_flops(site)
-        described.append(Planned(_record(decision, options, flops), weights, flops))
+        tokens = compat.expression(site.symbolic_tokens if site.tokens * site.in_features else 0)
+        record = _record(decision, options, flops)
+        described.append(Planned(record, weights, flops, tokens, symbols))
     return described
 
 

@@ -63,7 +63,8 @@ class Tally:
         self.frames.add(frame)
         wanted = {id(inputs[position]) for planned in graph for position in planned.weights}
         found = self._find_parameters(wanted, stack)
-        for site, weights, forward_flops in graph:
+        for planned in graph:
+            site, weights, forward_flops, *_ = planned.sized_for(inputs)
             pairs = [(full, own) for at, own in weights.items() for full in found[id(inputs[at])]]
             prefixes = (
                 full.removesuffix(own).rstrip(".")
@@ -71,10 +72,8 @@ class Tally:
                 if f".{full}".endswith(f".{own}")
             )
             name = names.join(next(prefixes, frame), site.name)
-            if pairs and not self._is_known(name, pairs):
-                name = names.of_site(frame, pairs[0][0])
-            elif not pairs and not self._is_known(name, pairs):
-                name = frame or site.name
+            if not self._is_known(name, pairs):  # relative to another local than the weight is
+                name = names.of_site(frame, pairs[0][0]) if pairs else frame or site.name
             renamed = dataclasses.replace(site, name=name)
             full_names = frozenset(full for full, _ in pairs)
             self.entries.append(Entry(renamed, site.name, full_names, forward_flops))

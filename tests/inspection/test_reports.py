@@ -183,6 +183,16 @@ def test_explain_sees_dynamo_give_up_on_recompiling_a_block():
     assert [linear.name for linear in report.unreached] == ["layers.4.a", "layers.5.a"]
 
 
+def test_a_graph_with_dynamic_shapes_is_reported_at_each_size():
+    def forward(self, x):
+        return [self.block(x[:tokens]) for tokens in (8, 12, 20)]
+
+    block = Lambda(lambda s, x: torch._dynamo.graph_break() or s.a(x), a=nn.Linear(64, 64))
+    report = fp8inductor.explain(Lambda(forward, block=block), torch.randn(32, 64))
+    assert [site.shape[0] for site in report.sites] == [8, 12, 20]
+    assert (report.coverage, report.unreached) == (1, ())
+
+
 def test_a_model_that_reads_values_is_explained_with_a_note():
     def forward(self, x):
         return self.a(x[x[:, 0] > 0]) if x.sum().item() else x
