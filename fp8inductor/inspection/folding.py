@@ -7,13 +7,13 @@ then copied from the block that it repeats.
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from .. import compat
 from ..options import Options
+from ..planning.plan import matching
 from . import names
 from .census import BlockCall, kind_of
 from .eager import tensors_in
@@ -51,7 +51,7 @@ def find_repeats(calls: Sequence[BlockCall], options: Options, keep_ends: bool) 
 def _signature(call: BlockCall, options: Options) -> Hashable:
     """What it ran, the switches that may break a graph, and which of its names an option picks."""
     picked = tuple(
-        fnmatchcase(name, pattern) or fnmatchcase(f".{name}", pattern)
+        matching(name, [pattern])
         for name in _member_names(call)
         for pattern in (*options.include, *options.exclude)
     )

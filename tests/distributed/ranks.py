@@ -79,11 +79,11 @@ def _join(rank, size, device, fake, folder):
 
 
 def _plain_all_gather(x, size, group):
-    """The functional all-gather crashes on gloo with CUDA tensors."""
+    """The functional all-gather crashes on gloo with CUDA tensors. `recorded_calls` skips this."""
     if isinstance(group, str):
         group = dist.distributed_c10d._resolve_process_group(group)
     result = x.new_empty((size * len(x), *x.shape[1:]))
-    dist.all_gather_into_tensor(result, x.contiguous(), group)
+    dist.distributed_c10d.all_gather_into_tensor(result, x.contiguous(), group)
     return result
 
 
