@@ -31,6 +31,10 @@ def _moved(node: fx.Node) -> list[fx.Node]:
     return [x for x in node.all_input_nodes if _tensors(x)]
 
 
+def _permutes_rows(node: fx.Node) -> bool:
+    return node.target is aten.permute.default and arg(node, 1)[-1] in (-1, val(node).dim() - 1)
+
+
 def source_of(node: fx.Node, is_source: Callable[[fx.Node], bool]) -> fx.Node | None:
     """The one source whose rows, and nothing else, make up `node`, perhaps in another dtype."""
     width, sources = graphs.shape(node)[-1:], set()
@@ -41,7 +45,7 @@ def source_of(node: fx.Node, is_source: Callable[[fx.Node], bool]) -> fx.Node | 
             return None
         if is_source(node):
             sources.add(node)
-        elif node.target in (*MOVES, graphs.CONVERT):
+        elif node.target in (*MOVES, graphs.CONVERT) or _permutes_rows(node):
             pending += [x for x in _moved(node) if x not in seen]
             seen.update(pending)
         else:

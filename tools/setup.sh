@@ -4,6 +4,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 torch_version=${TORCH_VERSION:-2.13.0}
 venv=$root/.venv-$torch_version
 python=$venv/bin/python
+unset PYTHONDONTWRITEBYTECODE  # modules are compiled on first use, not when they are installed
 
 if ! cmp -s "$root/pyproject.toml" "$venv/installed-$extras"; then
     echo "Installing torch $torch_version and fp8inductor[$extras] into $venv" >&2
@@ -12,6 +13,6 @@ if ! cmp -s "$root/pyproject.toml" "$venv/installed-$extras"; then
         exit 1
     }
     [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
-    "$python" -m pip install --quiet "torch==$torch_version" --editable "$root[$extras]"
+    "$python" -m pip install --quiet --no-compile "torch==$torch_version" --editable "$root[$extras]"
     cp "$root/pyproject.toml" "$venv/installed-$extras"
 fi

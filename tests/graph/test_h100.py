@@ -100,8 +100,7 @@ def compile_for_sm90(program, inputs):
     [
         ("llama-8b", "rowwise", False),
         ("llama-8b", "tensorwise", False),
-        ("vit-l", "rowwise", True),
-        ("ragged-llama", "rowwise", False),
+        ("ragged-vit", "rowwise", True),
         ("one-token", "tensorwise", False),
     ],
 )

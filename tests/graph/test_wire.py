@@ -19,7 +19,7 @@ from bench.parallel import shard_block
 from fp8inductor import compat
 from fp8inductor.passes import graphs
 from tests.distributed import ranks
-from tests.helpers import Lambda, fp8, logged_sites
+from tests.helpers import Lambda, fp8
 from tools.tracing import trace
 
 
@@ -75,9 +75,10 @@ def _more_ranks_than_rows(device):
     fully_shard(model, mesh=init_device_mesh("cpu", (1024,)))
     fp8inductor.enable_fp8_all_gather(model)
     rows, x = model.weight.to_local().detach().clone(), torch.randn(16, 5120)
-    with logged_sites() as sites, ranks.recorded_weight_gathers() as gathers:
+    with fp8inductor.capture() as reports, ranks.recorded_weight_gathers() as gathers:
         y = fp8(model)(x)
         y.backward(torch.randn_like(y))
+    sites = [(site.converted, site.reason) for site in reports[0].sites]
     return sites, gathers, y.detach(), x @ rows.t(), model.weight.grad.to_local().shape
 
 
@@ -85,7 +86,7 @@ def test_more_ranks_than_rows():
     """The fake group fills every rank's place with this rank's shard."""
     full, empty = ranks.run(_more_ranks_than_rows, 1024, fake_ranks=[5, 1000])
     for sites, gathers, *_ in (full, empty):
-        assert list(sites.values()) == [(True, "its weight is gathered in FP8")]
+        assert sites == [(True, "its weight is gathered in FP8")]
         assert gathers[0] == 1024 * (5120 + 4)
     assert 0.01 < (full[2] - full[3]).norm() / full[2].norm() < 0.1
     assert not empty[2].any()
