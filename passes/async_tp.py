@@ -53,7 +53,12 @@ def _adjoin_gather(gemm: fx.Node) -> bool:
     if data is None or scale is None or not shape(gemm)[1].is_number:
         return False
     with graphs.emit_before(gemm) as emit:
-        product = row_moves.replay(a, {data: _like(gemm, emit, data, scale)}, emit)
+        product = _like(gemm, emit, data, scale)
+        # Async TP moves the GEMM up to the gather, and would leave a computed bias behind.
+        product.update_arg(4, None)
+        product = row_moves.replay(a, {data: product}, emit)
+        if bias := arg(gemm, 4):
+            product = emit(aten.add.Tensor, product, bias)
     graphs.replace(gemm, product)
     return True
 
@@ -68,14 +73,15 @@ def _adjoin_scatter(scatter: fx.Node) -> bool:
         return False
     (wait,) = scatter.users
     with graphs.emit_before(scatter) as emit:
-
-        def moved(rows: fx.Node) -> fx.Node:
-            return emit.view(row_moves.replay(x, {gemm: rows}, emit), [-1, emit.size(rows, 1)])
-
-        a, scale = moved(a), moved(scale) if val(scale).dim() else scale
+        rows = row_moves.replay(x, {gemm: a}, emit)
+        a = emit.view(rows, [-1, emit.size(a, 1)])
+        if val(scale).dim():
+            scale = emit.view(row_moves.replay(x, {gemm: scale}, emit), [-1, 1])
         product = _like(gemm, graphs.Emitter(gemm), a, scale)
         result = emit(WAIT, emit(REDUCE_SCATTER, product, *scatter.args[1:]))
-        result = emit.view(result, [-1, *(emit.size(x, dim) for dim in range(1, val(x).dim()))])
+        # A symbolic size that is read from `x` would keep the old GEMM in the graph.
+        inner = [emit.size(rows, dim) for dim in range(1, val(x).dim() - 1)]
+        result = emit.view(result, [-1, *inner, emit.size(product, 1)])
     wait.replace_all_uses_with(result)
     wait.graph.erase_node(wait)
     scatter.graph.erase_node(scatter)

@@ -37,7 +37,7 @@ def _permutes_rows(node: fx.Node) -> bool:
 
 def source_of(node: fx.Node, is_source: Callable[[fx.Node], bool]) -> fx.Node | None:
     """The one source whose rows, and nothing else, make up `node`, perhaps in another dtype."""
-    width, sources = graphs.shape(node)[-1:], set()
+    width, sources = val(node).shape[-1:], set()
     pending, seen = [node], {node}
     while pending:
         node = pending.pop()

@@ -130,13 +130,15 @@ class GlobalAmaxes:
     """The amaxes of whole weights, for recipes with one scale each, from one all-reduce.
 
     Nothing says when weights change. But a weight that changed has had a forward pass, so the
-    amaxes are found anew whenever a weight comes up for its second forward pass.
+    amaxes are found anew whenever a weight comes up for its second forward pass. A layer that runs
+    twice in a pass does so in mid-step, hence also at the weight that the first pass began with.
     """
 
     def __init__(self) -> None:
         self._shards: list[Shard] = []
         self._amaxes: dict[Shard, Tensor] = {}
         self._used: set[Shard] = set()
+        self._first: Shard | None = None
 
     def add(self, shard: Shard) -> "GlobalAmaxes":
         self._shards.append(shard)
@@ -144,7 +146,8 @@ class GlobalAmaxes:
 
     def of(self, shard: Shard) -> Tensor:
         if torch._C._current_graph_task_id() == -1:  # not in a backward pass
-            if shard in self._used or not self._amaxes:
+            self._first = self._first or shard
+            if shard in self._used or shard is self._first:
                 self._refresh()
             self._used.add(shard)
         return self._amaxes[shard]

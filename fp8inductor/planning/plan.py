@@ -124,7 +124,9 @@ def matching(name: str, patterns: Sequence[str]) -> str | None:
 
 
 def mark(module: fx.GraphModule, decisions: Sequence[Decision]) -> None:
-    alike = not any(shards.has_empty_shard(x.site) for x in decisions if x.converted)
+    # A site that is left alone counts too: where its shard is empty, it no longer reads its input.
+    weighted = [x.site for x in decisions if x.site.weight_position is not None]
+    alike = not any(map(shards.has_empty_shard, weighted))
     for number, (site, converted, *_) in enumerate(decisions):
         if not converted:
             continue

@@ -58,7 +58,7 @@ def shard(model, mesh, prepare=True, local=True):
     }
     if prepare:
         plan["mlp"] = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
-    return parallelize_module(model, mesh, plan)
+    return parallelize_module(model, mesh, plan, src_data_rank=None)
 
 
 def compare(device, model, shard_model, shape=(2, 48, 64), placement=Shard(1), **options):  # noqa: B008

@@ -10,15 +10,19 @@ from expecttest import assert_expected_inline
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    parallelize_module,
+)
 
 import fp8inductor
 from bench.models import BLOCKS, LlamaBlock
 from bench.parallel import shard_block
 from fp8inductor import compat
 from fp8inductor.passes import graphs
-from tests.distributed import ranks
+from tests.distributed import ranks, test_tp
 from tests.helpers import Lambda, fp8
 from tools.tracing import trace
 
@@ -114,6 +118,77 @@ def test_async_tp_fuses_every_collective_but_the_scales(recipe):
         "fused_scaled_matmul_reduce_scatter.default"
     ]
     assert plain == [torch.float32] * 4
+
+
+def _fused_with_biases_and_a_dynamic_length(device):
+    from torch.distributed import _symmetric_memory
+
+    model = test_tp.shard(test_tp.build(bias=True), init_device_mesh("cpu", (2,)))
+    x, targets = torch.randn(3, 24, 64).bfloat16(), []
+    torch._dynamo.maybe_mark_dynamic(x, 1)
+
+    def receive(module, _):
+        module.graph.lint()
+        targets.extend(str(node.target) for node in module.graph.nodes)
+        raise InterruptedError  # the fused ops do not run on a CPU
+
+    with (
+        _symmetric_memory._test_mode(),
+        compat.stopping_before_codegen(receive),
+        pytest.raises(Exception, match="InterruptedError"),
+        torch.no_grad(),
+    ):
+        fp8(model.bfloat16(), _micro_pipeline_tp=True)(x)
+    return [target.split(".")[1] for target in targets if "scaled_m" in target]
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="async TP needs a build with NCCL")
+def test_async_tp_with_biases_and_a_dynamic_length():
+    assert ranks.run(_fused_with_biases_and_a_dynamic_length, 2, fake_ranks=[0]) == [
+        ["fused_all_gather_scaled_matmul", "fused_scaled_matmul_reduce_scatter"]
+    ]
+
+
+def _beside_a_thin_sibling(device):
+    mesh = init_device_mesh("cpu", (2,))
+
+    def build():
+        layers = {"wide": nn.Linear(64, 96, bias=False), "thin": nn.Linear(64, 1, bias=False)}
+        return nn.Sequential(Lambda(lambda s, x: (s.wide(x), s.thin(x)), **layers))
+
+    def shard(model):
+        gather = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
+        plan = dict.fromkeys(("wide", "thin"), ColwiseParallel())
+        for style in (gather, plan):
+            parallelize_module(model[0], mesh, style, src_data_rank=None)
+
+    (graph,) = trace(build, (2, 24, 64), train=False, shard=shard).graphs
+    return [(graphs.val(x).dtype, graphs.shape(x)) for x in graphs.find(graph, graphs.ALL_GATHER)]
+
+
+def test_ranks_agree_although_an_unconverted_sibling_is_empty_on_one():
+    full, empty = ranks.run(_beside_a_thin_sibling, 2, fake_ranks=[0, 1])
+    assert full == empty
+    assert full[0] == (torch.bfloat16, (4, 24, 64))
+
+
+def _growth_with_a_repeated_layer(device):
+    mesh = init_device_mesh("cpu", (2,))
+    layers = {name: nn.Linear(64, 64, bias=False) for name in "ab"}
+    model = Lambda(lambda s, x: s.b(s.b(s.a(x))), **layers)
+    for module in (*layers.values(), model):
+        fully_shard(module, mesh=mesh)
+    fp8inductor.enable_fp8_all_gather(model, {"recipe": "tensorwise"})
+    x = torch.randn(8, 64)
+    with torch.no_grad():
+        before = model(x)
+        model.a.weight.data.mul_(4)
+        return before, model(x)
+
+
+def test_tensorwise_scales_follow_the_weights_when_a_layer_runs_twice():
+    ((before, after),) = ranks.run(_growth_with_a_repeated_layer, 2, fake_ranks=[0])
+    torch.testing.assert_close(after, 4 * before)
 
 
 def _listings(device):
