@@ -1,9 +1,17 @@
 import os
+from collections import Counter
 
 import pytest
 import torch
 
-from fp8inductor import diagnostics
+from fp8inductor import compat, diagnostics
+from tests.distributed import ranks
+
+_CASE = pytest.StashKey[int]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--codegen", action="store_true", help="compile C++ for every CPU test")
 
 
 def pytest_configure(config):
@@ -13,6 +21,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        item.stash[_CASE] = cases[item.function]
+        cases[item.function] += 1
     if not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)):
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -26,6 +38,25 @@ def _fresh_compiler(monkeypatch):
     torch.compiler.reset()
     diagnostics.forget_warnings()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _codegen(request, monkeypatch):
+    """Compiling C++ takes most of a CPU test's time, and comes after all of our passes.
+
+    So of a test's CPU cases only the first goes that far. The others, and the tests marked
+    `interpreted`, run the graph that Inductor would have compiled.
+    """
+    node = request.node
+    params = node.callspec.params if hasattr(node, "callspec") else {}
+    is_later_case = params.get("device") == "cpu" and node.stash[_CASE] > 0
+    is_marked = node.get_closest_marker("interpreted") and params.get("device") != "cuda"
+    if request.config.getoption("codegen") or not (is_later_case or is_marked):
+        yield
+        return
+    monkeypatch.setattr(ranks, "codegen", False)
+    with compat.stopping_before_codegen(lambda module, _: module.recompile()):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -21,6 +21,9 @@ from fp8inductor import compat
 _context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 multiprocessing.set_forkserver_preload(["tests.distributed.preload"])
 
+codegen = True
+"""False makes ranks run their final graphs as they are (see conftest.py)."""
+
 
 def run(function, size, *args, device="cpu", fake_ranks=None, seconds=420):
     """The results of `function(device, *args)`, by rank. A deadlock raises TimeoutError.
@@ -30,7 +33,7 @@ def run(function, size, *args, device="cpu", fake_ranks=None, seconds=420):
     """
     with tempfile.TemporaryDirectory() as folder:
         ranks = range(size) if fake_ranks is None else fake_ranks
-        job = (function, args, size, device, fake_ranks is not None, folder)
+        job = (function, args, size, device, fake_ranks is not None, codegen, folder)
         processes = [_context.Process(target=_main, args=(rank, *job)) for rank in ranks]
         for process in processes:
             process.start()
@@ -48,7 +51,7 @@ def run(function, size, *args, device="cpu", fake_ranks=None, seconds=420):
         return [torch.load(f"{folder}/{rank}.result", weights_only=False) for rank in ranks]
 
 
-def _main(rank, function, args, size, device, fake, folder):
+def _main(rank, function, args, size, device, fake, codegen, folder):
     try:
         torch.set_num_threads(1)
         torch._inductor.config.compile_threads = 1
@@ -56,7 +59,10 @@ def _main(rank, function, args, size, device, fake, folder):
         warnings.filterwarnings("ignore", "fp8inductor: on a CPU")
         _join(rank, size, device, fake, folder)
         torch.manual_seed(0)
-        torch.save(function(device, *args), f"{folder}/{rank}.result")
+        interpreted = compat.stopping_before_codegen(lambda module, _: module.recompile())
+        with contextlib.nullcontext() if codegen else interpreted:
+            result = function(device, *args)
+        torch.save(result, f"{folder}/{rank}.result")
         dist.barrier()
     except BaseException:
         Path(folder, f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")

@@ -89,6 +89,7 @@ def _odd_ones(device):
     ]
 
 
+@pytest.mark.interpreted
 def test_an_empty_shard_and_unaligned_sizes():
     for errors in ranks.run(_odd_ones, 2):
         assert max(errors) < 1e-3
@@ -101,6 +102,7 @@ def _hybrid(device):
     ]
 
 
+@pytest.mark.interpreted
 def test_hsdp_with_and_without_fp8_all_gather():
     for (plain_error, _, plain), (fp8_error, _, gathered) in ranks.run(_hybrid, 4):
         assert max(plain_error, fp8_error) < 1e-3
@@ -156,6 +158,7 @@ def _life_cycle(device, folder):
     return sites, error(logits, fp8(original, **options)(tokens)), trained, original.state_dict()
 
 
+@pytest.mark.interpreted
 def test_meta_initialisation_tied_weights_and_checkpoints(tmp_path):
     sites, difference, trained, original = ranks.run(_life_cycle, 2, tmp_path)[0]
     assert sites == {

@@ -136,6 +136,7 @@ def test_uneven_shards_whatever_is_cached(tmp_path):
     assert mixed == cold
 
 
+@pytest.mark.interpreted
 def test_an_empty_shard():
     """2, 2 and 0 hidden units. With so few, errors do not average out."""
     gathers = assert_close(ranks.run(_uneven, 3, 4, 48), limit=0.2)
@@ -157,6 +158,7 @@ def _unaligned_then_skewed(device):
     return results
 
 
+@pytest.mark.interpreted
 def test_unaligned_and_skewed_shards():
     for results in zip(*ranks.run(_unaligned_then_skewed, 2), strict=True):
         assert_close(results)
@@ -166,6 +168,7 @@ def _async_layout(device):
     return compare(device, build(), shard, _micro_pipeline_tp=True)
 
 
+@pytest.mark.interpreted
 def test_the_order_of_rows_that_async_tp_gets_is_right():
     """gloo has no fused kernels, so this runs the graph that would be fused."""
     results = ranks.run(_async_layout, 2)
@@ -188,6 +191,7 @@ def _gather_of_columns(device):
     return compare(device, model, shard_model, placement=Replicate())
 
 
+@pytest.mark.interpreted
 def test_a_gather_along_the_contraction():
     gathers = assert_close(ranks.run(_gather_of_columns, 2), 0.07)
     assert gathers[:2] == [("float", (96, 1)), (BYTE, (96, 36))]

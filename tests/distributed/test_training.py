@@ -57,6 +57,7 @@ def _losses_on_one_rank(device):
 @pytest.mark.parametrize(
     ("replicas", "per_block"), [(1, False), (2, True)], ids=["tp", "fsdp-x-tp-per-block"]
 )
+@pytest.mark.interpreted
 def test_the_loss_follows_one_rank(device, replicas, per_block):
     expected = _losses_on_one_rank(device)
     results = ranks.run(_losses, replicas * 2, replicas, 2, per_block, device=device)
