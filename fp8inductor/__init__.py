@@ -15,14 +15,28 @@ if TYPE_CHECKING:
     from .inspection.capture import capture
     from .inspection.explain import explain
     from .inspection.records import Report
+    from .integrations.config_files import load_options
+    from .integrations.prepare import prepare
+    from .integrations.stock import enable
 
-__all__ = ["Report", "capture", "enable_fp8_all_gather", "explain"]
+__all__ = [
+    "Report",
+    "capture",
+    "enable",
+    "enable_fp8_all_gather",
+    "explain",
+    "load_options",
+    "prepare",
+]
 
 _HOMES = {
     "Report": ".inspection.records",
     "capture": ".inspection.capture",
+    "enable": ".integrations.stock",
     "enable_fp8_all_gather": ".distributed.all_gather",
     "explain": ".inspection.explain",
+    "load_options": ".integrations.config_files",
+    "prepare": ".integrations.prepare",
 }
 
 

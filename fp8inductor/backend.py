@@ -1,6 +1,7 @@
 """The ``torch.compile`` backend: plan on the dynamo graph, then run Inductor with our passes."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -23,12 +24,7 @@ class Backend:
         options: Mapping[str, Any] | None = None,
         mode: str | None = None,
     ) -> Any:
-        settings, patches = parse({"mode": mode} if mode else options)
-        decisions = decide(module, settings, patches)
-        report.log_plan(module, decisions, settings)
-        watch = capture.compiling(module, decisions, settings)
-        report.warn(decisions, settings)
-        return watch(carry_out(module, example_inputs, decisions, settings, patches))
+        return compile_graph(module, example_inputs, *parse({"mode": mode} if mode else options))
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
@@ -36,11 +32,43 @@ class Backend:
         compat.reset_cuda_graphs()
 
 
+class _Runs:
+    """How many of the backend's graphs have run. Counting starts when someone needs it."""
+
+    count, _started = 0, False
+
+    def start(self) -> None:
+        self._started = True
+
+    def counted(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(compiled)
+        def run(*inputs: Any) -> Any:
+            self.count += 1
+            return compiled(*inputs)
+
+        return run if self._started else compiled
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    patches: dict[str, Any],
+    stamped: bool = False,
+) -> Any:
+    decisions = decide(module, options, patches, stamped)
+    report.log_plan(module, decisions, options)
+    watch = capture.compiling(module, decisions, options)
+    report.warn(module, decisions, options)
+    return runs.counted(watch(carry_out(module, example_inputs, decisions, options, patches)))
+
+
 def decide(
-    module: fx.GraphModule, options: Options, patches: Mapping[str, Any]
+    module: fx.GraphModule, options: Options, patches: Mapping[str, Any], stamped: bool = False
 ) -> list[plan.Decision]:
     """The first half of a compile, and all that `explain` runs of it."""
-    return plan.decide(module, options, compat.inductor_setting("triton.cudagraphs", patches))
+    graphed = compat.inductor_setting("triton.cudagraphs", patches)
+    return plan.decide(module, options, graphed, stamped)
 
 
 def carry_out(
@@ -59,3 +87,4 @@ def carry_out(
 
 
 fp8 = Backend()
+runs = _Runs()

@@ -11,7 +11,7 @@ from .devices import TARGETS
 from .recipes import RECIPES
 
 _ENV_PREFIX = "FP8INDUCTOR_"
-_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 
@@ -63,7 +63,7 @@ def _from_environment() -> dict[str, Any]:
         name = variables[variable]
         value: Any = text.lower()
         if isinstance(_DEFAULTS[name], bool):
-            value = _BOOLEANS.get(value, text)
+            value = BOOLEANS.get(value, text)
         elif isinstance(_DEFAULTS[name], tuple):
             value = [pattern.strip() for pattern in text.split(",") if pattern.strip()]
         values[name] = _checked(name, value, variable)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import fx
 
-from . import compat
+from . import compat, dynamo, foreign
 from .diagnostics import fp8_did_not_run, log, logs, warn_once
 from .inspection.describe import describe
 from .inspection.records import Report
@@ -60,6 +60,8 @@ def shortfalls(decisions: Sequence[Decision]) -> Iterator[str]:
     def left_alone(cause: str) -> list[Decision]:
         return [decision for decision in decisions if decision.cause == cause]
 
+    if left_alone("foreign"):
+        yield foreign.ADVICE
     for decision in left_alone("device"):
         yield f"{decision.reason}: compiling with plain Inductor"
     for reason in dict.fromkeys(decision.reason for decision in left_alone("unsupported")):
@@ -73,14 +75,15 @@ def shortfalls(decisions: Sequence[Decision]) -> Iterator[str]:
         )
 
 
-def warn(decisions: Sequence[Decision], options: Options) -> None:
+def warn(module: fx.GraphModule, decisions: Sequence[Decision], options: Options) -> None:
     for message in shortfalls(decisions):
         fp8_did_not_run(message, strict=options.strict)
     converted = [decision.site for decision in decisions if decision.converted]
-    if converted and options.fp8_all_gather and not any(d.reason == GATHERED for d in decisions):
+    gathered = any(decision.reason == GATHERED for decision in decisions)
+    if options.fp8_all_gather and converted and not gathered and dynamo.has_fsdp_weights(module):
         warn_once(
-            "the backend cannot act on fp8_all_gather, so weights are gathered in high precision. "
-            "Call fp8inductor.enable_fp8_all_gather(model) after fully_shard"
+            "fp8_all_gather is set, but a graph's weights are gathered in high precision. Call "
+            "fp8inductor.prepare or fp8inductor.enable_fp8_all_gather after FSDP2's fully_shard"
         )
     if any(site.device.type == "cpu" for site in converted):
         warn_once("on a CPU, FP8 is emulated: the same numbers, without the speed")

@@ -69,6 +69,12 @@ def parser() -> argparse.ArgumentParser:
         group = sub.add_argument_group("the backend's options")
         for option, settings in BACKEND_OPTIONS.items():
             group.add_argument(f"--{option.replace('_', '-')}", default=None, **settings)
+        group.add_argument(
+            "--config",
+            type=Path,
+            metavar="FILE",
+            help="read them from accelerate's or torchtune's YAML",
+        )
         group = sub.add_argument_group("inputs of a Hugging Face model", f"default: {tokens}")
         group.add_argument("--batch-size", type=_at_least(1), metavar="N")
         group.add_argument("--seq-len", type=_at_least(1), metavar="N")

@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -16,6 +18,7 @@ from ..inspection import numerics, stages, tables
 from ..inspection.explain import Rehearsal
 from ..inspection.fakes import CannotInspectError
 from ..inspection.records import Report
+from ..integrations import config_files
 from ..passes import hooks
 from . import dump, models, ranking, sharding
 from .errors import UsageError, first_line
@@ -29,6 +32,8 @@ class Outcome(NamedTuple):
 
 def run(args: argparse.Namespace) -> Outcome:
     try:
+        if args.config:
+            args.options = _with_config(args.config, args.options)
         settings, patches = options.parse(args.options)
         hooks.check(patches)
     except ValueError as error:
@@ -44,6 +49,17 @@ def run(args: argparse.Namespace) -> Outcome:
         raise UsageError(first_line(error)) from None
     except Fp8DidNotRunError as error:
         return Outcome("", first_line(error))
+
+
+def _with_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags win, except that `--exclude` cannot switch on what the file switches off."""
+    try:
+        loaded, remarks = config_files.read(path)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    for remark in remarks:
+        print(f"fp8inductor: warning: {remark}", file=sys.stderr)
+    return loaded | flags | {"exclude": loaded.get("exclude", []) + flags.get("exclude", [])}
 
 
 @contextlib.contextmanager

@@ -1,20 +1,18 @@
 """Chooses the weights that FSDP2 gathers in FP8."""
 
-import functools
 import logging
-import types
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from .. import devices
+from .. import devices, dynamo
 from ..diagnostics import fp8_did_not_run, log, logs
 from ..options import Options, parse
-from ..planning import plan
+from ..planning import plan, rules
 from ..planning.heads import reason_by_name
 from ..planning.provenance import unwrapped
 from ..recipes import RECIPES
@@ -61,23 +59,14 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
             module, attribute = shard.owners[0]
             name = f"{names.get(module, '')}.{attribute}".lstrip(".")
             log.info("weight=%s gathered=%s", name, f"no reason={reason}" if reason else "fp8")
-    for module in model.modules():
-        is_stock = type(module).forward.__module__.startswith("torch.nn.")
-        if isinstance(module, FSDPModule) and is_stock and "forward" not in vars(module):
-            module.forward = types.MethodType(_traceable_forward(repr(module)), module)
+    for module in model.modules():  # FSDP2's hooks break the graph, so a new one must start
+        is_stock = isinstance(module, FSDPModule) and dynamo.is_stock(module)
+        if is_stock and "forward" not in vars(module):
+            module.forward = dynamo.in_own_frame(_forward, module)
 
 
 def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(self).forward(self, *args, **kwargs)
-
-
-@functools.cache
-def _traceable_forward(kind: str) -> Callable[..., Any]:
-    """FSDP2's hooks break the graph, and dynamo never starts one in torch's own `forward`.
-
-    Each kind of module gets a code object of its own, and with it its own recompile limit.
-    """
-    return types.FunctionType(_forward.__code__.replace(), globals())
 
 
 def _no_fp8(device_type: str) -> str | None:
@@ -94,11 +83,11 @@ def _why_not(
         if not isinstance(module, nn.Linear) or attribute != "weight":
             return f"it belongs to a {type(module).__name__}"
         name = names.get(module, "")
-        if pattern := plan.matching(name or attribute, options.exclude):
+        if pattern := rules.matching(name or attribute, options.exclude):
             return f"excluded by {pattern!r}"
         if shard.parameter.dtype == torch.float64 or 0 in shard.parameter.shape:
             return "it is float64 or empty"
-        if plan.matching(name or attribute, options.include):
+        if rules.matching(name or attribute, options.include):
             continue
         if reason := reason_by_name(name):
             return reason

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..options import Options
-from ..planning.plan import matching
+from ..planning.rules import matching
 from . import names
 from .census import BlockCall, kind_of
 from .eager import tensors_in

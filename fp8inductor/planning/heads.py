@@ -5,6 +5,7 @@ from torch import fx
 from .provenance import Provenance, op_name, tensor_inputs
 from .sites import Site
 
+TIED = "output head: its weight is tied to an embedding"
 _HEAD_NAMES = {"lm_head", "embed_out", "output_layer", "classifier", "head", "score"}
 _HEAD_PATHS = ("predictions.decoder", "lm_head.decoder")
 _CONSUMERS = {
@@ -41,10 +42,9 @@ class Heads:
         }
 
     def reason(self, site: Site) -> str | None:
-        if reason := reason_by_name(site.name):
-            return reason
+        """What the graph shows, whatever the site is called."""
         if self._provenance.parameters(site.weight) & self._embeddings:
-            return "output head: its weight is tied to an embedding"
+            return TIED
         return self._consumer(site.node)
 
     def _consumer(self, start: fx.Node) -> str | None:

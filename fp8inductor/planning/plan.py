@@ -2,18 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from .. import devices, tags
+from .. import devices, foreign, tags
 from ..diagnostics import warn_once
 from ..distributed.gathered import GatheredWeight
 from ..options import Options
 from ..recipes import RECIPES
-from . import buckets, cost, probe, shards, sites
+from . import buckets, cost, probe, rules, shards, sites
 from .heads import Heads
 from .provenance import Provenance
 from .sites import Site
@@ -27,17 +26,20 @@ class Decision(NamedTuple):
     converted: bool
     reason: str
     cause: str = ""
-    """For a site left alone against the user's wish: "device", "unsupported" or "policy"."""
+    """If it is left alone against the user's wish: device, unsupported, policy or foreign."""
     speedup: float | None = None
     """Over bf16, if the cost model was asked."""
 
 
-def decide(module: fx.GraphModule, options: Options, graphed: bool) -> list[Decision]:
+def decide(
+    module: fx.GraphModule, options: Options, graphed: bool, stamped: bool
+) -> list[Decision]:
+    """`stamped` says that `prepare` has judged the modules' full names."""
     whole = buckets.whole_graph(module)
     if whole is None:
-        return _decide(module, options, graphed)
+        return _decide(module, options, graphed, stamped)
     if "fp8_plan" not in whole.meta:
-        whole.meta["fp8_plan"] = _decide(whole, options, graphed)
+        whole.meta["fp8_plan"] = _decide(whole, options, graphed, stamped)
     decisions: list[Decision] = whole.meta["fp8_plan"]
     piece, converts = buckets.Piece(module, whole), any(x.converted for x in decisions)
     return [
@@ -47,11 +49,15 @@ def decide(module: fx.GraphModule, options: Options, graphed: bool) -> list[Deci
     ]
 
 
-def _decide(module: fx.GraphModule, options: Options, graphed: bool) -> list[Decision]:
+def _decide(
+    module: fx.GraphModule, options: Options, graphed: bool, stamped: bool
+) -> list[Decision]:
     provenance = Provenance(module)
     heads = Heads(provenance)
     found = list(sites.find(provenance))
-    ruled = [_by_rule(site, heads, provenance, options) for site in found]
+    if any(site.obstacle == foreign.REASON for site in found):
+        return [Decision(site, False, foreign.REASON, "foreign") for site in found]
+    ruled = [_by_rule(site, heads, provenance, options, stamped) for site in found]
     siblings: dict[Hashable, list[Site]] = defaultdict(list)
     for site, decision in zip(found, ruled, strict=True):
         if decision is None:
@@ -66,11 +72,15 @@ def _family(site: Site) -> Hashable:
     return (site.input or site.weight, site.tokens, site.in_features, site.stack)
 
 
-def _by_rule(site: Site, heads: Heads, provenance: Provenance, options: Options) -> Decision | None:
-    name = site.name or site.weight_name
-    excluded, included = matching(name, options.exclude), matching(name, options.include)
+def _by_rule(
+    site: Site, heads: Heads, provenance: Provenance, options: Options, stamped: bool
+) -> Decision | None:
+    rule = rules.stamped(site, provenance) if stamped else None
+    excluded, included, head = rule or rules.by_name(site.name or site.weight_name, options)
+    if not site.obstacle:
+        head = head or heads.reason(site)
     if not site.obstacle and (weight := shards.gathered_in_fp8(site, provenance)) is not None:
-        objection = f"excluded by {excluded!r}" if excluded else not included and heads.reason(site)
+        objection = f"excluded by {excluded!r}" if excluded else not included and head
         _warn_of_mismatch(site, weight, objection or None, options)
         return Decision(site, True, GATHERED)
     if excluded:
@@ -81,8 +91,8 @@ def _by_rule(site: Site, heads: Heads, provenance: Provenance, options: Options)
         return Decision(site, False, problem, "device")
     if included:
         return Decision(site, True, f"included by {included!r}")
-    if reason := heads.reason(site):
-        return Decision(site, False, reason)
+    if head:
+        return Decision(site, False, head)
     if options.policy == "always":
         return Decision(site, True, "policy is 'always'")
     return None
@@ -115,12 +125,6 @@ def _by_size(site: Site, siblings: Sequence[Site], options: Options, graphed: bo
     comparison = "at least" if large else "smaller than"
     reason = f"the weight is {comparison} {MIN_WEIGHT} by {MIN_WEIGHT}"
     return Decision(site, large, reason, "" if large else "policy")
-
-
-def matching(name: str, patterns: Sequence[str]) -> str | None:
-    """The leading dot lets ``*.k_proj`` match when the attention module alone was compiled."""
-    names = [name, f".{name}"]
-    return next((p for p in patterns if any(fnmatchcase(name, p) for name in names)), None)
 
 
 def mark(module: fx.GraphModule, decisions: Sequence[Decision]) -> None:

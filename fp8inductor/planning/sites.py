@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from .. import compat
+from .. import compat, foreign
 from ..distributed.gathered import GatheredWeight
 from ..recipes import Role
 from . import probe
@@ -128,7 +128,9 @@ def users_line(frames: Sequence[tuple[str, Any]]) -> str:
 def find(provenance: Provenance) -> Iterator[Site]:
     for node, enclosing in provenance.enclosing.items():
         name = op_name(node)
-        if name in _OPAQUE and _is_torch_op(node):
+        if foreign.is_fp8_matmul(node):
+            yield Site(node, module_name(node), obstacle=foreign.REASON)
+        elif name in _OPAQUE and _is_torch_op(node):
             obstacle = f"{name} is not supported"
             if name in _FAST_PATHS:
                 obstacle += "; call torch.backends.mha.set_fastpath_enabled(False) to avoid it"

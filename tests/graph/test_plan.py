@@ -138,9 +138,9 @@ def test_a_cpu_says_so_once_even_when_strict(plan):
     assert "on a CPU" in message
 
 
-def test_fp8_all_gather_is_not_silently_ignored(plan):
-    with pytest.warns(UserWarning, match="gathered in high precision"):
-        plan(nn.Linear(64, 64), fp8_all_gather=True)
+def test_fp8_all_gather_means_nothing_without_fsdp(plan):
+    (message,) = _warnings(lambda: plan(nn.Linear(64, 64), fp8_all_gather=True))
+    assert "on a CPU" in message
 
 
 def test_converting_nothing_is_said_once(plan):

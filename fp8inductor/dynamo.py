@@ -1,0 +1,136 @@
+"""Dynamo's private interfaces: its guards, its frames, and how a module is compiled in place."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+from unittest import mock
+
+import torch
+from torch import fx, nn
+from torch._dynamo import config, eval_frame, guards
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Owner(NamedTuple):
+    """The module that a graph's input is a parameter of, while that graph is being compiled."""
+
+    module: nn.Module
+    attribute: str
+    source: Any
+
+    def read_guarded(self, name: str) -> str:
+        """An attribute of the module. The graph will serve only modules where it is the same."""
+        source = AttrSource(self.source, name)
+        guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+        return getattr(self.module, name)
+
+
+def owner_of(placeholder: fx.Node) -> Owner | None:
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    attribute = getattr(source, "index", None) or getattr(source, "member", None)
+    frame = InstructionTranslator.current_tx().output.root_tx
+    scope = {"L": frame.f_locals, "G": frame.f_globals, **guards._get_closure_vars()}
+    while source := getattr(source, "base", None):
+        if isinstance(value := source.get_value(scope, {}, {}), nn.Module):
+            return Owner(value, str(attribute), source)
+    return None
+
+
+def has_fsdp_weights(graph: fx.GraphModule) -> bool:
+    inputs = graph.graph.find_nodes(op="placeholder")
+    sources = (getattr(node.meta.get("grapharg"), "source", None) for node in inputs)
+    return any(source and source.guard_source.is_fsdp_module() for source in sources)
+
+
+def untraced(function: _Function) -> _Function:
+    """Dynamo will start no graph in this function, but may in those that it calls."""
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Dynamo never starts a graph in torch's own `forward`."""
+    return type(module).forward.__module__.startswith("torch.nn.")
+
+
+def in_own_frame(method: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
+    """`method` bound to a stock module, as a place for dynamo to start a graph."""
+    return types.MethodType(_copy(method, repr(module)), module)
+
+
+@functools.cache
+def _copy(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    """Each kind of module gets a code object of its own, and with it its own recompile limit."""
+    return types.FunctionType(function.__code__.replace(), function.__globals__)
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """What calling a module runs, hooks included, if it is not compiled."""
+    return module._call_impl
+
+
+def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """As ``Module.compile`` does. Dynamo ignores it when inlining, and copies drop it."""
+    module._compiled_call_impl = call
+
+
+def tracing_checkpoints() -> Any:
+    """Without this, a side effect in a checkpointed function keeps all of it out of the graph."""
+    return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def multiplied_recompile_limits(factor: int) -> Any:
+    return config.patch(
+        recompile_limit=config.recompile_limit * factor,
+        accumulated_recompile_limit=config.accumulated_recompile_limit * factor,
+    )
+
+
+Compiler = Callable[[fx.GraphModule, Any, Mapping[str, Any]], Any]
+"""Given a graph, its example inputs and Inductor's config patches."""
+
+_Inductor = torch._TorchCompileInductorWrapper
+_INDUCTORS_INIT, _INDUCTORS_CALL = _Inductor.__init__, _Inductor.__call__
+
+
+class _Diverted(_Inductor):
+    """A ``backend="inductor"`` that was asked for under `divert_inductor`, and stays diverted."""
+
+    compiler: Compiler
+
+    def __call__(self, module: Any, inputs: Any, *, config_patches: Any = None) -> Any:
+        return self.compiler(module, inputs, self.config | (config_patches or {}))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _Diverted)
+            and self.compiler == other.compiler
+            and super().__eq__(other)
+        )
+
+
+def divert_inductor(compiler: Compiler, undo: contextlib.ExitStack) -> None:
+    """Send the graphs of ``backend="inductor"`` to `compiler`, until `undo` is closed."""
+    stale = []
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        _INDUCTORS_INIT(self, *args, **kwargs)
+        if type(self) is _Inductor:  # AOTInductor's is a subclass
+            self.__class__ = _Diverted
+            vars(self)["compiler"] = compiler
+
+    def call(self: Any, module: Any, inputs: Any, **kwargs: Any) -> Any:
+        if type(self) is not _Inductor:
+            return _INDUCTORS_CALL(self, module, inputs, **kwargs)
+        stale.append(self)
+        return compiler(module, inputs, self.config | (kwargs.get("config_patches") or {}))
+
+    # What was compiled on one side of the switch carries no guard against the other.
+    torch.compiler.reset()
+    undo.callback(lambda: torch.compiler.reset() if stale else None)
+    undo.enter_context(mock.patch.multiple(_Inductor, __init__=init, __call__=call))

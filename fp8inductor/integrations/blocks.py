@@ -1,0 +1,37 @@
+"""Finds a model's repeated blocks and its linears."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+from .. import dynamo
+
+_LISTS = (nn.ModuleList, nn.ModuleDict)
+
+
+def repeated(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost containers in which some class of block occurs twice."""
+    if isinstance(module, (*_LISTS, nn.Sequential)):
+        blocks = [member for member in _members(module) if _is_block(member)]
+        if max(Counter(type(block).__name__ for block in blocks).values(), default=0) > 1:
+            return list(dict.fromkeys(blocks))
+    return list(dict.fromkeys(block for child in module.children() for block in repeated(child)))
+
+
+def _members(container: nn.Module) -> Iterator[nn.Module]:
+    """A list in a list is never called, so its members stand in for it."""
+    for child in container.children():
+        yield from _members(child) if isinstance(child, _LISTS) else [child]
+
+
+def _is_block(module: nn.Module) -> bool:
+    is_layer = is_linear(module) or (dynamo.is_stock(module) and not any(module.children()))
+    return not is_layer and any(parameter.dim() > 1 for parameter in module.parameters())
+
+
+def is_linear(module: nn.Module) -> bool:
+    """GPT-2's linears are of a class named Conv1D."""
+    return isinstance(module, nn.Linear | nn.MultiheadAttention) or (
+        type(module).__name__ == "Conv1D" and hasattr(module, "weight")
+    )

@@ -1,0 +1,107 @@
+"""Turns the FP8 settings of accelerate and torchtune into the backend's options."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from . import settings
+from .settings import Setting
+
+_DYNAMIC = "each scale comes from the tensor's current amax, with no history or margin"
+_OVERRIDDEN = (
+    "all three GEMMs run in FP8. recipe='rowwise_with_gw_hp' keeps grad-weight in high precision"
+)
+_DELAYED_SCALING = {
+    *("margin", "interval", "amax_history_len", "amax_history_length"),
+    *("amax_compute_algo", "amax_compute_algorithm"),
+}
+_OVERRIDES = {"override_linear_precision", "override_fprop", "override_dgrad", "override_wgrad"}
+_TORCHAO = {"backend", "pad_inner_dim", "enable_fsdp_float8_all_gather"}
+
+
+class Loaded(NamedTuple):
+    options: dict[str, Any]
+    remarks: list[str]
+
+
+def load_options(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The options that an accelerate or torchtune config asks for.
+
+    It warns of each FP8 setting that has no equivalent. If the file switches FP8 off, it warns and
+    returns options that convert nothing. A malformed file raises a ValueError.
+    """
+    options, remarks = read(path)
+    for remark in remarks:
+        warnings.warn(f"fp8inductor: {remark}", stacklevel=2)
+    return options
+
+
+def read(path: str | os.PathLike[str]) -> Loaded:
+    file = settings.of_file(path)
+    precision, switch = file.get("mixed_precision"), file.get("enable_fp8_training")
+    if switch and switch.flag:
+        return _torchtune(file)
+    if precision and precision.choice(["fp8", "bf16", "fp16", "no", "false"]) == "fp8":
+        return _accelerate(file)
+    if cause := switch or precision:
+        why = f"{cause.place} is {cause.text}"
+    else:
+        why = f"{os.fspath(path)} has no `mixed_precision: fp8` or `enable_fp8_training: true`"
+    return Loaded({"exclude": ["*"]}, [f"{why}, so FP8 is switched off: nothing is converted"])
+
+
+def _torchtune(file: dict[str, Setting]) -> Loaded:
+    """It gathers weights in FP8 only if no recipe is named."""
+    named = file.get("fp8_recipe_name")
+    recipe = (
+        named.choice(["tensorwise", "rowwise", "rowwise_with_gw_hp"]) if named else "tensorwise"
+    )
+    remarks = [
+        _no_equivalent(setting, f"the {recipe} recipe runs as it is")
+        for key, setting in file.items()
+        if ("fp8" in key or "float8" in key)
+        and key not in ("enable_fp8_training", "fp8_recipe_name")
+    ]
+    return Loaded({"recipe": recipe, "fp8_all_gather": named is None}, remarks)
+
+
+def _accelerate(file: dict[str, Setting]) -> Loaded:
+    section = file["fp8_config"].members() if "fp8_config" in file else {}
+    written = {key.removeprefix("fp8_"): setting for key, setting in section.items()}
+    # `accelerate launch` passes its flags on in these variables, so they win over the file.
+    found = written | settings.of_environment("ACCELERATE_FP8_")
+    backend = found["backend"].choice(["ao", "te", "msamp", "no"]) if "backend" in found else "no"
+    is_torchao = backend in ("ao", "no")  # accelerate tries torchao first
+    if is_torchao:  # the launcher exports TransformerEngine's defaults whatever the backend
+        found = written | {key: found[key] for key in _TORCHAO & found.keys()}
+    # It exports torchao's too, but under another backend only the file's word counts.
+    gather = (found if is_torchao else written).get("enable_fsdp_float8_all_gather")
+    options = {"recipe": "tensorwise", "fp8_all_gather": gather.flag if gather else is_torchao}
+    return Loaded(options, list(_remarks(found, is_torchao)))
+
+
+def _remarks(found: dict[str, Setting], is_torchao: bool) -> Iterator[str]:
+    for key, setting in found.items():
+        instead = None
+        if key == "backend":
+            instead = None if is_torchao else f"the tensorwise recipe runs, and {_DYNAMIC}"
+        elif key in _TORCHAO:
+            _ = setting.flag  # checked only: operands are padded wherever they need it
+        elif key in _DELAYED_SCALING:
+            instead = _DYNAMIC
+        elif key in _OVERRIDES:
+            instead = _OVERRIDDEN if any(setting.flags) else None
+        elif key == "format":
+            if setting.choice(["hybrid", "e4m3", "e5m2"]) != "hybrid":
+                instead = "gradients are e5m2 and the rest e4m3. recipe='rowwise' is all e4m3"
+        elif key == "use_autocast_during_eval":
+            instead = None if setting.flag else "evaluation runs in FP8 too"
+        elif key != "use_mxfp8_block_scaling" or setting.flag:
+            instead = "the tensorwise recipe runs as it is"
+        if instead:
+            yield _no_equivalent(setting, instead)
+
+
+def _no_equivalent(setting: Setting, instead: str) -> str:
+    return f"{setting.place} has no equivalent. Instead, {instead}"

@@ -1,0 +1,174 @@
+"""Compiles a model in place, block by block, and notices what then still runs in high precision."""
+
+import dataclasses
+import functools
+import glob
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import fx, nn
+from torch.distributed.fsdp import FSDPModule
+
+from .. import backend, dynamo, foreign
+from ..diagnostics import fp8_did_not_run, warn_once
+from ..distributed.all_gather import enable_fp8_all_gather
+from ..inspection import names
+from ..options import Options, parse
+from ..planning import plan, rules
+from . import blocks
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+_OUTSIDE = (
+    "{name} never reaches the backend and runs in high precision, because it is outside the "
+    "repeated blocks. Name it in `include` to convert it, or in `exclude` to leave it"
+)
+_SKIPPED = (
+    "{name} never reaches the backend and runs in high precision, because dynamo did not compile "
+    "the code that calls it. TORCH_LOGS=graph_breaks,recompiles says why"
+)
+_OVERRULED = (
+    "the prepared model ran without the FP8 backend. If it is compiled a second time, as by a "
+    "trainer's torch_compile or dynamo_backend, turn that off or use fp8inductor.enable()"
+)
+
+
+def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
+    """Compile `model` in place with the FP8 backend, per repeated block if it has any.
+
+    `include` and `exclude` match full names. Returns `model`.
+    """
+    settings, patches = parse(options)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fp8inductor: prepare takes an nn.Module, not {type(model).__name__}")
+    if "_orig_mod" in dict(model.named_children()):
+        raise TypeError("fp8inductor: prepare takes the model itself, not torch.compile's wrapper")
+    if any(foreign.is_fp8_layer(type(module)) for module in model.modules()):
+        fp8_did_not_run(foreign.ADVICE, strict=settings.strict)
+        return model
+
+    full_names = names.of_modules(model)
+    by_name = rules.stamp(model, settings)
+    _warn_of_idle_patterns(model, settings)
+    regions = blocks.repeated(model) or [model]
+    inside = {module for region in regions for module in region.modules()}
+    left_out = []
+    for module, name in full_names.items():
+        if not blocks.is_linear(module) or module in regions:
+            continue
+        rule = by_name.get(name) or rules.by_name(name, settings)
+        if module not in inside and rule.included and not rule.excluded:
+            regions.append(module)
+            continue
+        if module not in inside:
+            left_out.append(name)
+        call = dynamo.plain_call(module)
+        if not rule.keeps_high_precision and (rule.included or _is_wanted(module, settings)):
+            message = _SKIPPED if module in inside else _OUTSIDE
+            folded = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+            call = _expecting_graphs(call, message.format(name=folded), settings.strict)
+        dynamo.replace_call(module, call)
+
+    compiler = _Compiler(settings, patches)
+    calls = {region: _compiled(region, compiler, len(regions)) for region in regions}
+    root = calls.get(model) or dynamo.plain_call(model)
+    if settings.fp8_all_gather:
+        exclude = [*settings.exclude, *map(glob.escape, left_out)]
+        root = _gathering_in_fp8(model, root, {**(options or {}), "exclude": exclude})
+    calls[model] = _expecting_graphs(root, _OVERRULED, settings.strict)
+    for module, call in calls.items():
+        dynamo.replace_call(module, call)
+    return model
+
+
+def _warn_of_idle_patterns(model: nn.Module, options: Options) -> None:
+    sites = [name for name, module, own in rules.weights(model) if getattr(module, own).dim() > 1]
+    for option, patterns in (("include", options.include), ("exclude", options.exclude)):
+        for pattern in patterns:
+            if not any(rules.matching(name, [pattern]) for name in sites):
+                example = f", such as {sites[len(sites) // 2]!r}" if sites else ""
+                warn_once(
+                    f"the {option} pattern {pattern!r} matches no linear. "
+                    f"It must match a whole name{example}"
+                )
+
+
+def _is_wanted(linear: nn.Module, options: Options) -> bool:
+    sizes = [min(parameter.shape) for parameter in linear.parameters() if parameter.dim() > 1]
+    return options.policy == "always" or max(sizes, default=0) >= plan.MIN_WEIGHT
+
+
+@dataclasses.dataclass
+class _Compiler:
+    """Compares by value, so that models prepared alike share their graphs."""
+
+    __name__ = "fp8"
+
+    options: Options
+    patches: dict[str, Any]
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        return backend.compile_graph(module, inputs, self.options, self.patches, stamped=True)
+
+    def reset(self) -> None:
+        backend.fp8.reset()
+
+
+def _compiled(region: nn.Module, compiler: _Compiler, count: int) -> Callable[..., Any]:
+    call = dynamo.plain_call(region)
+    if dynamo.is_stock(region):
+        call = dynamo.in_own_frame(_call, region)
+    compiled = torch.compile(call, backend=compiler)
+
+    # Blocks share their code, and with it one recompile limit. Yet each may need graphs of its own:
+    # for its patterns, or for its index into a key-value cache.
+    @dynamo.untraced
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with dynamo.multiplied_recompile_limits(count), dynamo.tracing_checkpoints():
+            return compiled(*args, **kwargs)
+
+    return run
+
+
+def _call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return self._call_impl(*args, **kwargs)
+
+
+def _expecting_graphs(call: Callable[..., Any], message: str, strict: bool) -> Callable[..., Any]:
+    """A linear gets here only if it is called from outside a graph, so this costs FP8 nothing."""
+    backend.runs.start()
+
+    @dynamo.untraced
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before = backend.runs.count
+        result = call(*args, **kwargs)
+        if backend.runs.count == before:
+            fp8_did_not_run(message, strict=strict)
+        return result
+
+    return run
+
+
+def _gathering_in_fp8(
+    model: nn.Module, call: Callable[..., Any], options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """A trainer may shard the model after `prepare`, so the first call looks again."""
+
+    def enable() -> bool:
+        sharded = any(isinstance(module, FSDPModule) for module in model.modules())
+        if sharded:
+            enable_fp8_all_gather(model, options)
+        return sharded
+
+    if enable():
+        return call
+    enable_once = torch.compiler.disable(functools.cache(enable))
+
+    @dynamo.untraced
+    def run(*args: Any, **kwargs: Any) -> Any:
+        enable_once()
+        return call(*args, **kwargs)
+
+    return run

@@ -1,0 +1,129 @@
+"""Settings from a YAML file or from the environment, each with the place that it came from.
+
+A file is parsed but never constructed, so its tags run nothing and its aliases cannot blow up.
+"""
+
+import codecs
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import yaml
+
+from ..options import BOOLEANS
+
+_MAX_BYTES = 256 * 1024
+_NOTHING = ("", "~", "null", "none")
+
+
+class Setting(NamedTuple):
+    place: str
+    """Such as ``config.yaml, line 3: margin``."""
+    node: yaml.Node
+
+    def error(self, problem: str) -> ValueError:
+        return ValueError(f"fp8inductor: {self.place} {problem}")
+
+    @property
+    def is_empty(self) -> bool:
+        return isinstance(self.node, yaml.ScalarNode) and self.text in _NOTHING
+
+    @property
+    def text(self) -> str:
+        if not isinstance(self.node, yaml.ScalarNode):
+            raise self.error("must be a single value")
+        return self.node.value.strip().lower()
+
+    @property
+    def flag(self) -> bool:
+        if self.text not in BOOLEANS:
+            raise self.error(f"must be true or false, not {self.node.value[:80]!r}")
+        return BOOLEANS[self.text]
+
+    @property
+    def flags(self) -> list[bool]:
+        """From a list, from values separated by commas, or from a single one."""
+        if isinstance(self.node, yaml.SequenceNode):
+            return [self._replace(node=item).flag for item in self.node.value]
+        return [of_text(self.place, part).flag for part in self.text.strip("()[]").split(",")]
+
+    def choice(self, choices: Sequence[str]) -> str:
+        if self.text not in choices:
+            raise self.error(f"must be one of {', '.join(choices)}, not {self.node.value[:80]!r}")
+        return self.text
+
+    def members(self) -> dict[str, "Setting"]:
+        """By their keys in lower case, without the empty ones."""
+        if not isinstance(self.node, yaml.MappingNode):
+            raise self.error("must hold `key: value` lines")
+        found: dict[str, Setting] = {}
+        for key, value in _pairs(self.node):
+            place = f"{key.start_mark.name}, line {key.start_mark.line + 1}: {key.value}"
+            found.setdefault(key.value.strip().lower(), Setting(place, value))
+        return {key: setting for key, setting in found.items() if not setting.is_empty}
+
+
+def _pairs(mapping: yaml.Node) -> Iterator[tuple[yaml.Node, yaml.Node]]:
+    """In order of precedence: later keys first, then the mappings that ``<<`` merges in."""
+    pending, seen = [mapping], set()
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, yaml.SequenceNode):
+            pending += reversed(node.value)
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in reversed(node.value):
+                if key.tag == "tag:yaml.org,2002:merge":
+                    pending.append(value)
+                elif isinstance(key, yaml.ScalarNode):
+                    yield key, value
+
+
+def of_text(place: str, text: str) -> Setting:
+    return Setting(place, yaml.ScalarNode("tag:yaml.org,2002:str", text))
+
+
+def of_environment(prefix: str) -> dict[str, Setting]:
+    found = {
+        variable.removeprefix(prefix).lower(): of_text(variable, text)
+        for variable, text in os.environ.items()
+        if variable.startswith(prefix)
+    }
+    return {key: setting for key, setting in found.items() if not setting.is_empty}
+
+
+def of_file(path: str | os.PathLike[str]) -> dict[str, Setting]:
+    name = os.fspath(path)
+
+    def error(line: int, problem: str) -> ValueError:
+        return ValueError(f"fp8inductor: {name}, line {line + 1}: {problem}")
+
+    with open(name, "rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        limit = f"{_MAX_BYTES // 1024} KiB"
+        raise error(data.count(b"\n"), f"the file is too large: a config has at most {limit}")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # A comment in a legacy encoding is no reason to refuse a file.
+    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    if text.lstrip().startswith("{"):  # accelerate also writes JSON, which allows tabs
+        text = text.replace("\t", " ")
+    try:
+        loader = yaml.SafeLoader(text)
+        loader.name = name
+        root = loader.get_single_node()
+    except yaml.reader.ReaderError as problem:
+        line = text.count("\n", 0, problem.position)
+        raise error(line, "this is not text, so it is not YAML") from None
+    except yaml.MarkedYAMLError as problem:
+        start = problem.context_mark
+        context = f" ({problem.context}, from line {start.line + 1})" if start else ""
+        line = problem.problem_mark.line if problem.problem_mark else 0
+        raise error(line, f"malformed YAML: {problem.problem}{context}") from None
+    except RecursionError:
+        raise error(loader.line, "malformed YAML: it is nested too deeply") from None
+    if root is None:
+        raise error(0, "the file is empty")
+    return Setting(f"{name}, line {root.start_mark.line + 1}: the file", root).members()

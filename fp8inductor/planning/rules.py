@@ -1,0 +1,82 @@
+"""What a site's name says about it: whether it is excluded, included or a head.
+
+The backend sees names relative to the compiled block, and one graph serves many blocks. So
+`prepare` judges full names ahead of time and stamps the result on each module. A graph is guarded
+on the stamps that its plan read, and is shared by exactly those blocks that would get that plan.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+
+from .. import dynamo
+from ..options import Options
+from .heads import TIED, reason_by_name
+from .provenance import Provenance, unwrapped
+from .sites import Site
+
+_STAMP = "_fp8inductor_rules"
+
+
+class Rule(NamedTuple):
+    excluded: str | None
+    """The pattern that matched."""
+    included: str | None
+    head: str | None
+    """Why it is a head or a router."""
+
+    @property
+    def keeps_high_precision(self) -> bool:
+        return bool(self.excluded or (self.head and not self.included))
+
+
+def matching(name: str, patterns: Sequence[str]) -> str | None:
+    """The leading dot lets ``*.k_proj`` match when the attention module alone was compiled."""
+    names = [name, f".{name}"]
+    return next((p for p in patterns if any(fnmatchcase(name, p) for name in names)), None)
+
+
+def by_name(name: str, options: Options) -> Rule:
+    return Rule(
+        matching(name, options.exclude), matching(name, options.include), reason_by_name(name)
+    )
+
+
+def weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Each parameter as the full name of its site, its module and its attribute."""
+    for path, module in model.named_modules():
+        for attribute, _ in module.named_parameters(recurse=False, remove_duplicate=False):
+            owner, _, parametrized = f".{unwrapped(path)}".partition(".parametrizations.")
+            yield owner[1:] or parametrized or attribute, module, attribute
+
+
+def stamp(model: nn.Module, options: Options) -> dict[str, Rule]:
+    """Returns the rules by full name."""
+    embeddings = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+    rules: dict[str, Rule] = {}
+    stamps: dict[nn.Module, dict[str, Rule]] = {}
+    for name, module, attribute in weights(model):
+        rule = by_name(name, options)
+        if id(getattr(module, attribute)) in embeddings:
+            rule = rule._replace(head=rule.head or TIED)
+        stamps.setdefault(module, {})[attribute] = rule
+        rules.setdefault(name, rule)
+    for module, own in stamps.items():
+        setattr(module, _STAMP, json.dumps(own))
+    return rules
+
+
+def stamped(site: Site, provenance: Provenance) -> Rule | None:
+    """The rules of the parameters behind a site's weight, taken together."""
+    operands = site.node.all_input_nodes if site.weight_position is None else [site.weight]
+    found = []
+    for parameter in sorted({p for x in operands for p in provenance.parameters(x)}):
+        owner = dynamo.owner_of(parameter)
+        if owner and hasattr(owner.module, _STAMP):
+            rule = json.loads(owner.read_guarded(_STAMP)).get(owner.attribute)
+            found += [rule] if rule else []
+    fields = zip(*found, strict=True)
+    return Rule(*(next(filter(None, field), None) for field in fields)) if found else None
