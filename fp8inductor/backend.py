@@ -29,6 +29,7 @@ class Backend:
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
         diagnostics.forget_warnings()
+        report.dropped_checkpoints.any_new()
         compat.reset_cuda_graphs()
 
 

@@ -13,6 +13,8 @@ from torch._dynamo import config, eval_frame, guards
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from . import compat
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -82,6 +84,21 @@ def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
 def tracing_checkpoints() -> Any:
     """Without this, a side effect in a checkpointed function keeps all of it out of the graph."""
     return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+class DroppedCheckpoints:
+    """Watches for dynamo leaving a checkpointed function out of its graphs, for a side effect."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self.any_new()
+
+    def any_new(self) -> bool:
+        """Since the last call. Dynamo keeps only its messages, which name the remedy."""
+        remedy = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+        before = self._count
+        self._count = sum(n for text, n in compat.untraceable_counts().items() if remedy in text)
+        return self._count > before and not getattr(config, remedy)
 
 
 def multiplied_recompile_limits(factor: int) -> Any:

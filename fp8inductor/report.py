@@ -13,6 +13,14 @@ from .inspection.records import Report
 from .options import Options
 from .planning.plan import GATHERED, Decision
 
+_CHECKPOINTS = (
+    "checkpointed layers have side effects, so dynamo leaves them out and they run in high "
+    "precision. Use fp8inductor.prepare(model), or set "
+    "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True"
+)
+
+dropped_checkpoints = dynamo.DroppedCheckpoints()
+
 
 def log_plan(module: fx.GraphModule, decisions: Sequence[Decision], options: Options) -> None:
     if not decisions:
@@ -78,6 +86,8 @@ def shortfalls(decisions: Sequence[Decision]) -> Iterator[str]:
 def warn(module: fx.GraphModule, decisions: Sequence[Decision], options: Options) -> None:
     for message in shortfalls(decisions):
         fp8_did_not_run(message, strict=options.strict)
+    if dropped_checkpoints.any_new():
+        fp8_did_not_run(_CHECKPOINTS, strict=options.strict)
     converted = [decision.site for decision in decisions if decision.converted]
     gathered = any(decision.reason == GATHERED for decision in decisions)
     if options.fp8_all_gather and converted and not gathered and dynamo.has_fsdp_weights(module):

@@ -59,6 +59,12 @@ def _codegen(request, monkeypatch):
         yield
 
 
+@pytest.fixture
+def no_inductor(monkeypatch):
+    """The backend plans and reports as ever, and the graph then runs eagerly."""
+    monkeypatch.setattr(compat, "run_inductor", lambda module, *_: module.forward)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

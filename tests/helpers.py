@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import re
+import warnings
 
 import torch
 from torch import nn
@@ -92,6 +93,17 @@ def logged_sites():
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def our_warnings():
+    """Yields a list that fills, at the end, with our warnings but for the one about CPUs."""
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    texts = (str(warning.message) for warning in caught)
+    messages += [text for text in texts if re.match("fp8inductor: (?!on a CPU)", text)]
 
 
 def converted(sites):

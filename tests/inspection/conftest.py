@@ -4,14 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from fp8inductor import compat
 from fp8inductor.cli.main import main
-
-
-@pytest.fixture
-def no_inductor(monkeypatch):
-    """The backend plans and reports as ever, and the graph then runs eagerly."""
-    monkeypatch.setattr(compat, "run_inductor", lambda module, *_: module.forward)
 
 
 class Result(NamedTuple):

@@ -188,3 +188,18 @@ def test_llama_70b_on_eight_ranks_needs_under_2_gb(tmp_path):
     assert rows[-1][:6] == down.split()
     assert "linears that never reached the backend: 0" in done.stdout
     assert int(done.stdout.split()[-2]) * 1024 < 2e9
+
+
+def test_options_from_a_trainers_config(cli, tmp_path):
+    (tmp_path / "a.yaml").write_text("mixed_precision: fp8\nfp8_config: {margin: 1}")
+    result = cli("explain model.py:build --json --config a.yaml --exclude 2", MLP)
+    assert [site["recipe"] for site in sites_of(result).values()] == ["tensorwise", None]
+    assert "a.yaml, line 2: margin has no equivalent" in result.err
+    result = cli("explain model.py:build --json --config a.yaml --recipe rowwise")
+    assert sites_of(result)["0"]["recipe"] == "rowwise"
+
+    (tmp_path / "a.yaml").write_text("a: 1\nb: ]")
+    for file, problem in (("a.yaml", "a.yaml, line 2"), ("b.yaml", "cannot read b.yaml")):
+        result = cli(f"explain model.py:build --config {file}")
+        assert result.status == 2
+        assert problem in result.err and result.err.count("\n") == 1

@@ -1,0 +1,145 @@
+import json
+import os
+import time
+
+import pytest
+import yaml
+
+import fp8inductor
+from fp8inductor.options import parse
+from tests.helpers import our_warnings
+
+TORCHAO = """\
+compute_environment: LOCAL_MACHINE
+mixed_precision: fp8
+fp8_config:
+  backend: AO
+  pad_inner_dim: true
+  enable_fsdp_float8_all_gather: false
+"""
+ENGINE = """\
+mixed_precision: fp8
+fp8_config:
+  backend: TE
+  amax_history_len: 1024
+  fp8_format: E4M3
+  override_linear_precision: [false, false, true]
+  use_autocast_during_eval: true
+"""
+
+
+def options(recipe="tensorwise", gather=False):
+    return {"recipe": recipe, "fp8_all_gather": gather}
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in [name for name in os.environ if name.startswith("ACCELERATE_")]:
+        monkeypatch.delenv(variable)
+
+    def run(content):
+        data = content if isinstance(content, bytes) else content.encode()
+        (tmp_path / "config.yaml").write_bytes(data)
+        with our_warnings() as said:
+            loaded = fp8inductor.load_options("config.yaml")
+        parse(loaded)
+        return loaded, said
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (TORCHAO, options()),
+        ("mixed_precision: fp8", options(gather=True)),
+        ("mixed_precision: fp8\nfp8_config: {}", options(gather=True)),
+        ("enable_fp8_training: True", options(gather=True)),
+        ("enable_fp8_training: True\nfp8_recipe_name: null", options(gather=True)),
+        ("enable_fp8_training: True\nfp8_recipe_name: tensorwise", options()),
+        ("enable_fp8_training: True\nfp8_recipe_name: rowwise\nout: ${dir}/x", options("rowwise")),
+    ],
+)
+def test_each_tools_defaults(load, content, expected):
+    assert load(content) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TORCHAO.encode("utf-8-sig"),
+        TORCHAO.encode("utf-16"),
+        TORCHAO.replace("\n", "\r\n"),
+        TORCHAO.upper(),
+        TORCHAO.replace("false", "'False'").replace("true", '"yes"'),
+        f"# caf\xe9\n---\n{TORCHAO}".encode("latin-1"),
+        json.dumps(yaml.safe_load(TORCHAO), indent="\t"),
+        "base: &b {enable_fsdp_float8_all_gather: no}\nmixed_precision: fp8\nfp8_config: {<<: *b}",
+        TORCHAO + "other: !!python/object/apply:os.abort []",
+    ],
+    ids=["bom", "utf-16", "crlf", "case", "quotes", "latin-1", "json", "merge", "tag"],
+)
+def test_files_as_people_save_them(load, content):
+    assert load(content) == (options(), [])
+
+
+def test_settings_without_an_equivalent_say_what_runs_instead(load):
+    loaded, said = load(ENGINE)
+    assert loaded == options()
+    assert len(said) == 4
+    for place, instead in [
+        ("line 3: backend", "tensorwise"),
+        ("line 4: amax_history_len", "current amax"),
+        ("line 5: fp8_format", "e5m2"),
+        ("line 6: override_linear_precision", "rowwise_with_gw_hp"),
+    ]:
+        assert any(place in message and instead in message for message in said), said
+
+
+def test_accelerates_variables_win(load, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_FP8_ENABLE_FSDP_FLOAT8_ALL_GATHER", "True")
+    monkeypatch.setenv("ACCELERATE_FP8_MARGIN", "0")
+    assert load(TORCHAO) == (options(gather=True), [])
+    monkeypatch.setenv("ACCELERATE_FP8_BACKEND", "TE")
+    assert any("ACCELERATE_FP8_MARGIN has no" in message for message in load(TORCHAO)[1])
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["mixed_precision: 'no'", TORCHAO.replace(": fp8", ": bf16"), "enable_fp8_training: 0", "a: 1"],
+)
+def test_a_file_with_fp8_off_says_so(load, content):
+    loaded, (message,) = load(content)
+    assert loaded == {"exclude": ["*"]}
+    assert "config.yaml" in message and "switched off" in message
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a: 1\nb: [1\nc: 2\n", "line 3: malformed YAML"),
+        ("a:\n\tb: 1", "line 2: malformed YAML"),
+        (TORCHAO.replace("true", "maybe"), "line 5: pad_inner_dim must be true or false"),
+        ("enable_fp8_training: 1\nfp8_recipe_name: rows", "line 2: fp8_recipe_name must be one of"),
+        ("mixed_precision: [fp8]", "line 1: mixed_precision must be a single value"),
+        ("mixed_precision: fp8\nfp8_config: AO", "line 2: fp8_config must hold"),
+        ("- a\n- b", "line 1: the file must hold"),
+        ("", "line 1: the file is empty"),
+        (b"a: 1\n\0\1", "line 2: this is not text"),
+        ("a: " + "[" * 2000, "line 1: malformed YAML"),
+        ("a: 1\n" * 10**6, r"line \d+: the file is too large"),
+    ],
+    ids=range(11),
+)
+def test_a_bad_file_is_named_with_its_line(load, content, message):
+    with pytest.raises(ValueError, match=f"config.yaml, {message}"):
+        load(content)
+
+
+def test_aliases_are_not_expanded(load):
+    lines = [f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}" for n in range(60)]
+    start = time.monotonic()
+    loaded = load("\n".join(["a0: &a0 {enable_fp8_training: true}", *lines, "<<: *a60"]))
+    assert loaded == (options(gather=True), [])
+    assert time.monotonic() - start < 5

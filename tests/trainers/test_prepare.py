@@ -1,0 +1,212 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.distributed.fsdp import fully_shard
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+import fp8inductor
+from fp8inductor.diagnostics import Fp8DidNotRunError
+from tests.distributed import ranks
+from tests.helpers import Lambda, assert_close, error, fp8, our_warnings
+from tests.trainers.models import checkpointed, in_fp8, linears, llama, tokens
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(64, 128), nn.Linear(128, 64)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).relu())
+
+
+def stack(count=3, **others):
+    def forward(self, x):
+        for module in (*self.layers, *(getattr(self, name) for name in others)):
+            x = module(x)
+        return x
+
+    return Lambda(forward, layers=nn.ModuleList(Block() for _ in range(count)), **others)
+
+
+def graphs_compiled_by(call, *inputs):
+    before = counters["stats"]["unique_graphs"]
+    names = in_fp8(call, *inputs)
+    return counters["stats"]["unique_graphs"] - before, names
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: nn.Linear(64, 64), lambda: nn.Sequential(nn.Linear(64, 64), nn.Tanh())]
+)
+@pytest.mark.interpreted
+def test_a_model_without_blocks_is_compiled_whole(device, build):
+    model = build().to(device)
+    prepared = fp8inductor.prepare(copy.deepcopy(model), {"policy": "always"})
+    assert_close(model, torch.randn(48, 64, device=device), compiled=prepared)
+
+
+def test_torchs_own_blocks(no_inductor):
+    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    model = fp8inductor.prepare(nn.TransformerEncoder(layer, 3))
+    with our_warnings() as said:
+        graphs, names = graphs_compiled_by(model, torch.randn(2, 8, 64, requires_grad=True))
+    assert (graphs, said) == (1, [])
+    assert names >= linears(model, "linear") | {"layers.2.self_attn"}
+
+
+def test_full_names_cost_one_graph_for_each_plan(no_inductor):
+    model = stack(24)
+    assert fp8inductor.prepare(model, {"exclude": ["layers.0.*", "layers.1?.down"]}) is model
+    with our_warnings() as said:
+        graphs, names = graphs_compiled_by(model, torch.randn(8, 64))
+    left = {"layers.0.up", "layers.0.down", *(f"layers.{n}.down" for n in range(10, 20))}
+    assert (graphs, names, said) == (3, linears(model) - left, [])
+
+
+def test_a_pattern_for_each_block_stays_within_the_recompile_limit(no_inductor):
+    model = stack(10)
+    fp8inductor.prepare(model, {"exclude": [f"layers.{n}.up" for n in range(10)], "strict": True})
+    assert in_fp8(model, torch.randn(8, 64)) == linears(model, "down")
+
+
+def test_a_pattern_that_matches_nothing_is_named():
+    with our_warnings() as said:
+        fp8inductor.prepare(stack(), {"exclude": ["up", "*.down"], "include": ["layers.7.*"]})
+    assert len(said) == 2
+    assert "'layers.7.*' matches no linear" in said[0] and "'up' matches no linear" in said[1]
+
+
+def test_a_linear_outside_the_blocks_is_named_unless_a_pattern_decides(no_inductor):
+    def run(**options):
+        model = stack(extra=nn.Linear(64, 64), head=nn.Linear(64, 64))
+        with our_warnings() as said:
+            names = in_fp8(fp8inductor.prepare(model, options), torch.randn(8, 64))
+        return names - linears(model, "layers"), said
+
+    assert run(include=["extra", "head"]) == ({"extra", "head"}, [])
+    assert run(exclude=["extra"]) == (set(), [])
+    _, (message,) = run()
+    assert "extra never reaches the backend" in message
+    with pytest.raises(Fp8DidNotRunError, match="extra never reaches"):
+        run(strict=True)
+
+
+def test_a_linear_that_dynamo_skips_is_named(no_inductor):
+    model = stack()
+    for block in model.layers:
+        block.up = Lambda(torch.compiler.disable(lambda self, x: self.inner(x)), inner=block.up)
+    with our_warnings() as said:
+        fp8inductor.prepare(model)(torch.randn(8, 64))
+    (message,) = said
+    assert "layers.*.up.inner never reaches the backend" in message
+
+
+def test_a_second_compile_that_takes_over_is_noticed(no_inductor):
+    model = torch.compile(fp8inductor.prepare(stack()), backend="eager")
+    with our_warnings() as said:
+        names = in_fp8(model, torch.randn(8, 64))
+    assert names or "ran without the FP8 backend" in said[0]
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="not function"):
+        fp8inductor.prepare(lambda x: x)
+    with pytest.raises(TypeError, match="the model itself"):
+        fp8inductor.prepare(torch.compile(stack()))
+    with pytest.raises(ValueError, match="rowwise"):
+        fp8inductor.prepare(stack(), {"recipe": "rowise"})
+
+
+def test_copies_are_plain_models(no_inductor):
+    model = fp8inductor.prepare(nn.Sequential(Block(), Block()))
+    x = torch.randn(8, 64)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert in_fp8(other, x) == set()
+        assert in_fp8(fp8inductor.prepare(other), x) == linears(model)
+        torch.compiler.reset()
+
+
+@pytest.mark.interpreted
+def test_checkpoints_ties_and_generation(tmp_path):
+    plain = llama(tie_word_embeddings=True, use_cache=True).eval()
+    model = fp8inductor.prepare(copy.deepcopy(plain), {"strict": True})
+    prompt, settings = tokens(), {"output_logits": True, "return_dict_in_generate": True}
+    expected, actual = (m.generate(prompt, max_new_tokens=2, **settings) for m in (plain, model))
+    assert actual.sequences.shape == (2, 18)
+    assert 0.001 < error(actual.logits[0], expected.logits[0]) < 0.1
+
+    assert list(model.state_dict()) == list(plain.state_dict())
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(loaded(prompt).logits, plain(prompt).logits)
+
+
+@pytest.mark.parametrize("route", ["prepare", "enable"])
+def test_gradient_checkpointing_hides_no_layer(no_inductor, route):
+    model = checkpointed(llama())
+    if route == "prepare":
+        names = in_fp8(fp8inductor.prepare(model), tokens())
+    else:
+        with fp8inductor.enable():
+            names = in_fp8(torch.compile(model), tokens())
+    assert names == linears(model, "layers")
+
+
+def test_gradient_checkpointing_under_the_plain_backend_is_not_silent(no_inductor):
+    model = checkpointed(llama())
+    with our_warnings() as said:
+        names = in_fp8(fp8(model), tokens())
+    assert names == linears(model, "layers") or "fp8inductor.prepare" in said[0]
+
+
+@pytest.mark.parametrize("route", [fp8inductor.prepare, fp8])
+def test_a_model_that_torchao_has_converted_is_left_alone(no_inductor, route):
+    model, config = stack(1), Float8LinearConfig(emulate=True)
+    convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: "up" in name)
+    with our_warnings() as said:
+        assert in_fp8(route(model), torch.randn(16, 64)) == set()
+    (message,) = said
+    assert "torchao" in message and "`mixed_precision` to bf16" in message
+
+
+def _under_fsdp(device):
+    def run(order):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model = stack(2, head=nn.Linear(64, 64)).to(device)
+        options = {"policy": "always", "exclude": ["layers.1.up"]}
+        gathering = options | {"fp8_all_gather": True}
+        steps = {
+            "shard": lambda: [fully_shard(module) for module in (*model.layers, model)],
+            "prepare": lambda: fp8inductor.prepare(model, gathering),
+            "compile": lambda: fp8inductor.prepare(model, options),
+            "forget": lambda: [m.compile(backend="fp8", options=gathering) for m in model.layers],
+        }
+        with our_warnings() as said:
+            for name in order:
+                steps[name]()
+            with ranks.recorded_weight_gathers() as gathers:
+                y = model(torch.randn(16, 64, device=device))
+            y.sum().backward()
+        return y.detach(), gathers, said
+
+    orders = ["compile"], ["shard", "prepare"], ["prepare", "shard"], ["forget", "shard"]
+    return [run(order) for order in orders]
+
+
+@pytest.mark.interpreted
+def test_fp8_all_gather_whether_the_trainer_shards_first_or_last(device):
+    alone, first, last, forgotten = ranks.run(_under_fsdp, 2, device=device)[0]
+    head, *blocks = forgotten[1]
+    for y, gathers, said in (first, last):
+        assert error(y, alone[0]) < 1e-3
+        assert said == []
+        assert gathers[0] == head
+        assert gathers[1] < 0.3 * blocks[0] and 0.6 * blocks[1] < gathers[2] < 0.7 * blocks[1]
+    assert "gathered in high precision" in forgotten[2][0]
