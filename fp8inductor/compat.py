@@ -17,7 +17,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import utils as dynamo_utils
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-from torch._inductor import compile_fx, config, decomposition, ir, lowering
+from torch._inductor import compile_fx, config, decomposition, ir, lowering, pattern_matcher
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
@@ -206,6 +206,10 @@ def join_fake_process_group(rank: int, size: int) -> None:
 
 
 # Graphs and symbolic sizes
+
+
+def sort_nodes(graph: fx.Graph) -> None:
+    pattern_matcher.stable_topological_sort(graph)
 
 
 def expression(size: int | torch.SymInt) -> sympy.Expr:

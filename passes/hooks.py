@@ -55,6 +55,7 @@ class Stage(compat.CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         for user_pass in self.users:
             user_pass(graph)
+        compat.sort_nodes(graph)  # Inductor's patterns, such as attention's, leave that for later
         _show(self.hook, None, graph)
         for graph_pass in self.passes:
             _show(graph_pass.__name__, graph_pass(graph, self.options), graph)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import loss_parallel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fp8inductor
 from bench import parallel
@@ -37,7 +38,10 @@ def _losses(device, replicas, tp, per_block):
         fp8inductor.enable_fp8_all_gather(model)
     compiled = model if per_block else fp8(model)
     optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3, foreach=False), []
-    with logged_sites() as sites:
+    # On a CPU, torch 2.13 cannot checkpoint fused attention under TP, with any backend.
+    unfused = per_block and device == "cpu"
+    attention = sdpa_kernel(SDPBackend.MATH) if unfused else contextlib.nullcontext()
+    with logged_sites() as sites, attention:
         for batch in batches.chunk(replicas, 1)[mesh.get_local_rank("dp")]:
             logits = compiled(batch[:, :-1])
             with loss_parallel():

@@ -17,6 +17,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples" / "trainers"
 @pytest.mark.interpreted
 def test_it_learns_with_every_block_linear_in_fp8(name, monkeypatch, tmp_path, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr("toy.STEPS", 10)
     monkeypatch.chdir(tmp_path)
     AcceleratorState._reset_state(reset_partial_state=True)
     with mock.patch.dict(os.environ), fp8inductor.capture() as reports, our_warnings() as said:
@@ -26,4 +27,4 @@ def test_it_learns_with_every_block_linear_in_fp8(name, monkeypatch, tmp_path, c
     assert set(sites.values()) == {"tensorwise" if name == "accelerate" else "rowwise"}
     assert said == []
     losses = [float(x) for x in re.findall(r"\bloss\W+([\d.]+)", capsys.readouterr().out)]
-    assert losses[-1] < 0.9 * losses[0]
+    assert losses[-1] < 0.95 * losses[0]

@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from bench.models import LlamaBlock
 from tests.helpers import (
     Lambda,
     assert_close,
@@ -210,6 +212,14 @@ def test_an_expanded_weight_under_autocast_is_one_gemm(device):
         assert_close(model, torch.randn(3, 21, 64, device=device), compiled=compiled)
         with torch.compiler.set_stance("fail_on_recompile"):
             assert_close(model, torch.randn(5, 16, 64, device=device), compiled=compiled)
+
+
+@pytest.mark.interpreted
+def test_written_out_attention_that_inductor_fuses(device):
+    block = LlamaBlock(64, 128, 4, 4, 32).to(device)
+    with sdpa_kernel(SDPBackend.MATH):
+        found = errors(block, fp8(block), torch.randn(8, 32, 64, device=device))
+    assert 0.005 < found["output"] <= max(found.values()) < 0.15
 
 
 def test_freezing(device):
