@@ -4,11 +4,12 @@ import argparse
 import logging
 import math
 import re
+import statistics
 import sysconfig
 import time
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +30,7 @@ class Setup(NamedTuple):
     batch: int
     steps: int
     learning_rate: float
+    held_out_batches: int = 8
 
 
 SETUPS = {
@@ -36,13 +38,13 @@ SETUPS = {
     "cpu": Setup(2, 128, 384, heads=4, context=64, batch=16, steps=300, learning_rate=3e-3),
 }
 _UNTIMED_STEPS = 3
-_HELD_OUT_BATCHES = 8
 
 
 class Outcome(NamedTuple):
     train_loss: float
     held_out_loss: float
     tokens_per_second: float
+    curve: list[float]
 
 
 def read_text(path: Path | None) -> bytes:
@@ -63,14 +65,14 @@ def batches(text: Tensor, setup: Setup, count: int) -> list[Tensor]:
     return list(windows[order[: count * setup.batch]].split(setup.batch))
 
 
-def train(name: str, text: Tensor, setup: Setup, recipe: str | None) -> Outcome:
-    torch.manual_seed(0)
+def train(
+    name: str, text: Tensor, setup: Setup, options: dict[str, Any] | None, seed: int = 0
+) -> Outcome:
+    """Without `options`, in bf16. The seed sets the initial weights."""
+    torch.manual_seed(seed)
     with torch.device(text.device):
         model = ByteLlama(setup.layers, setup.dim, setup.hidden, setup.heads, setup.context)
-    if recipe is None:
-        compiled = torch.compile(model)
-    else:
-        compiled = torch.compile(model, backend="fp8", options={"recipe": recipe})
+    compiled = torch.compile(model, backend="fp8" if options else "inductor", options=options)
     optimizer = torch.optim.AdamW(
         model.parameters(), setup.learning_rate, betas=(0.9, 0.95), fused=True
     )
@@ -103,8 +105,9 @@ def train(name: str, text: Tensor, setup: Setup, recipe: str | None) -> Outcome:
         (setup.steps - _UNTIMED_STEPS) * setup.batch * setup.context / (time.perf_counter() - start)
     )
     # Gradients stay enabled, so that the training graph is reused rather than a new one compiled.
-    held_out = [loss_on(x).item() for x in batches(text[split:], setup, _HELD_OUT_BATCHES)]
-    return Outcome(torch.stack(losses[-20:]).mean().item(), sum(held_out) / len(held_out), speed)
+    held_out = [loss_on(x).item() for x in batches(text[split:], setup, setup.held_out_batches)]
+    curve = torch.stack(losses).tolist()
+    return Outcome(statistics.mean(curve[-20:]), statistics.mean(held_out), speed, curve)
 
 
 class _SiteLog(logging.Handler):
@@ -145,14 +148,14 @@ def main() -> None:
     logger.addHandler(log)
     logger.setLevel(logging.INFO)
     outcomes = {"bf16": train("bf16", text, setup, None)}
-    outcomes["FP8"] = train("FP8", text, setup, args.recipe)
+    outcomes["FP8"] = train("FP8", text, setup, {"recipe": args.recipe})
 
     print(f"\nWhat was converted ({args.recipe}):")
     folded = Counter((re.sub(r"\.\d+\.", ".*.", name), *row) for name, row in log.sites.items())
     for (name, precision, reason), count in folded.items():
         print(f"  {name:<20} x{count}  {precision:<5} {reason}")
     print(f"\n{'':<6}{'train loss':>12}{'held-out loss':>15}{'tokens/s':>12}{'speed':>8}")
-    for name, (train_loss, held_out, speed) in outcomes.items():
+    for name, (train_loss, held_out, speed, _) in outcomes.items():
         ratio = speed / outcomes["bf16"].tokens_per_second
         print(f"{name:<6}{train_loss:>12.4f}{held_out:>15.4f}{speed:>12,.0f}{ratio:>7.2f}x")
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .recipes import Recipe
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -47,8 +49,15 @@ def planning_target(device: torch.device, target: str | None) -> Gpu | None:
     return next((gpu for name, gpu in TARGETS.items() if name in card), TARGETS["h100"])
 
 
-def has_rowwise_fp32_output(device: torch.device) -> bool:
-    """torch has that GEMM only through cuBLAS 12.9 and later, on Hopper."""
+def why_not(device: torch.device, recipe: Recipe) -> str | None:
+    problem = why_no_fp8(device)
+    if not problem and recipe.blocks and not has_cublas_scales(device):
+        return f"recipe={recipe.name!r} needs a Hopper GPU and torch built with CUDA 12.9 or later"
+    return problem
+
+
+def has_cublas_scales(device: torch.device) -> bool:
+    """Scales by block, and by row with an fp32 result, need cuBLAS 12.9 or later, on Hopper."""
     if device.type != "cuda":
         return True
     cuda = tuple(map(int, str(torch.version.cuda).split(".")[:2]))

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from . import compat
 from .kernels import casts, launch, twin
-from .kernels.program import Program, aligned
+from .kernels.indexing import Size
+from .kernels.program import BLOCK, Program, aligned, block_count
 
 _library = torch.library.Library("fp8inductor", "DEF")
 
@@ -36,23 +37,52 @@ amax = _define("amax(Tensor x) -> (Tensor, Tensor, Tensor)", _fake_amax)
 PER_ROW, PER_COLUMN, PER_TENSOR = range(3)
 
 
+def cast_program(
+    shape: Sequence[Size],
+    amax: Tensor | None,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    transpose: bool,
+    pad_rows: bool,
+    squares: bool = False,
+) -> Program:
+    """What `quantize` computes with these arguments."""
+    if amax is None:
+        return casts.quantize_blocks(shape, dtype, power_of_two, transpose, squares)
+    return casts.quantize(shape, amax.dim() > 0, dtype, power_of_two, transpose, pad_rows)
+
+
 def _fake_quantize(
-    x: Tensor, amax: Tensor, dtype: torch.dtype, power_of_two: bool, transpose: bool, pad_rows: bool
+    x: Tensor,
+    amax: Tensor | None,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    transpose: bool,
+    pad_rows: bool,
+    squares: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    rows, cols = (x.t() if transpose else x).shape
+    if amax is None:
+        down, across = block_count(rows), block_count(cols)
+        scales = (down, across) if squares else (across, down * BLOCK)
+        data = x.new_empty((down * BLOCK, across * BLOCK), dtype=dtype)
+        return data, x.new_empty(scales, dtype=torch.float32)
     expected = (1, x.shape[1]) if transpose else (x.shape[0], 1)
     assert amax.dim() == 0 or compat.same_shape(amax.shape, expected), (amax.shape, expected)
-    rows, cols = (x.t() if transpose else x).shape
     rows = aligned(rows) if pad_rows else rows
     scale = amax.new_empty((rows, 1) if amax.dim() else ())
     return x.new_empty((rows, aligned(cols)), dtype=dtype), scale
 
 
 quantize = _define(
-    "quantize(Tensor x, Tensor amax, ScalarType dtype, bool power_of_two, bool transpose,"
-    " bool pad_rows) -> (Tensor, Tensor)",
+    "quantize(Tensor x, Tensor? amax, ScalarType dtype, bool power_of_two, bool transpose,"
+    " bool pad_rows, bool squares=False) -> (Tensor, Tensor)",
     _fake_quantize,
 )
-"""`x`, or its transpose, as a row-major FP8 matrix with padded rows, and its scale."""
+"""`x`, or its transpose, as a row-major FP8 matrix with padded rows, and its scale.
+
+Without `amax`, each strip of a row finds its own, or with `squares` each square.
+"""
 
 
 def _fake_kernel(program: str, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
@@ -70,8 +100,8 @@ def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     return (launch.run if inputs[0].is_cuda else twin.run)(program, inputs)
 
 
-def _run_quantize(x: Tensor, amax: Tensor, *settings: Any) -> list[Tensor]:
-    return run(casts.quantize(x.shape, amax.dim() > 0, *settings), [x, amax])
+def _run_quantize(x: Tensor, amax: Tensor | None, *settings: Any) -> list[Tensor]:
+    return run(cast_program(x.shape, amax, *settings), [x] if amax is None else [x, amax])
 
 
 # Besides kernels on a CPU, freezing and compiled autograd run these ops as they stand.
@@ -90,3 +120,35 @@ emulated_scaled_mm = _define(
     lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[1]), dtype=rest[-1]),
 )
 _library.impl("emulated_scaled_mm", twin.scaled_mm, _EVERYWHERE)
+
+
+def cublas_block_operands(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> list[Tensor]:
+    """The first four arguments of ``torch._scaled_mm``, which tells layouts apart by strides."""
+
+    def laid_out(data: Tensor, scale: Tensor) -> Tensor:
+        # cuBLAS reads a row of squares' scales with a stride that is a multiple of 16 bytes.
+        if twin.has_squares(data, scale) and scale.shape[1] % 4 == 0:
+            return scale.contiguous()
+        return twin.as_strips(data, scale).contiguous().t()
+
+    return [a.contiguous(), b.contiguous().t(), laid_out(a, scale_a), laid_out(b, scale_b).t()]
+
+
+def _run_block_scaled_mm(*args: Any) -> Tensor:
+    if not args[0].is_cuda:
+        return twin.block_scaled_mm(*args)
+    a, b, scale_a, scale_b = cublas_block_operands(*args[:4])
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=args[4])
+
+
+block_scaled_mm = _define(
+    "block_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType out_dtype)"
+    " -> Tensor",
+    lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[0]), dtype=rest[-1]),
+)
+"""``a @ b.T`` with a scale for each block. It is an op of its own, because Inductor's templates and
+async TP would take such a ``_scaled_mm`` for one with a scale for each row.
+"""
+_library.impl("block_scaled_mm", _run_block_scaled_mm, _EVERYWHERE)
+
+FP8_GEMMS = (torch.ops.aten._scaled_mm.default, block_scaled_mm)

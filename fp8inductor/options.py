@@ -95,9 +95,8 @@ def _checked(name: str, value: Any, origin: str) -> Any:
     if value is None and name in ("target", "mode"):
         return default
     if value not in choices:
-        problem = "is not implemented yet" if value == "blockwise" else "is not valid"
         raise ValueError(
-            f"fp8inductor: {value!r} {problem} for {origin}. "
+            f"fp8inductor: {value!r} is not valid for {origin}. "
             f"Did you mean {_nearest(str(value), choices)!r}? Choose from: {', '.join(choices)}"
         )
     return value

@@ -25,6 +25,11 @@ class Recipe:
     power_of_two: bool
     gradient_dtype: torch.dtype = E4M3
     roles: tuple[Role, ...] = tuple(Role)
+    blocks: bool = False
+    """A GEMM's operands have a scale for each strip of a slice, and weights for each square.
+
+    `per_slice` then describes only what an all-gather carries.
+    """
 
 
 RECIPES = {
@@ -38,5 +43,6 @@ RECIPES = {
             power_of_two=True,
             roles=(Role.FORWARD, Role.GRAD_INPUT),
         ),
+        Recipe("blockwise", per_slice=True, power_of_two=True, blocks=True),
     )
 }

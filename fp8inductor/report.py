@@ -89,7 +89,7 @@ def warn(module: fx.GraphModule, decisions: Sequence[Decision], options: Options
     if dropped_checkpoints.any_new():
         fp8_did_not_run(_CHECKPOINTS, strict=options.strict)
     converted = [decision.site for decision in decisions if decision.converted]
-    gathered = any(decision.reason == GATHERED for decision in decisions)
+    gathered = any(decision.reason.startswith(GATHERED) for decision in decisions)
     if options.fp8_all_gather and converted and not gathered and dynamo.has_fsdp_weights(module):
         warn_once(
             "fp8_all_gather is set, but a graph's weights are gathered in high precision. Call "

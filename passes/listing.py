@@ -21,7 +21,7 @@ _LISTED = (
     ops.kernel,
     ops.concat,
     ops.emulated_scaled_mm,
-    aten._scaled_mm.default,
+    *ops.FP8_GEMMS,
     graphs.ALL_GATHER,
     graphs.REDUCE_SCATTER,
 )
@@ -114,6 +114,7 @@ def _type(x: Any) -> str:
 
 def _summary(program: Program) -> str:
     counts = Counter(value.op for value in program.values)
-    parts = [op if counts[op] == 1 else f"{op}*{counts[op]}" for op in ("sum", "amax", "scale")]
+    kinds = ("sum", "amax", "block_amax", "scale")
+    parts = [op if counts[op] == 1 else f"{op}*{counts[op]}" for op in kinds]
     shown = [part for part in parts if not part.endswith("*0")]
     return f"<{' '.join(shown)}>"

@@ -8,10 +8,10 @@ from collections.abc import Hashable, Iterable
 
 from torch import fx
 
+from .. import ops
 from ..kernels.program import Builder
 from ..options import Options
 from . import graphs
-from .graphs import aten
 from .kernel_nodes import (
     emit_kernel,
     fits_in_one_row_block,
@@ -25,6 +25,8 @@ from .kernel_nodes import (
 )
 
 _MAX_OUTPUTS = 12
+_MAX_BLOCKS = 2
+"""A block of fp32 values takes a quarter of an SM's registers, and a third spills them."""
 _MAX_OVERTAKING_GEMMS = 1
 """What waits for the first kernel keeps its operands alive, so it should not wait for long."""
 
@@ -61,6 +63,8 @@ def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
     """One kernel in the place of `second` that does the work of both, if there can be one."""
     if len(first.users) + len(second.users) > _MAX_OUTPUTS:
         return None
+    if bool(program_of(first).blocked) != bool(program_of(second).blocked):
+        return None
     builder = Builder(program_of(first).shape)
     results = replay(first, builder)
     results += replay(second, builder, forwarding(builder, results))
@@ -69,11 +73,13 @@ def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
         program.transposes or not fits_in_one_row_block(program.shape)
     ):
         return None
+    if len({v.args for v in program.values if v.op == "block_amax"}) > _MAX_BLOCKS:
+        return None
     delayed = graphs.dependents_before([first], second)
     if delayed is None or delayed.keys() & set(inputs):
         return None
     overtaking = [x for x in graphs.between(first, second) if x not in delayed]
-    if sum(x.target is aten._scaled_mm.default for x in overtaking) > _MAX_OVERTAKING_GEMMS:
+    if sum(x.target in ops.FP8_GEMMS for x in overtaking) > _MAX_OVERTAKING_GEMMS:
         return None
     graphs.move_before(delayed, second.next)
     return emit_kernel(second, builder, results)

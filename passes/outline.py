@@ -2,7 +2,10 @@
 
 amax(x)            ->  kernel: load, amax
 quantize(x, amax)  ->  kernel: load, scale, invert, mul
+quantize(x, None)  ->  kernel: load, block_amax, scale, invert, mul
 """
+
+from typing import Any
 
 import torch
 from torch import fx
@@ -23,12 +26,8 @@ def outline_casts(graph: fx.Graph, options: Options) -> int:
         if node.target is ops.amax:
             program, inputs = casts.amax(graphs.shape(x)), [x]
         else:
-            per_slice = val(arg(node, 1)).dim() > 0
-            settings = (arg(node, position) for position in range(2, 6))
-            program, inputs = (
-                casts.quantize(graphs.shape(x), per_slice, *settings),
-                [x, arg(node, 1)],
-            )
+            settings: Any = fx.map_arg(node.args[1:], val)
+            program, inputs = ops.cast_program(graphs.shape(x), *settings), [x, arg(node, 1)]
         if _is_column_major(val(x)):  # a kernel's columns run along memory
             program = program.transposed()
         builder = Builder(program.shape)

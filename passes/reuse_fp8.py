@@ -2,8 +2,9 @@
 
     quantize(data * scale, amax(data * scale))  ->  data, scale
 
-The other layout is still cast from ``data * scale``, which its kernel computes as it reads `data`.
-That changes no value short of underflow: the scales are powers of two, or the scale is the same.
+The other layout, and both if they are scaled by block, is still cast from ``data * scale``, which
+its kernel computes as it reads `data`. That changes no value short of underflow: the scales are
+powers of two, or the scale is the same.
 """
 
 import torch
@@ -24,8 +25,9 @@ def reuse_fp8(graph: fx.Graph, options: Options) -> int:
             continue
         for step in source.steps:  # backward keeps the FP8 data, not a wider copy
             step.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-        same_format = val(source.data).dtype == dtype and val(source.scale).dim() == val(amax).dim()
-        if not same_format or amax.target is aten.maximum.default:
+        if amax is None or amax.target is aten.maximum.default:
+            continue
+        if val(source.data).dtype != dtype or val(source.scale).dim() != val(amax).dim():
             continue
         results = dict(graphs.results(cast))
         is_dense = graphs.is_contiguous(source.data) and graphs.is_contiguous(source.scale)

@@ -28,6 +28,7 @@ ROLE = "fp8_role"
 class Cast(NamedTuple):
     data: fx.Node
     scale: fx.Node
+    in_blocks: bool = False
 
 
 def rewrite_gemms(graph: fx.Graph, options: Options) -> int:
@@ -40,13 +41,13 @@ def rewrite_gemms(graph: fx.Graph, options: Options) -> int:
 def _rewrite(gemm: Gemm, options: Options) -> fx.Node:
     node, recipe = gemm.node, RECIPES[options.recipe]
     dtype = out_dtype = val(node).dtype
-    fp32_missing = recipe.per_slice and not devices.has_rowwise_fp32_output(val(node).device)
+    fp32_missing = recipe.per_slice and not devices.has_cublas_scales(val(node).device)
     if dtype == torch.float32 and fp32_missing:
         out_dtype = torch.bfloat16
     with graphs.emit_before(node) as emit:
         a, b = (_cast(gemm, side, recipe) for side in range(2))
         padded = shape(b.data)[0] != shape(node)[1]
-        bias = None if padded else _fusable_bias(node)
+        bias = None if padded or recipe.blocks else _fusable_bias(node)
         fast_accum = options.fast_accum and gemm.role is Role.FORWARD
         result = scaled_mm(emit, a, b, bias, out_dtype, fast_accum)
         result.meta[ROLE] = gemm.role
@@ -61,10 +62,19 @@ def scaled_mm(
     emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None, dtype: torch.dtype, fast_accum: bool
 ) -> fx.Node:
     """``a @ b.T``. Inductor's async TP reads these arguments by position."""
+    if a.in_blocks:  # each block's product is promoted to be scaled, so there is no fast form
+        return emit(ops.block_scaled_mm, a.data, b.data, a.scale, b.scale, dtype)
     views = cast_emitter(emit)
     scale_b = views.transpose(b.scale) if val(b.scale).dim() else b.scale
     factors = (a.data, views.transpose(b.data), a.scale, scale_b)
     return emit(aten._scaled_mm.default, *factors, bias, None, dtype, fast_accum)
+
+
+def settings_of(gemm: fx.Node) -> tuple[fx.Node | None, torch.dtype, bool]:
+    """The last three arguments of the `scaled_mm` that made it."""
+    if gemm.target is ops.block_scaled_mm:
+        return None, arg(gemm, 4), False
+    return arg(gemm, 4), arg(gemm, 6), arg(gemm, 7)
 
 
 def _fusable_bias(node: fx.Node) -> fx.Node | None:
@@ -91,13 +101,17 @@ def _cast(gemm: Gemm, side: int, recipe: Recipe) -> Cast:
         if x.target is aten.permute.default:
             transpose ^= arg(x, 1)[0] % 2 == 1
         x = arg(x, 0)
-    per_slice = ops.PER_COLUMN if transpose else ops.PER_ROW
-    amax = emit.item(emit(ops.amax, x), per_slice if recipe.per_slice else ops.PER_TENSOR)
     dtype = recipe.gradient_dtype if side == gemm.gradient else E4M3
-    # The left operand may have any number of rows, but `_scaled_mm` must be able to tell it from 1.
-    unknown = compat.is_data_dependent(val(x).shape[transpose])
-    pad_rows = unknown or (side == 1 and not graphs.is_aligned(shape(x)[transpose]))
-    node = emit(ops.quantize, x, amax, dtype, recipe.power_of_two, transpose, pad_rows)
+    settings = (dtype, recipe.power_of_two, transpose)
+    if recipe.blocks:
+        node = emit(ops.quantize, x, None, *settings, True, side == gemm.weight)
+    else:
+        per_slice = ops.PER_COLUMN if transpose else ops.PER_ROW
+        amax = emit.item(emit(ops.amax, x), per_slice if recipe.per_slice else ops.PER_TENSOR)
+        # The left operand may have any number of rows, but `_scaled_mm` must tell it from 1.
+        unknown = compat.is_data_dependent(val(x).shape[transpose])
+        pad_rows = unknown or (side == 1 and not graphs.is_aligned(shape(x)[transpose]))
+        node = emit(ops.quantize, x, amax, *settings, pad_rows)
     node.meta[ROLE] = gemm.role
     node.meta[OPERAND] = {gemm.weight: "weight", gemm.gradient: "grad_output"}.get(side, "input")
-    return Cast(emit.item(node, 0), emit.item(node, 1))
+    return Cast(emit.item(node, 0), emit.item(node, 1), recipe.blocks)

@@ -52,7 +52,8 @@ def share_casts(graph: fx.Graph, options: Options) -> int:
             key = (node.target, identity(arg(node, 0)))
         elif node.target is ops.quantize:
             # A backward GEMM casts again: sharing with the forward would save an FP8 copy.
-            key = (node.target, *node.args[1:], node.meta[ROLE] is Role.FORWARD)
+            forward = node.meta[ROLE] is Role.FORWARD
+            key = (node.target, identity(arg(node, 0)), *node.args[1:], forward)
         elif node.target is operator.getitem and arg(node, 0).target in (ops.amax, ops.quantize):
             key = (node.target, *node.args)
         else:

@@ -21,7 +21,7 @@ from ..options import Options
 from ..recipes import Role
 from . import dequantized, graphs
 from .graphs import Emitter, arg, aten, shape, val
-from .rewrite import OPERAND, ROLE, Cast, cast_emitter, scaled_mm
+from .rewrite import OPERAND, ROLE, Cast, cast_emitter, scaled_mm, settings_of
 
 _MAX_SIBLINGS = 4
 _MAX_GEMMS_APART = 3
@@ -64,7 +64,9 @@ def _groups(
 ) -> Iterator[list[fx.Node]]:
     open_groups: dict[Hashable, tuple[int, list[fx.Node]]] = {}
     groups: list[list[fx.Node]] = []
-    for position, gemm in enumerate(sorted(graphs.find(graph, aten._scaled_mm.default))):
+    for position, gemm in enumerate(
+        node for node in [*graph.nodes] if node.target in ops.FP8_GEMMS
+    ):
         if gemm.meta.get(ROLE) is not role or (related := relation(gemm)) is None:
             continue
         # A nested compile region comes here again after it is partitioned, and already merged.
@@ -75,7 +77,8 @@ def _groups(
             continue
         formats = tuple(cast.args[2:] for cast in casts)
         checkpointing = (gemm.meta.get("recompute"), gemm.meta.get("ac_graph_id"))
-        key = (related, formats, arg(gemm, 4) is None, arg(gemm, 6), checkpointing)
+        bias, dtype, _ = settings_of(gemm)
+        key = (related, formats, bias is None, dtype, checkpointing)
         last, group = open_groups.get(key, (position, []))
         if not group or position - last > _MAX_GEMMS_APART or len(group) == _MAX_SIBLINGS:
             groups.append(group := [])
@@ -88,6 +91,7 @@ def _would_spoil_gathered_weight(casts: Sequence[fx.Node]) -> bool:
     """Merging would copy a weight that came in FP8 for the forward GEMM, or round it again."""
     return any(
         cast.meta[OPERAND] == "weight"
+        and not _in_blocks(cast)
         and dequantized.match(arg(cast, 0)) is not None
         and (cast.meta[ROLE] is Role.FORWARD or not arg(cast, 3))
         for cast in casts
@@ -147,7 +151,8 @@ def _merge_on_shared_operand(
         with graphs.emit_before(last) as emit:
             casts = [_cast_of(_quantize_of(last, shared))] * 2
             casts[dim] = _concat(emit, gemms, dim, dim=0)
-            bias = arg(last, 4) and emit(aten.cat.default, [arg(gemm, 4) for gemm in gemms])
+            biases = [settings_of(gemm)[0] for gemm in gemms]
+            bias = biases[0] and emit(aten.cat.default, biases)
             whole, start = _like(last, emit, casts[0], casts[1], bias), 0
             parts = []
             for gemm in gemms:
@@ -170,11 +175,15 @@ def _quantize_of(gemm: fx.Node, side: int) -> fx.Node:
 
 def _cast_of(quantize: fx.Node) -> Cast:
     results = {arg(user, 1): user for user in quantize.users}
-    return Cast(results[0], results[1])
+    return Cast(results[0], results[1], _in_blocks(quantize))
+
+
+def _in_blocks(quantize: fx.Node) -> bool:
+    return arg(quantize, 1) is None
 
 
 def _like(gemm: fx.Node, emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None) -> fx.Node:
-    result = scaled_mm(emit, a, b, bias, arg(gemm, 6), arg(gemm, 7))
+    result = scaled_mm(emit, a, b, bias, *settings_of(gemm)[1:])
     result.meta[ROLE] = gemm.meta[ROLE]
     return result
 
@@ -184,7 +193,8 @@ def _concat(emit: Emitter, gemms: Sequence[fx.Node], side: int, dim: int) -> Cas
     emit = cast_emitter(emit)
     casts = [_quantize_of(gemm, side) for gemm in gemms]
     amaxes: list[Any] = [arg(cast, 1) for cast in casts]
-    one_scale = dim == 1 or val(amaxes[0]).dim() == 0
+    in_blocks = _in_blocks(casts[0])
+    one_scale = not in_blocks and (dim == 1 or val(amaxes[0]).dim() == 0)
     if one_scale:
         again = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
         amaxes = [functools.reduce(functools.partial(again, aten.maximum.default), amaxes)] * len(
@@ -198,6 +208,8 @@ def _concat(emit: Emitter, gemms: Sequence[fx.Node], side: int, dim: int) -> Cas
         data.append(emit.item(new, 0))
         if not (one_scale and scales):
             scales.append(emit.item(new, 1))
-    return Cast(
-        emit(ops.concat, data, dim), scales[0] if one_scale else emit(ops.concat, scales, 0)
-    )
+    joined = emit(ops.concat, data, dim)
+    if one_scale:
+        return Cast(joined, scales[0])
+    has_strips = in_blocks and not arg(casts[0], 6)  # whose scales are transposed
+    return Cast(joined, emit(ops.concat, scales, 1 - dim if has_strips else dim), in_blocks)

@@ -26,6 +26,7 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
     ``torch.compile`` is given. Heads, routers and excluded weights travel in high precision.
     """
     settings, _ = parse(options)
+    recipe = RECIPES[settings.recipe]
     if not isinstance(model, nn.Module):
         raise TypeError(f"fp8inductor: expected an nn.Module, not {type(model).__name__}")
     shards = list(Shard.all_in(model))
@@ -43,8 +44,8 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
     vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
     reasons = {shard: _why_not(shard, names, vocabularies, settings) for shard in shards}
     for shard in shards:
-        device = shard.parameter.device_mesh.device_type  # type: ignore[attr-defined]
-        if not reasons[shard] and (problem := shard.obstacle or _no_fp8(device)):
+        device = torch.device(shard.parameter.device_mesh.device_type)  # type: ignore[attr-defined]
+        if not reasons[shard] and (problem := shard.obstacle or devices.why_not(device, recipe)):
             reasons[shard] = problem
             message = f"weights are gathered in high precision: {problem}"
             fp8_did_not_run(message, strict=settings.strict)
@@ -54,7 +55,7 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
 
     amaxes: dict[Any, GlobalAmaxes] = defaultdict(GlobalAmaxes)
     for shard, reason in reasons.items():
-        shard.gather_in(None if reason else RECIPES[settings.recipe], amaxes[shard.group])
+        shard.gather_in(None if reason else recipe, amaxes[shard.group])
         if shard.parameter.dim() == 2 and logs(logging.INFO):
             module, attribute = shard.owners[0]
             name = f"{names.get(module, '')}.{attribute}".lstrip(".")
@@ -67,10 +68,6 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
 
 def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(self).forward(self, *args, **kwargs)
-
-
-def _no_fp8(device_type: str) -> str | None:
-    return devices.why_no_fp8(torch.device(device_type))
 
 
 def _why_not(

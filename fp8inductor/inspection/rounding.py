@@ -91,7 +91,7 @@ def measure(
             rounded, casts = [], {}
             for (name, x, dim), median in zip(factors, medians, strict=True):
                 dtype = recipe.gradient_dtype if name == "gradient" else E4M3
-                values, casts[name] = _round(x, dim, dtype, recipe, median)
+                values, casts[name] = _round(x, dim, dtype, recipe, median, name == "weight")
                 rounded.append(values)
             sqnr = _decibels(signal, _energy(product(*rounded).sub_(exact)))
             known[alike] = Errors(casts, {RESULTS[role]: sqnr})
@@ -100,15 +100,20 @@ def measure(
 
 
 def _round(
-    x: Tensor, dim: int, dtype: torch.dtype, recipe: Recipe, median: float
+    x: Tensor, dim: int, dtype: torch.dtype, recipe: Recipe, median: float, is_weight: bool
 ) -> tuple[Tensor, CastError]:
     """`x` as a GEMM that contracts `dim` sees it, and what was lost."""
     if x.stride(-2) < x.stride(-1):
-        rounded, error = _round(x.mT, -1 if dim == -2 else -2, dtype, recipe, median)
+        rounded, error = _round(x.mT, -1 if dim == -2 else -2, dtype, recipe, median, is_weight)
         return rounded.mT, error
-    dims = dim if recipe.per_slice else (-2, -1)
-    amax = torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
-    scales = twin.scale(amax, dtype, recipe.power_of_two)
+    if recipe.blocks:
+        dims = (-2, -1) if is_weight else (dim,)
+        amax = twin.block_maxima(x, dims)
+        scales = twin.spread(twin.scale(amax, dtype, recipe.power_of_two), dims, x.shape)
+    else:
+        dims = (dim,) if recipe.per_slice else (-2, -1)
+        amax = torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
+        scales = twin.scale(amax, dtype, recipe.power_of_two)
     limit, largest = torch.finfo(dtype).max, amax.max().item()
     rounded = torch.empty_like(x)
     counts = x.new_zeros(3, dtype=torch.long)

@@ -1,11 +1,11 @@
-"""The programs behind `ops.amax` and `ops.quantize`. All others are built out of these two."""
+"""The programs behind `ops.amax` and `ops.quantize`. All others are built out of these."""
 
 from collections.abc import Sequence
 
 import torch
 
-from .indexing import AXES, COL, ROW, Size, matrix_index
-from .program import Builder, Output, Program
+from .indexing import AXES, COL, ROW, Digit, Size, matrix_index
+from .program import BLOCK, Builder, Output, Program, block_count
 
 
 def amax(shape: Sequence[Size]) -> Program:
@@ -33,8 +33,7 @@ def quantize(
     x = builder.load("x", (rows, cols))
     amax_index = (((), cols) if transpose else (rows, ())) if per_slice else ()
     scale = builder.add("scale", builder.load("amax", amax_index), attr=(dtype, power_of_two))
-    inverse = builder.add("invert_power_of_two" if power_of_two else "invert", scale)
-    data = builder.add("mul", x, inverse)
+    data = builder.add("mul", x, _inverse(builder, scale, power_of_two))
 
     outer, inner = (cols, rows) if transpose else (rows, cols)
     padded = (outer[0].axis,) if pad_rows else ()
@@ -43,3 +42,31 @@ def quantize(
         Output(scale, torch.float32, *(((outer, ()), padded) if per_slice else ((), ()))),
     ]
     return builder.finish(outputs)[0]
+
+
+def quantize_blocks(
+    shape: Sequence[Size], dtype: torch.dtype, power_of_two: bool, transpose: bool, squares: bool
+) -> Program:
+    """The data is padded to whole blocks. The scales are laid out as cuBLAS reads them: those of
+    squares like the data, and those of strips transposed.
+    """
+    builder = Builder(shape)
+    cells = matrix_index(shape)
+    blocks = [(Digit(axis, 1, block_count(shape[axis])),) for axis in AXES]
+    outer, inner = (COL, ROW) if transpose else (ROW, COL)
+    blocked = AXES if squares else (inner,)
+    x = builder.load("x", cells)
+    amax = builder.add("block_amax", x, attr=blocked)
+    scale = builder.add("scale", amax, attr=(dtype, power_of_two))
+    data = builder.add("mul", x, _inverse(builder, scale, power_of_two))
+
+    index = (blocks[outer], blocks[inner]) if squares else (blocks[inner], cells[outer])
+    outputs = [
+        Output(data, dtype, (cells[outer], cells[inner]), AXES, BLOCK),
+        Output(scale, torch.float32, index, () if squares else (outer,), BLOCK, blocked),
+    ]
+    return builder.finish(outputs)[0]
+
+
+def _inverse(builder: Builder, scale: int, power_of_two: bool) -> int:
+    return builder.add("invert_power_of_two" if power_of_two else "invert", scale)

@@ -16,7 +16,7 @@ import torch
 from . import indexing
 from .indexing import AXES, COL, ROW, Index, Size, contiguous_strides
 from .pointwise import OPS
-from .program import REDUCTIONS, Output, Program, Value, aligned
+from .program import BLOCK, REDUCTIONS, Output, Program, Value, aligned
 from .tiling import Tiling
 
 _HEADER = """\
@@ -31,6 +31,7 @@ from fp8inductor.kernels.device_functions import magnitude, one_plus_erf
 @triton.jit
 """
 _COORDINATE = {ROW: "r", COL: "c"}
+_TILE = {ROW: "tile", COL: "col_block"}
 _INT32_MAX = 2**31 - 1
 
 # Triton's own cast is not safe. ptxas folds two conversions and a `mov` of their 16-bit results
@@ -92,9 +93,11 @@ class _Writer:
         self.after: list[str] = []
         self.tile = f"[{tiling.rows}, {tiling.cols}]"
         self.extent = {ROW: tiling.rows, COL: tiling.cols}
-        padded = {axis for output in program.outputs for axis in output.padded}
+        assert all(self.extent[axis] == BLOCK for axis in program.blocked)
+        widest = sorted(program.outputs, key=lambda output: output.multiple)
+        bounds = {axis: self.bound(axis, output) for output in widest for axis in output.padded}
         self.tiles = {
-            axis: indexing.ceil_div(aligned(size) if axis in padded else size, self.extent[axis])
+            axis: indexing.ceil_div(bounds.get(axis, size), self.extent[axis])
             for axis, size in enumerate(program.shape)
         }
         self.blocks = dict(self.tiles)
@@ -137,12 +140,15 @@ class _Writer:
         size = sympy.sympify(size)
         return str(size) if size.is_number else self.sizes.setdefault(size, f"n{len(self.sizes)}")
 
-    def inside(self, axes: frozenset[int], padded: Sequence[int] = ()) -> list[str]:
-        """The conditions for a cell to lie in the matrix, or in its padding."""
+    def bound(self, axis: int, output: Output | None) -> Size:
+        size = self.program.shape[axis]
+        return aligned(size, output.multiple) if output and axis in output.padded else size
+
+    def inside(self, axes: frozenset[int], output: Output | None = None) -> list[str]:
+        """The conditions for a cell to lie in the matrix, or in an output's padding."""
         conditions = []
         for axis in sorted(axes):
-            size = self.program.shape[axis]
-            bound = aligned(size) if axis in padded else size
+            bound = self.bound(axis, output)
             if bound != self.tiles[axis] * self.extent[axis]:
                 conditions.append(f"({_COORDINATE[axis]} < {self.size(bound)})")
         return conditions
@@ -151,9 +157,15 @@ class _Writer:
         conditions = self.inside(axes)
         return f"tl.where({' & '.join(conditions)}, {name}, 0.0)" if conditions else name
 
-    def address(self, base: str, index: Index, strides: Sequence[Size]) -> str:
+    def address(
+        self, base: str, index: Index, strides: Strides, blocked: Sequence[int] = ()
+    ) -> str:
         parts = [base]
         for axis in AXES:
+            if axis in blocked:
+                number = f"tl.full([1, 1], {_TILE[axis]}, tl.int64)"
+                parts.append(f"{number} * {self.size(_stride_along(axis, index, strides))}")
+                continue
             terms = indexing.strided_digits(index, strides, axis)
             reach = sympy.sympify(sum((d.size + self.extent[axis]) * stride for d, stride in terms))
             wide = not (reach.is_number and reach <= _INT32_MAX)
@@ -170,9 +182,7 @@ class _Writer:
             if offsets:
                 parts.append(f"({' + '.join(offsets)})")
             elif axis in indexing.axes_of(index):  # a dimension of size 1, perhaps padded
-                stride = next(
-                    s for d, s in zip(index, strides, strict=True) if d and d[0].axis == axis
-                )
+                stride = _stride_along(axis, index, strides)
                 parts.append(f"{_COORDINATE[axis]} * {self.size(stride)}")
         return " + ".join(parts if len(parts) > 1 else [base, "tl.zeros([1, 1], tl.int32)"])
 
@@ -189,6 +199,12 @@ class _Writer:
         elif op == "const":
             number = attr if math.isfinite(float(attr)) else f'float("{attr}")'
             text = f"tl.full([1, 1], {number}, tl.float32)"
+        elif op == "block_amax":
+            inside = self.zero_outside(args[0], frozenset(AXES))
+            text = f"magnitude(tl.broadcast_to({inside}, {self.tile}))"
+            for axis in reversed(attr):
+                text = f"tl.max({text}, {axis}, keep_dims=True)"
+            text += ".to(tl.float32, bitcast=True)"
         elif op == "scale":
             limit = torch.finfo(attr[0]).max
             if attr[1]:
@@ -224,7 +240,7 @@ class _Writer:
         axes = indexing.axes_of(output.indices) | implicit
         spread = "".join(f" + 0 * {_COORDINATE[axis]}" for axis in sorted(implicit))
         name = self.zero_outside(f"v{output.value}", frozenset(output.padded))
-        conditions = self.inside(axes, output.padded)
+        conditions = self.inside(axes - set(output.blocked), output)
         lines = self.after if ROW in reduced else self.loop if ROW in axes else self.before
         # Every block along a broadcast axis holds the same value, so the first one writes it.
         for axis, block in ((ROW, "row_block"), (COL, "col_block")):
@@ -247,9 +263,13 @@ class _Writer:
             base = f"{base} + row_block.to(tl.int64) * {self.size(math.prod(output.shape))}"
         if output.dtype in _FP8:
             name = _TO_FP8.format(name, *_FP8[output.dtype])
-        address = self.address(base, output.indices, strides)
+        address = self.address(base, output.indices, strides, output.blocked)
         lines.append(f"tl.store({address}{spread}, {name}{mask})")
         return buffer
+
+
+def _stride_along(axis: int, index: Index, strides: Strides) -> Size:
+    return next(s for d, s in zip(index, strides, strict=True) if d and d[0].axis == axis)
 
 
 def _mask(conditions: Sequence[str]) -> str:
@@ -258,7 +278,7 @@ def _mask(conditions: Sequence[str]) -> str:
 
 def _name(program: Program) -> str:
     """A name that tells kernels apart in a profile."""
-    ops = {value.op for value in program.values}
+    ops = {value.op.removeprefix("block_") for value in program.values}
     parts = {
         "fused": bool(ops - {"load", "amax", "scale", "invert", "invert_power_of_two", "mul"}),
         "sum": "sum" in ops,

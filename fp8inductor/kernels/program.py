@@ -20,6 +20,9 @@ from .indexing import AXES, Digit, Index, Size
 ALIGNMENT = 16
 """FP8 GEMMs need their contraction and their output's columns to be multiples of this."""
 
+BLOCK = 128
+"""The length of the strips, and the side of the squares, that share a scale under `blockwise`."""
+
 REDUCTIONS = ("amax", "sum")
 
 
@@ -27,8 +30,8 @@ class Value(NamedTuple):
     """One step of a program. `args` are positions of earlier values; `attr` depends on `op`:
 
     ``load``: (input position, Index). ``const``: the number as text. ``amax`` (of absolute
-    values) and ``sum``: the axes reduced. ``scale``: (FP8 dtype, power of two). The ops of
-    `pointwise.OPS`: None.
+    values) and ``sum``: the axes reduced. ``block_amax``: the axes along which BLOCK cells share
+    their amax. ``scale``: (FP8 dtype, power of two). The ops of `pointwise.OPS`: None.
     """
 
     op: str
@@ -43,20 +46,27 @@ class Output(NamedTuple):
     dtype: torch.dtype
     indices: Index
     padded: tuple[int, ...] = ()
-    """Axes whose dimension is rounded up to ALIGNMENT and filled with zeros."""
+    """Axes whose dimension is rounded up to `multiple` and filled with zeros."""
+    multiple: int = ALIGNMENT
+    blocked: tuple[int, ...] = ()
+    """Axes along which it has one entry for each BLOCK cells."""
 
     @property
     def shape(self) -> tuple[Size, ...]:
         return tuple(
-            aligned(size) if digits and digits[0].axis in self.padded else size
+            aligned(size, self.multiple) if digits and digits[0].axis in self.padded else size
             for digits, size in zip(self.indices, indexing.shape_of(self.indices), strict=True)
         )
 
 
-def aligned(size: Size) -> Size:
+def aligned(size: Size, multiple: int = ALIGNMENT) -> Size:
     """Never zero: for a data-dependent size, `_scaled_mm` could not otherwise check its layouts."""
+    return block_count(size, multiple) * multiple
+
+
+def block_count(size: Size, block: int = BLOCK) -> Size:
     size = compat.Max(size, 1) if isinstance(size, sympy.Expr) else torch.sym_max(size, 1)
-    return indexing.ceil_div(size, ALIGNMENT) * ALIGNMENT
+    return indexing.ceil_div(size, block)
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,8 @@ class Program:
         for op, args, attr in self.values:
             if op == "load":
                 spans.append(indexing.axes_of(attr[1]))
+            elif op == "block_amax":
+                spans.append(frozenset(AXES))
             elif op in REDUCTIONS:
                 spans.append(frozenset(AXES) - set(attr))
             else:
@@ -97,12 +109,18 @@ class Program:
         )
 
     @cached_property
+    def blocked(self) -> frozenset[int]:
+        """The axes along which a tile must be exactly one block."""
+        return frozenset(axis for v in self.values if v.op == "block_amax" for axis in v.attr)
+
+    @cached_property
     def transposes(self) -> bool:
         """Whether some output is the whole matrix, laid out column by column."""
         return any(
             [digit.axis for digits in output.indices for digit in digits]
             == [indexing.COL, indexing.ROW]
             for output in self.outputs
+            if not output.blocked
         )
 
     def transposed(self) -> "Program":
@@ -111,12 +129,16 @@ class Program:
         def swap(value: Value) -> Value:
             if value.op == "load":
                 return value._replace(attr=(value.attr[0], indexing.swap_axes(value.attr[1])))
-            if value.op in REDUCTIONS:
+            if value.op in (*REDUCTIONS, "block_amax"):
                 return value._replace(attr=_other_axes(value.attr))
             return value
 
         outputs = (
-            o._replace(indices=indexing.swap_axes(o.indices), padded=_other_axes(o.padded))
+            o._replace(
+                indices=indexing.swap_axes(o.indices),
+                padded=_other_axes(o.padded),
+                blocked=_other_axes(o.blocked),
+            )
             for o in self.outputs
         )
         return Program(self.shape[::-1], tuple(map(swap, self.values)), tuple(outputs))

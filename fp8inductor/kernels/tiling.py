@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from .indexing import ROW
-from .program import REDUCTIONS, Program
+from .program import BLOCK, REDUCTIONS, Program
 
 MAX_ROW_LENGTH = 16384
 """The longest row that a block can hold in registers next to its column accumulators."""
@@ -51,6 +51,8 @@ def choose(
     if program.needs_whole_rows:
         tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), 32))
         warps_per_sm = 8 if len(loaded) > 2 else 16  # as many as have registers
+    elif program.blocked:
+        tile = Tiling(BLOCK, BLOCK, warps=8) if ROW in program.blocked else Tiling(32, BLOCK)
     elif program.transposes:
         tile = Tiling(32 if len(loaded) > 1 else 64, 128)
     else:

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import indexing
 from .indexing import AXES, Index
 from .pointwise import OPS
-from .program import Output, Program
+from .program import BLOCK, Output, Program, block_count
 
 
 def scale(amax: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
@@ -40,6 +41,8 @@ def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
             result = inputs[0].new_full((1, 1), float(attr), dtype=torch.float32)
         elif op == "amax":
             result = _amax(args[0].expand(program.shape), attr)
+        elif op == "block_amax":
+            result = spread(block_maxima(args[0].expand(program.shape), attr), attr, program.shape)
         elif op == "sum":
             result = args[0].expand(program.shape).sum(attr, keepdim=True)
         elif op == "scale":
@@ -57,6 +60,22 @@ def _amax(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     if x.numel() == 0:  # a data-dependent size can be zero at run time
         return x.sum(axes, keepdim=True)
     return x.abs().amax(axes, keepdim=True)
+
+
+def block_maxima(x: Tensor, dims: Sequence[int]) -> Tensor:
+    x = x.abs()
+    for dim in dims:
+        rows, count = x.movedim(dim, -1), block_count(x.shape[dim])
+        blocks = F.pad(rows, (0, count * BLOCK - x.shape[dim])).unflatten(-1, (count, BLOCK))
+        x = blocks.amax(-1).movedim(-1, dim)
+    return x
+
+
+def spread(x: Tensor, dims: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """From a value for each block to one for each element."""
+    for dim in dims:
+        x = x.repeat_interleave(BLOCK, dim).narrow(dim, 0, shape[dim])
+    return x
 
 
 def _by_digits(x: Tensor, index: Index, shape: Sequence[int]) -> tuple[Tensor, list[int]]:
@@ -87,6 +106,9 @@ def _load(x: Tensor, index: Index, shape: Sequence[int]) -> Tensor:
 
 def _store(value: Tensor, output: Output, shape: Sequence[int]) -> Tensor:
     result = value.new_zeros(output.shape, dtype=output.dtype)
+    if output.blocked:
+        value = value[tuple(slice(None, None, BLOCK if a in output.blocked else 1) for a in AXES)]
+        shape = value.shape
     if all(shape[axis] for axis in indexing.axes_of(output.indices)):
         if output.dtype.is_floating_point and output.dtype.itemsize == 1:
             # torch versions disagree on what an overflowing cast gives; the GPU saturates.
@@ -109,3 +131,26 @@ def scaled_mm(
     with torch.autocast(a.device.type, enabled=False):
         result = (a.float() @ b.float()) * scale_a * scale_b
     return (result if bias is None else result + bias).to(out_dtype)
+
+
+def block_scaled_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype
+) -> Tensor:
+    """``a @ b.T`` of two results of `casts.quantize_blocks`."""
+
+    def values(data: Tensor, scale: Tensor) -> Tensor:
+        strips = as_strips(data, scale).t()
+        return (data.float().unflatten(1, (-1, BLOCK)) * strips[..., None]).flatten(1)
+
+    with torch.autocast(a.device.type, enabled=False):
+        return (values(a, scale_a) @ values(b, scale_b).t()).to(out_dtype)
+
+
+def has_squares(data: Tensor, scale: Tensor) -> bool:
+    return scale.numel() * BLOCK != data.numel()
+
+
+def as_strips(data: Tensor, scale: Tensor) -> Tensor:
+    if not has_squares(data, scale):
+        return scale
+    return scale.t()[..., None].expand(-1, -1, BLOCK).flatten(1).contiguous()

@@ -20,6 +20,9 @@ _CAST = 3  # a read in 16 bits and a write in 8
 _AMAX = 2
 _ROUND_TRIP = 4  # the write and read that a producer saves when it is fused into the cast
 
+_BLOCK_RATES = {Role.FORWARD: 0.9, Role.GRAD_INPUT: 0.9, Role.GRAD_WEIGHT: 0.73}
+"""cuBLAS with scales by block, against `Gpu.fp8_flops`. Grad-weight has strips on both sides."""
+
 
 class Prediction(NamedTuple):
     speedup: float
@@ -68,11 +71,13 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, graphed
         traffic += m * k * _CAST
         casts += 1
     if len(converted) > 1:
+        passes = 1 if recipe.blocks else 2
         traffic += m * n * (_AMAX + len(converted) - 1)
-        casts += 2 * len(siblings)
+        casts += passes * len(siblings)
 
     bf16_gemm = gemm(gpu.bf16_flops, 2)
-    fp8 = len(converted) * gemm(gpu.fp8_flops, 1) + len(roles - converted) * bf16_gemm
+    rates = [_BLOCK_RATES[role] if recipe.blocks else 1 for role in Role if role in converted]
+    fp8 = sum(gemm(rate * gpu.fp8_flops, 1) for rate in rates) + len(roles - converted) * bf16_gemm
     fp8 += traffic / gpu.bandwidth + casts * gpu.kernel_seconds
     launch = 0 if graphed else gpu.launch_seconds
     bf16 = max(site.stack * len(roles) * bf16_gemm, len(siblings) * len(roles) * launch)

@@ -62,10 +62,17 @@ def _decide(
     for site, decision in zip(found, ruled, strict=True):
         if decision is None:
             siblings[_family(site)].append(site)
-    return [
+    decisions = [
         decision or _by_size(site, siblings[_family(site)], options, graphed)
         for site, decision in zip(found, ruled, strict=True)
     ]
+    return [*map(_noting_cut_blocks, decisions)] if RECIPES[options.recipe].blocks else decisions
+
+
+def _noting_cut_blocks(decision: Decision) -> Decision:
+    if decision.converted and shards.cuts_blocks(decision.site):
+        return decision._replace(reason=f"{decision.reason}; blocks start anew at each shard")
+    return decision
 
 
 def _family(site: Site) -> Hashable:
@@ -87,7 +94,7 @@ def _by_rule(
         return Decision(site, False, f"excluded by {excluded!r}")
     if site.obstacle:
         return Decision(site, False, site.obstacle, "unsupported" if site.unsupported else "")
-    if problem := devices.why_no_fp8(site.device):
+    if problem := devices.why_not(site.device, RECIPES[options.recipe]):
         return Decision(site, False, problem, "device")
     if included:
         return Decision(site, True, f"included by {included!r}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import compat
 from ..distributed.gathered import GatheredWeight
+from ..kernels.program import BLOCK
 from .provenance import Provenance, op_name, value_of
 from .sites import Site
 
@@ -34,6 +35,17 @@ def has_empty_shard(site: Site) -> bool:
     for _, dim, parts in _splits(weight):
         smallest[dim] -= (parts - 1) * -(-smallest[dim] // parts)
     return min(smallest) <= 0
+
+
+def cuts_blocks(site: Site) -> bool:
+    """Whether the edge of some shard of the weight lies within a block of the whole weight."""
+    weight = value_of(site.weight)
+    sizes = [compat.hint(size) for size in weight.shape]
+    for _, dim, parts in _splits(weight):
+        sizes[dim] = -(-sizes[dim] // parts)
+        if parts > 1 and dim >= weight.dim() - 2 and sizes[dim] % BLOCK:
+            return True
+    return False
 
 
 def largest_shard(site: Site) -> Site:

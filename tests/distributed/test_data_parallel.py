@@ -70,12 +70,14 @@ def _gathers(device, recipe):
     return against_one_rank(device, nn.Linear(64, 128), shard, torch.bfloat16, **options)
 
 
-@pytest.mark.parametrize(("recipe", "all_reduces"), [("rowwise", 0), ("tensorwise", 2)])
+@pytest.mark.parametrize(
+    ("recipe", "all_reduces"), [("rowwise", 0), ("tensorwise", 2), ("blockwise", 0)]
+)
 def test_fp8_all_gather_of_uneven_shards_in_mixed_precision(device, recipe, all_reduces):
     for worst, reduces, gathers in ranks.run(_gathers, 3, recipe, device=device):
         assert worst < 1e-3
         assert reduces == all_reduces  # in two steps
-        scales = 43 if recipe == "rowwise" else 1
+        scales = 1 if recipe == "tensorwise" else 43
         assert gathers == [3 * (43 * 64 + 4 * scales + 43 * 2)] * 4
 
 

@@ -98,9 +98,10 @@ DATA, ROW_SCALES, AMAX = (BYTE, (48, 64)), ("float", (48, 1)), ("float", (1,))
         ("rowwise", True, False, [ROW_SCALES, DATA] * 2),
         ("rowwise", False, True, [ROW_SCALES, DATA] * 3),
         ("tensorwise", False, False, [AMAX, DATA] * 2),
+        ("blockwise", True, False, [ROW_SCALES, DATA] * 2),
         ("rowwise_with_gw_hp", True, False, [("float", (2, 24, 64))] * 2),
     ],
-    ids=["rowwise", "rowwise-checkpointed", "tensorwise", "rowwise_with_gw_hp"],
+    ids=["rowwise", "rowwise-checkpointed", "tensorwise", "blockwise", "rowwise_with_gw_hp"],
 )
 def test_sequence_parallel(device, recipe, prepare, checkpointing, gathers):
     results = ranks.run(_sequence_parallel, 2, recipe, prepare, checkpointing, device=device)

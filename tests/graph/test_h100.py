@@ -14,7 +14,7 @@ from fp8inductor import compat, ops
 from fp8inductor.kernels import codegen, launch, tiling
 from fp8inductor.passes import graphs
 from fp8inductor.recipes import E4M3, E5M2
-from tests.helpers import RECIPE_NAMES, Lambda
+from tests.helpers import Lambda
 from tests.interpreter import SM90
 from tools.tracing import trace
 
@@ -59,7 +59,7 @@ def _gemms(traced):
     return [torch.fx.map_arg(node.args, graphs.val) for node in nodes]
 
 
-@pytest.mark.parametrize("recipe", RECIPE_NAMES)
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
 @pytest.mark.parametrize("model", MODELS)
 def test_gemms_obey_cudas_rules(model, recipe):
     for args in _gemms(trace(*MODELS[model], policy="always", target="h100", recipe=recipe)):
@@ -73,6 +73,30 @@ def test_gemms_obey_cudas_rules_in_fp32_with_dynamic_shapes(model):
     )
     for args in _gemms(traced):
         _assert_legal_on_cuda(*args)
+
+
+@pytest.mark.parametrize("model", ["llama-8b", "ragged-vit", "one-token", "weight-first"])
+def test_block_scales_are_laid_out_for_cublas(model):
+    """torch's CUDA kernel tells strips from squares by these shapes and strides."""
+    traced = trace(*MODELS[model], policy="always", target="h100", recipe="blockwise")
+    gemms = [node for graph in traced.graphs for node in graphs.find(graph, ops.block_scaled_mm)]
+    kinds = set()
+    for gemm in gemms:
+        fakes = map(graphs.val, gemm.args[:4])
+        a, b, scale_a, scale_b = ops.cublas_block_operands(
+            *(torch.empty(x.shape, dtype=x.dtype, device="meta") for x in fakes)
+        )
+        _assert_legal_on_cuda(a, b, scale_a, scale_b, None, gemm.args[4])
+        for data, scale in ((a, scale_a), (b.t(), scale_b.t())):
+            rows, blocks = data.shape[0], data.shape[1] // 128
+            if scale.shape == (rows, blocks):
+                assert scale.t().is_contiguous() and rows % 4 == 0
+                kinds.add("strips")
+            else:
+                assert scale.shape == (rows // 128, blocks)
+                assert scale.is_contiguous() and blocks % 4 == 0
+                kinds.add("squares")
+    assert kinds == ({"strips", "squares"} if model == "llama-8b" else {"strips"})
 
 
 def test_the_check_rejects_a_row_major_right_operand():
@@ -100,7 +124,9 @@ def compile_for_sm90(program, inputs):
     [
         ("llama-8b", "rowwise", False),
         ("llama-8b", "tensorwise", False),
+        ("llama-8b", "blockwise", False),
         ("ragged-vit", "rowwise", True),
+        ("weight-first", "blockwise", True),
         ("one-token", "tensorwise", False),
     ],
 )

@@ -14,7 +14,6 @@ from tests.helpers import error, fp8
         ({"exlude": ["a"]}, "Did you mean 'exclude'"),
         ({"max_autotun": True}, "Did you mean 'max_autotune'"),
         ({"recipe": "tensorwize"}, "Did you mean 'tensorwise'"),
-        ({"recipe": "blockwise"}, "not implemented"),
         ({"policy": "allways"}, "Did you mean 'always'"),
         ({"target": "H100"}, "Did you mean 'h100'"),
         ({"mode": "reduce_overhead"}, "Did you mean 'reduce-overhead'"),

@@ -427,3 +427,40 @@ def test_lower():
 %14 = concat(%12.0, %13.0) -> e4m3[64,192]
 %15 = emulated_scaled_mm(%11, %14, %6.7, %12.1) -> bf16[32,64]""",
     )
+
+
+def test_blockwise_takes_one_pass_for_each_matrix():
+    forward, backward = trace(swiglu, (200, 64), policy="always", recipe="blockwise").listings[
+        "lower"
+    ]
+    assert_expected_inline(
+        forward,
+        """\
+%0 = kernel<block_amax scale>(bf16[200,64]) -> e4m3[256,128] f32[1,256]
+%1 = kernel<block_amax scale>(bf16[96,64]) -> e4m3[128,128] f32[1,1]
+%2 = kernel<block_amax scale>(bf16[96,64]) -> e4m3[128,128] f32[1,1]
+%3 = concat(%1.0, %2.0) -> e4m3[256,128]
+%4 = concat(%1.1, %2.1) -> f32[2,1]
+%5 = block_scaled_mm(%0.0, %3, %0.1, %4) -> bf16[256,256]
+%6 = kernel<block_amax scale>(bf16[200,96], bf16[200,96]) -> e4m3[256,128] f32[1,256]
+%7 = kernel<block_amax scale>(bf16[48,96]) -> e4m3[128,128] f32[1,1]
+%8 = block_scaled_mm(%6.0, %7.0, %6.1, %7.1) -> bf16[256,128]""",
+    )
+    assert_expected_inline(
+        backward,
+        """\
+%0 = kernel<block_amax*2 scale*2>(bf16[200,48]) -> e4m3[128,256] f32[2,128] e4m3[256,128] f32[1,256]
+%1 = kernel<block_amax scale>(bf16[48,96]) -> e4m3[128,128] f32[1,1]  # MUST_RECOMPUTE
+%2 = block_scaled_mm(%0.2, %1.0, %0.3, %1.1) -> bf16[256,128]
+%3 = kernel<block_amax scale>(bf16[200,64]) -> e4m3[128,256] f32[2,128]  # MUST_RECOMPUTE
+%4 = kernel<block_amax scale>(bf16[96,64]) -> e4m3[128,128] f32[1,1]  # MUST_RECOMPUTE
+%5 = kernel<block_amax*3 scale*3>(bf16[200,96], bf16[200,96], bf16[200,96]) -> e4m3[128,256] f32[2,128] e4m3[256,128] f32[1,256] e4m3[128,256] f32[2,128]
+%6 = block_scaled_mm(%0.0, %5.0, %0.1, %5.1) -> bf16[128,128]
+%7 = block_scaled_mm(%5.2, %4.0, %5.3, %4.1) -> bf16[256,128]
+%8 = kernel<block_amax*2 scale*2>(bf16[200,96], bf16[200,96], bf16[200,96]) -> e4m3[128,256] f32[2,128] e4m3[256,128] f32[1,256]
+%9 = concat(%5.4, %8.0) -> e4m3[256,256]
+%10 = concat(%5.5, %8.1) -> f32[2,256]
+%11 = block_scaled_mm(%9, %3.0, %10, %3.1) -> bf16[256,128]
+%12 = kernel<block_amax scale>(bf16[96,64]) -> e4m3[128,128] f32[1,1]  # MUST_RECOMPUTE
+%13 = block_scaled_mm(%8.2, %12.0, %8.3, %12.1) -> bf16[256,128]""",
+    )

@@ -263,6 +263,20 @@ def test_the_cost_model_prices_a_shard():
     assert other_rank == [whole, eighth]
 
 
+def _cut_blocks(device):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(128, 192), nn.Linear(192, 256))
+        x = torch.empty(64, 128)
+    plan = {"0": ColwiseParallel(output_layouts=Replicate()), "1": ColwiseParallel()}
+    parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    return [x.reason for x in fp8inductor.explain(model, x, options={"recipe": "blockwise"}).sites]
+
+
+def test_the_report_says_where_a_shard_cuts_a_block():
+    (reasons,) = ranks.run(_cut_blocks, 2, fake_ranks=[1])
+    assert ["blocks start anew at each shard" in reason for reason in reasons] == [True, False]
+
+
 def _misuse(device):
     mesh, enable = init_device_mesh("cpu", (4,)), fp8inductor.enable_fp8_all_gather
 

@@ -1,5 +1,6 @@
 """A plain amax or cast equals its twin bit for bit, and the twin does what the recipes say."""
 
+import itertools
 import random
 
 import pytest
@@ -62,6 +63,31 @@ def test_every_bf16_value(device, format_name):
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_large_matrix(format_name):
     _check(torch.randn(4099, 14336, device="cuda").bfloat16(), format_name)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (13, 300), (257, 72), (128, 256)])
+def test_blocks(device, shape):
+    x = torch.randn(shape, device=device) * torch.logspace(-9, 9, shape[1], device=device)
+    x[0, -1] = torch.nan if shape[0] == 13 else 0
+    for transpose, squares in itertools.product((False, True), repeat=2):
+        program = casts.quantize_blocks(shape, E4M3, True, transpose, squares)
+        for layout in (program, program.transposed()):
+            for actual, expected in kernel_and_twin(layout, [x.bfloat16()]):
+                assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("squares", [False, True])
+def test_each_block_of_the_twin_has_a_scale_of_its_own(squares):
+    x = torch.randn(200, 300) * torch.logspace(-20, 20, 300)
+    data, scales = twin.run(casts.quantize_blocks(x.shape, E4M3, True, False, squares), [x])
+    assert data.shape == (256, 384)
+    assert not data.float()[200:].any() and not data.float()[:, 300:].any()
+    height = 128 if squares else 1
+    for row, column in itertools.product(range(0, 200, height), range(0, 300, 128)):
+        block = (slice(row, min(row + height, 200)), slice(column, min(column + 128, 300)))
+        scale = scales[row // 128, column // 128] if squares else scales[column // 128, row]
+        assert scale == twin.scale(x[block].abs().max(), E4M3, True)
+        assert_same_bits(data[block], (x[block] / scale).to(E4M3))
 
 
 def test_power_of_two_scales_use_the_top_binade_and_never_overflow():

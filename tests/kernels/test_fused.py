@@ -27,7 +27,12 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+def _gated():
+    layers = {name: nn.Linear(136, 200, bias=False) for name in "ab"}
+    return Lambda(lambda s, x: s.a(x) * s.b(x), **layers)
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
 @pytest.mark.parametrize("block", BLOCKS)
 def test_every_kernel_of_a_block(device, block, recipe):
     kernels = dict(trace(*BLOCKS[block], policy="always", recipe=recipe).kernels())
@@ -121,10 +126,11 @@ def test_a_fused_producer_gives_what_an_unfused_one_does(device, producer):
         ("llama", False, "tensorwise"),
         ("ragged-llama", False, "rowwise"),
         ("ragged-vit", True, "rowwise"),
+        ("gated", True, "blockwise"),
     ],
 )
 def test_inductor_launches_the_kernels_with_the_right_arguments(block, dynamic, recipe):
-    build, shape = BLOCKS[block]
+    build, shape = (_gated, (150, 136)) if block == "gated" else BLOCKS[block]
     model, x = build(), torch.randn(shape)
     expected, grad = step(fp8(model, dynamic, recipe=recipe), x)
     torch.compiler.reset()

@@ -40,7 +40,7 @@ def _data(shape, device, outliers):
 
 
 @pytest.mark.parametrize("outliers", [False, True])
-@pytest.mark.parametrize("recipe", RECIPE_NAMES)
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "rowwise_with_gw_hp"])
 def test_linear(device, recipe, outliers):
     model = nn.Sequential(nn.Linear(512, 384, bias=False)).to(device).bfloat16()
     x, grad = (_data((1024, width), device, outliers) for width in (512, 384))

@@ -24,7 +24,7 @@ from tests.helpers import (
 )
 
 recipes = pytest.mark.parametrize("recipe", RECIPE_NAMES)
-scalings = pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+scalings = pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
 
 
 @scalings

@@ -1,0 +1,92 @@
+"""Trains one model in bf16 and under each recipe, never on the same text twice."""
+
+import argparse
+import hashlib
+import json
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+
+import fp8inductor
+
+from .train import SETUPS, Outcome, Setup, train
+
+# The GPU's model has 103M parameters.
+_SETUPS = {
+    "cuda": Setup(8, 1024, 2816, 8, 512, 64, steps=1000, learning_rate=1e-3, held_out_batches=64),
+    "cpu": SETUPS["cpu"]._replace(steps=1000, held_out_batches=64),
+}
+_RUNS = ("bf16", "rowwise", "blockwise", "tensorwise", "bf16:1", "bf16:2")
+_SMOOTHING = 20
+
+
+def installed_source(size: int) -> bytes:
+    """Distinct Python files of this environment, shuffled, up to `size` bytes."""
+    roots = {sysconfig.get_path(name) for name in ("stdlib", "purelib")}
+    texts = {file.read_bytes() for root in roots for file in Path(root).rglob("*.py")}
+    return b"".join(sorted(texts, key=lambda text: hashlib.sha256(text).digest()))[:size]
+
+
+def run(name: str, text: torch.Tensor, setup: Setup) -> Outcome:
+    recipe, _, seed = name.partition(":")
+    options = None if recipe == "bf16" else {"recipe": recipe, "policy": "always", "strict": True}
+    torch.compiler.reset()
+    with fp8inductor.capture() as reports:
+        outcome = train(name, text, setup, options, int(seed or 0))
+    if options and [x.name for x in reports[0].sites if not x.converted] != ["lm_head"]:
+        raise RuntimeError(f"not every block linear was converted:\n{reports[0]}")
+    return outcome
+
+
+def draw(outcomes: Mapping[str, Outcome], path: Path) -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    loss, gap = figure.subplots(1, 2)
+    curves = {
+        name: torch.tensor(outcome.curve).unfold(0, _SMOOTHING, 1).mean(1)
+        for name, outcome in outcomes.items()
+    }
+    first = next(iter(curves))
+    for name, curve in curves.items():
+        steps = range(_SMOOTHING, _SMOOTHING + len(curve))
+        loss.plot(steps, curve, label=name)
+        gap.plot(steps, 100 * (curve / curves[first] - 1))
+    loss.set(xlabel="step", ylabel=f"training loss, mean of {_SMOOTHING} steps")
+    gap.set(xlabel="step", ylabel=f"% above {first}")
+    loss.legend()
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", default=_RUNS, help="bf16 or a recipe, then :SEED")
+    parser.add_argument("--text", type=Path, help="default: this environment's Python source")
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--out", type=Path, required=True, help="a folder for results and curves")
+    args = parser.parse_args()
+    if args.steps < _SMOOTHING:
+        parser.error(f"--steps must be at least {_SMOOTHING}")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    setup = _SETUPS[device]._replace(steps=args.steps)
+    needed = (setup.steps + 1) * setup.batch * setup.context * 10 // 9  # a tenth is held out
+    data = args.text.read_bytes() if args.text else installed_source(needed)
+    if len(data) < needed:
+        parser.error(f"the text has {len(data):,} bytes, and not repeating it takes {needed:,}")
+    text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
+    card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    args.out.mkdir(parents=True, exist_ok=True)
+    outcomes: dict[str, Outcome] = {}
+    for name in args.runs:
+        outcomes[name] = run(name, text, setup)
+        loss, first = outcomes[name].held_out_loss, outcomes[args.runs[0]].held_out_loss
+        print(f"{name:<12} held-out loss {loss:.4f} {loss / first - 1:+.2%}", flush=True)
+        runs = {key: outcome._asdict() for key, outcome in outcomes.items()}
+        results = {"device": card, "setup": setup._asdict(), "runs": runs}
+        (args.out / "convergence.json").write_text(json.dumps(results))
+        draw(outcomes, args.out / "convergence.svg")
+
+
+if __name__ == "__main__":
+    main()
