@@ -19,7 +19,7 @@ import triton
 from torch import Tensor, nn
 
 from . import contenders, measure, parallel
-from .models import BLOCKS
+from .models import BLOCKS, DENSE
 
 _NOW = contextlib.nullcontext()
 
@@ -86,7 +86,7 @@ def print_table(block: str, results: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", nargs="+", choices=BLOCKS, default=list(BLOCKS))
+    parser.add_argument("--blocks", nargs="+", choices=BLOCKS, default=DENSE)
     parser.add_argument("--contenders", nargs="+", default=contenders.DEFAULT)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tp", type=int, default=1, help="time one of this many ranks")

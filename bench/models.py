@@ -68,6 +68,27 @@ class VitBlock(nn.Module):
         return x + self.down_proj(F.gelu(self.up_proj(self.mlp_norm(x))))
 
 
+class ExpertLayer(nn.Module):
+    def __init__(self, dim: int, hidden: int, experts: int, top: int) -> None:
+        super().__init__()
+        self.top = top
+        self.router = nn.Linear(dim, experts, bias=False)
+        self.gate_up = nn.Parameter(torch.randn(experts, 2 * hidden, dim) * dim**-0.5)
+        self.down = nn.Parameter(torch.randn(experts, dim, hidden) * hidden**-0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, 1)
+        scores, chosen = self.router(tokens).topk(self.top)
+        experts, order = chosen.flatten().sort()
+        numbers = torch.arange(len(self.down), device=x.device)
+        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+        gate, up = F.grouped_mm(tokens[order // self.top], self.gate_up.mT, offs=ends).chunk(2, -1)
+        results = F.grouped_mm(F.silu(gate) * up, self.down.mT, offs=ends)[order.argsort()]
+        return (
+            (results.unflatten(0, chosen.shape) * scores.softmax(-1)[..., None]).sum(1).view_as(x)
+        )
+
+
 class ByteLlama(nn.Module):
     def __init__(self, layers: int, dim: int, hidden: int, heads: int, context: int) -> None:
         super().__init__()
@@ -95,4 +116,7 @@ BLOCKS = {
     "llama-70b": Block(lambda: LlamaBlock(8192, 28672, 64, 8, 2048), (4, 2048, 8192)),
     "llama-1b": Block(lambda: LlamaBlock(2048, 8192, 32, 8, 2048), (8, 2048, 2048)),
     "vit-l": Block(lambda: VitBlock(1024, 4096, 16), (128, 256, 1024)),
+    "mixtral": Block(lambda: ExpertLayer(4096, 14336, 8, 2), (4, 2048, 4096)),
+    "fine-grained": Block(lambda: ExpertLayer(2048, 768, 128, 8), (4, 2048, 2048)),
 }
+DENSE = ["llama-8b", "llama-70b", "llama-1b", "vit-l"]

@@ -49,11 +49,14 @@ def planning_target(device: torch.device, target: str | None) -> Gpu | None:
     return next((gpu for name, gpu in TARGETS.items() if name in card), TARGETS["h100"])
 
 
-def why_not(device: torch.device, recipe: Recipe) -> str | None:
-    problem = why_no_fp8(device)
-    if not problem and recipe.blocks and not has_cublas_scales(device):
+def why_not(device: torch.device, recipe: Recipe, grouped: bool = False) -> str | None:
+    if problem := why_no_fp8(device):
+        return problem
+    if recipe.blocks and not has_cublas_scales(device):
         return f"recipe={recipe.name!r} needs a Hopper GPU and torch built with CUDA 12.9 or later"
-    return problem
+    if grouped and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] != 9:
+        return "grouped FP8 GEMMs need a Hopper GPU"
+    return None
 
 
 def has_cublas_scales(device: torch.device) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import compat
-from .kernels import casts, launch, twin
+from .kernels import casts, gemms, launch, twin
 from .kernels.indexing import Size
 from .kernels.program import BLOCK, Program, aligned, block_count
 
@@ -119,27 +119,7 @@ emulated_scaled_mm = _define(
     " ScalarType out_dtype) -> Tensor",
     lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[1]), dtype=rest[-1]),
 )
-_library.impl("emulated_scaled_mm", twin.scaled_mm, _EVERYWHERE)
-
-
-def cublas_block_operands(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> list[Tensor]:
-    """The first four arguments of ``torch._scaled_mm``, which tells layouts apart by strides."""
-
-    def laid_out(data: Tensor, scale: Tensor) -> Tensor:
-        # cuBLAS reads a row of squares' scales with a stride that is a multiple of 16 bytes.
-        if twin.has_squares(data, scale) and scale.shape[1] % 4 == 0:
-            return scale.contiguous()
-        return twin.as_strips(data, scale).contiguous().t()
-
-    return [a.contiguous(), b.contiguous().t(), laid_out(a, scale_a), laid_out(b, scale_b).t()]
-
-
-def _run_block_scaled_mm(*args: Any) -> Tensor:
-    if not args[0].is_cuda:
-        return twin.block_scaled_mm(*args)
-    a, b, scale_a, scale_b = cublas_block_operands(*args[:4])
-    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=args[4])
-
+_library.impl("emulated_scaled_mm", gemms.scaled_twin, _EVERYWHERE)
 
 block_scaled_mm = _define(
     "block_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType out_dtype)"
@@ -149,6 +129,31 @@ block_scaled_mm = _define(
 """``a @ b.T`` with a scale for each block. It is an op of its own, because Inductor's templates and
 async TP would take such a ``_scaled_mm`` for one with a scale for each row.
 """
-_library.impl("block_scaled_mm", _run_block_scaled_mm, _EVERYWHERE)
+_library.impl("block_scaled_mm", gemms.block, _EVERYWHERE)
 
-FP8_GEMMS = (torch.ops.aten._scaled_mm.default, block_scaled_mm)
+
+def _fake_grouped(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+    groups = rest[2].shape if b.dim() == 2 else ()
+    return a.new_empty((*groups, a.shape[0], b.shape[-2]), dtype=torch.bfloat16)
+
+
+grouped_scaled_mm = _define(
+    "grouped_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor ends,"
+    " bool fast_accum) -> Tensor",
+    _fake_grouped,
+)
+"""``_grouped_mm(a, b.mT, ends)`` with a scale for each row of `a` and of `b`."""
+_library.impl("grouped_scaled_mm", gemms.grouped, _EVERYWHERE)
+
+
+def _fake_space_groups(ends: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    length = gemms.spaced_length(rows, ends.shape[0])
+    return ends.new_empty(length, dtype=torch.long), ends.new_empty(ends.shape)
+
+
+space_groups = _define(
+    "space_groups(Tensor ends, SymInt rows) -> (Tensor, Tensor)", _fake_space_groups
+)
+_library.impl("space_groups", gemms.space_groups, _EVERYWHERE)
+
+FP8_GEMMS = (torch.ops.aten._scaled_mm.default, block_scaled_mm, grouped_scaled_mm)

@@ -31,6 +31,11 @@ class Recipe:
     `per_slice` then describes only what an all-gather carries.
     """
 
+    @property
+    def for_groups(self) -> "Recipe":
+        """What grouped GEMMs run under: CUDA has them only with a scale for each slice."""
+        return self if self.per_slice and not self.blocks else RECIPES["rowwise"]
+
 
 RECIPES = {
     recipe.name: recipe

@@ -17,7 +17,7 @@ _COPIES = (*graphs.RESHAPES, graphs.CONVERT, aten.expand.default)
 
 
 def fold_batches(graph: fx.Graph, options: Options) -> int:
-    batched = [gemm for gemm in find_gemms(graph, options) if val(gemm.node).dim() == 3]
+    batched = [x for x in find_gemms(graph, options) if val(x.node).dim() == 3 and not x.is_grouped]
     for gemm in batched:
         node = gemm.node
         a, b = operands(node)

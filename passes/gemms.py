@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from .. import tags
+from .. import ops, tags
 from ..options import Options
 from ..planning.probe import GEMMS
 from ..recipes import RECIPES, Role
@@ -20,10 +20,15 @@ class Gemm(NamedTuple):
     gradient: int | None
     """Which operand is grad_output."""
 
+    @property
+    def is_grouped(self) -> bool:
+        return self.node.target is aten._grouped_mm.default
+
 
 def operands(node: fx.Node) -> list[fx.Node]:
-    """The two factors, without addmm's bias."""
-    return [x for x in node.args if isinstance(x, fx.Node) and _is_tensor(x)][-2:]
+    """The two factors, without addmm's bias or the ends of groups."""
+    tensors = [x for x in node.args if isinstance(x, fx.Node) and _is_tensor(x)]
+    return tensors[:2] if node.target is aten._grouped_mm.default else tensors[-2:]
 
 
 def _is_tensor(node: fx.Node) -> bool:
@@ -31,7 +36,7 @@ def _is_tensor(node: fx.Node) -> bool:
 
 
 def _is_gemm(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in GEMMS
+    return getattr(node.target, "overloadpacket", None) in (*GEMMS, aten._grouped_mm)
 
 
 def find_gemms(graph: fx.Graph, options: Options) -> list[Gemm]:
@@ -85,7 +90,11 @@ def _is_empty(node: fx.Node) -> bool:
 
 
 def _check_none_lost(weights: dict[fx.Node, str]) -> None:
-    reached = {site for node, site in weights.items() if any(map(_is_gemm, node.users))}
+    reached = {
+        site
+        for node, site in weights.items()
+        if any(_is_gemm(user) or user.target is ops.quantize for user in node.users)
+    }
     for node, site in weights.items():
         for user in node.users:
             consumed = user not in weights and tags.get(user.meta, tags.MATMUL) is not None

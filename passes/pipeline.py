@@ -12,6 +12,7 @@ from .column_sums import fuse_column_sums
 from .defer_scales import defer_scales
 from .fold_batches import fold_batches
 from .gather_in_fp8 import gather_in_fp8
+from .grouped import rewrite_grouped_gemms
 from .lower import lower
 from .merge import merge_amaxes, merge_casts
 from .norms import fuse_norms
@@ -29,6 +30,7 @@ STAGES: dict[str, list[Pass]] = {
     # Forward and backward in one graph, before Inductor pads or fuses any GEMM.
     "joint_custom_pre_pass": [
         fold_batches,
+        rewrite_grouped_gemms,
         rewrite_gemms,
         gather_in_fp8,
         share_casts,

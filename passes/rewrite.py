@@ -32,7 +32,7 @@ class Cast(NamedTuple):
 
 
 def rewrite_gemms(graph: fx.Graph, options: Options) -> int:
-    gemms = find_gemms(graph, options)
+    gemms = [gemm for gemm in find_gemms(graph, options) if not gemm.is_grouped]
     for gemm in gemms:
         graphs.replace(gemm.node, _rewrite(gemm, options))
     return len(gemms)
@@ -45,7 +45,7 @@ def _rewrite(gemm: Gemm, options: Options) -> fx.Node:
     if dtype == torch.float32 and fp32_missing:
         out_dtype = torch.bfloat16
     with graphs.emit_before(node) as emit:
-        a, b = (_cast(gemm, side, recipe) for side in range(2))
+        a, b = (cast(gemm, side, x, side == 1, recipe) for side, x in enumerate(operands(node)))
         padded = shape(b.data)[0] != shape(node)[1]
         bias = None if padded or recipe.blocks else _fusable_bias(node)
         fast_accum = options.fast_accum and gemm.role is Role.FORWARD
@@ -93,9 +93,9 @@ def cast_emitter(emit: Emitter) -> Emitter:
     return emit
 
 
-def _cast(gemm: Gemm, side: int, recipe: Recipe) -> Cast:
+def cast(gemm: Gemm, side: int, x: fx.Node, transpose: bool, recipe: Recipe) -> Cast:
+    """One side of a GEMM: `x`, or its transpose, with the contraction along its rows."""
     emit = cast_emitter(Emitter(gemm.node))
-    x, transpose = operands(gemm.node)[side], side == 1
     # Cast the matrix under any transposes, so that all of a site's GEMMs name the same one.
     while x.target in (aten.permute.default, aten.alias.default):
         if x.target is aten.permute.default:

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 import triton
 
-from bench.models import BLOCKS
+from bench.models import BLOCKS, DENSE
 from fp8inductor.kernels import codegen, launch, tiling
-from fp8inductor.kernels.program import Program
+from fp8inductor.kernels.indexing import AXES
+from fp8inductor.kernels.program import BLOCK, Program
 from fp8inductor.kernels.tiling import Tiling
 
 from .tracing import concrete, random_like, trace
@@ -54,6 +55,9 @@ def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
             )
             if 8 * 132 <= blocks * warps <= 32 * 132
         ]
+    elif program.blocked:
+        heights, widths = ((BLOCK,) if axis in program.blocked else (32, 64, 128) for axis in AXES)
+        others = [Tiling(r, c, 0, w) for r, c, w in itertools.product(heights, widths, (4, 8, 16))]
     elif program.transposes:
         sizes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (32, 128, 4), (128, 32, 4), (64, 64, 8)]
         sizes += [(64, 128, 8), (128, 64, 8), (128, 128, 8), (32, 64, 4), (64, 256, 8)]
@@ -109,7 +113,7 @@ def _measure(case: Case, tilings: list[Tiling]) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", nargs="+", choices=BLOCKS, default=list(BLOCKS))
+    parser.add_argument("--blocks", nargs="+", choices=BLOCKS, default=DENSE)
     parser.add_argument("--recipes", nargs="+", default=["rowwise"])
     parser.add_argument("--min-elements", type=int, default=2**24)
     parser.add_argument("--out", type=Path, required=True)

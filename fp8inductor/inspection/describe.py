@@ -16,7 +16,6 @@ from ..planning import probe
 from ..planning.plan import Decision
 from ..planning.provenance import Provenance, dotted_name, op_name, value_of
 from ..planning.sites import Site
-from ..recipes import RECIPES
 from .records import SiteReport
 
 
@@ -78,12 +77,13 @@ def _record(decision: Decision, options: Options, forward_flops: int) -> SiteRep
     if site.weight_position is None:
         return SiteReport(*common, forward_flops * _gemm_count(site.node))
     weight = value_of(site.weight)
-    in_fp8 = set(site.roles) & set(RECIPES[options.recipe].roles) if converted else ()
+    recipe = site.recipe(options.recipe)
+    in_fp8 = set(site.roles) & set(recipe.roles) if converted else ()
     return SiteReport(
         *common,
         flops=forward_flops * len(site.roles),
         fp8_flops=forward_flops * len(in_fp8),
-        recipe=options.recipe if converted else None,
+        recipe=recipe.name if converted else None,
         speedup=decision.speedup,
         shape=(site.tokens, site.in_features, site.out_features),
         weight_shape=tuple(map(compat.hint, compat.local_tensor(weight).shape)),

@@ -23,6 +23,15 @@ _ROUND_TRIP = 4  # the write and read that a producer saves when it is fused int
 _BLOCK_RATES = {Role.FORWARD: 0.9, Role.GRAD_INPUT: 0.9, Role.GRAD_WEIGHT: 0.73}
 """cuBLAS with scales by block, against `Gpu.fp8_flops`. Grad-weight has strips on both sides."""
 
+_GROUPED_RATES = {Role.FORWARD: 1.07, Role.GRAD_INPUT: 0.84, Role.GRAD_WEIGHT: 0.64}
+"""torch's grouped GEMMs on Mixtral's experts, against `Gpu.fp8_flops`."""
+_GROUPED_BF16_RATES = {Role.FORWARD: 1.05, Role.GRAD_INPUT: 1.05, Role.GRAD_WEIGHT: 0.86}
+"""The same in bf16, against `Gpu.bf16_flops`."""
+_WIDE_EXPERT = 4096
+_NARROW_RATE = 0.25
+"""Without fast accumulation, they take two to three times as long as bf16 on narrow experts."""
+_GROUPED_LAUNCHES = {Role.FORWARD: 4, Role.GRAD_INPUT: 5, Role.GRAD_WEIGHT: 25}
+
 
 class Prediction(NamedTuple):
     speedup: float
@@ -53,6 +62,8 @@ def predict(siblings: Sequence[Site], recipe: Recipe, gpu: Gpu, graphed: bool) -
 
 def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, graphed: bool) -> float:
     site = siblings[0]
+    if site.is_grouped:
+        return _grouped_speedup(site, m, recipe, gpu, graphed)
     k, n = site.in_features, sum(sibling.out_features for sibling in siblings)
     roles = set(site.roles)
     converted = roles & set(recipe.roles)
@@ -82,3 +93,31 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, graphed
     launch = 0 if graphed else gpu.launch_seconds
     bf16 = max(site.stack * len(roles) * bf16_gemm, len(siblings) * len(roles) * launch)
     return bf16 / (site.stack * max(fp8, (len(roles) + casts) * launch))
+
+
+def _grouped_speedup(site: Site, m: int, recipe: Recipe, gpu: Gpu, graphed: bool) -> float:
+    """`m` is the tokens of one expert. Siblings share only a small cast, so each counts alone."""
+    k, n, experts = site.in_features, site.out_features, site.stack
+    casts = {
+        Role.FORWARD: (m * k + k * n) * _CAST,
+        Role.GRAD_INPUT: m * n * _CAST + k * n * (_AMAX + _CAST),
+        Role.GRAD_WEIGHT: m * (k + n) * (_ROUND_TRIP + _AMAX + _CAST),
+    }
+
+    def gemm(flops: float, itemsize: int) -> float:
+        traffic = itemsize * (m * k + k * n) + 2 * m * n
+        return experts * max(2 * m * k * n / flops, traffic / gpu.bandwidth)
+
+    bf16 = fp8 = launches = 0.0
+    for role in site.roles:
+        plain = gemm(_GROUPED_BF16_RATES[role] * gpu.bf16_flops, 2) + gpu.kernel_seconds
+        bf16 += plain
+        if role not in recipe.roles:
+            fp8 += plain
+            continue
+        is_slow = role is not Role.FORWARD and min(k, n) < _WIDE_EXPERT
+        fp8 += gemm((_NARROW_RATE if is_slow else _GROUPED_RATES[role]) * gpu.fp8_flops, 1)
+        fp8 += experts * casts[role] / gpu.bandwidth
+        launches += _GROUPED_LAUNCHES[role]
+    launch = 0 if graphed else gpu.launch_seconds
+    return bf16 / max(fp8 + launches * gpu.kernel_seconds, launches * launch)

@@ -62,21 +62,26 @@ def _decide(
     for site, decision in zip(found, ruled, strict=True):
         if decision is None:
             siblings[_family(site)].append(site)
-    decisions = [
-        decision or _by_size(site, siblings[_family(site)], options, graphed)
+    return [
+        _noted(decision or _by_size(site, siblings[_family(site)], options, graphed), options)
         for site, decision in zip(found, ruled, strict=True)
     ]
-    return [*map(_noting_cut_blocks, decisions)] if RECIPES[options.recipe].blocks else decisions
 
 
-def _noting_cut_blocks(decision: Decision) -> Decision:
-    if decision.converted and shards.cuts_blocks(decision.site):
+def _noted(decision: Decision, options: Options) -> Decision:
+    """Adds to the reason where a site departs from the user's recipe."""
+    if not decision.converted:
+        return decision
+    recipe = decision.site.recipe(options.recipe)
+    if recipe.name != options.recipe:
+        return decision._replace(reason=f"{decision.reason}; grouped GEMMs are {recipe.name}")
+    if recipe.blocks and shards.cuts_blocks(decision.site):
         return decision._replace(reason=f"{decision.reason}; blocks start anew at each shard")
     return decision
 
 
 def _family(site: Site) -> Hashable:
-    return (site.input or site.weight, site.tokens, site.in_features, site.stack)
+    return (site.input or site.weight, site.tokens, site.in_features, site.stack, site.is_grouped)
 
 
 def _by_rule(
@@ -94,8 +99,9 @@ def _by_rule(
         return Decision(site, False, f"excluded by {excluded!r}")
     if site.obstacle:
         return Decision(site, False, site.obstacle, "unsupported" if site.unsupported else "")
-    if problem := devices.why_not(site.device, RECIPES[options.recipe]):
-        return Decision(site, False, problem, "device")
+    if problem := devices.why_not(site.device, site.recipe(options.recipe), site.is_grouped):
+        is_alone = site.is_grouped and not devices.why_no_fp8(site.device)
+        return Decision(site, False, problem, "unsupported" if is_alone else "device")
     if included:
         return Decision(site, True, f"included by {included!r}")
     if head:
@@ -125,7 +131,7 @@ def _by_size(site: Site, siblings: Sequence[Site], options: Options, graphed: bo
     large = min(site.in_features, site.out_features) >= MIN_WEIGHT
     if large and (gpu := devices.planning_target(site.device, options.target)):
         siblings = [shards.largest_shard(x) for x in siblings if x.out_features >= MIN_WEIGHT]
-        prediction = cost.predict(siblings, RECIPES[options.recipe], gpu, graphed)
+        prediction = cost.predict(siblings, site.recipe(options.recipe), gpu, graphed)
         reason = f"predicted {prediction.speedup:.2f}x on {gpu.name}"
         cause = "" if prediction.worthwhile else "policy"
         return Decision(site, prediction.worthwhile, reason, cause, prediction.speedup)

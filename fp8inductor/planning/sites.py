@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import compat, foreign
 from ..distributed.gathered import GatheredWeight
-from ..recipes import Role
+from ..recipes import RECIPES, Recipe, Role
 from . import probe
 from .provenance import Provenance, dotted_name, module_name, op_name, value_of
 
@@ -31,10 +31,10 @@ _WEIGHT_ARGUMENTS: dict[str, list[tuple[int, str]]] = {
         (20, "v_proj_weight"),
     ],
 }
+_GROUPED = {"_grouped_mm", "grouped_mm"}
 _FAST_PATHS = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 _OPAQUE = _FAST_PATHS | {
-    *("_grouped_mm", "grouped_mm", "bilinear", "addbmm", "addmm_", "baddbmm_", "lstm", "gru"),
-    *("lstm_cell", "gru_cell"),
+    *("bilinear", "addbmm", "addmm_", "baddbmm_", "lstm", "gru", "lstm_cell", "gru_cell"),
     *("rnn_tanh", "rnn_relu", "rnn_tanh_cell", "rnn_relu_cell", "linear_cross_entropy"),
 }
 # Higher-order ops whose body is traced with the plan's tags and differentiated by autograd.
@@ -61,7 +61,7 @@ class Site:
     in_features: int = 0
     out_features: int = 0
     stack: int = 1
-    """How many weight matrices there are, each with `tokens` rows of its own."""
+    """How many weight matrices there are, each with `tokens` rows of its own, on average."""
     obstacle: str = ""
     """Why the site cannot be converted."""
     unsupported: bool = False
@@ -71,6 +71,10 @@ class Site:
     def weight(self) -> fx.Node:
         assert self.weight_position is not None
         return probe.arguments(self.node)[self.weight_position]
+
+    @property
+    def is_grouped(self) -> bool:
+        return op_name(self.node) in _GROUPED
 
     @property
     def symbolic_tokens(self) -> int | torch.SymInt:
@@ -105,6 +109,10 @@ class Site:
             and all(op_name(user) == op_name(self.node) for user in self.input.users)
         )
 
+    def recipe(self, name: str) -> Recipe:
+        """What it runs under if that is the user's recipe."""
+        return RECIPES[name].for_groups if self.is_grouped else RECIPES[name]
+
     @property
     def label(self) -> str:
         return self.name or self.weight_name or self.node.name
@@ -135,7 +143,10 @@ def find(provenance: Provenance) -> Iterator[Site]:
             if name in _FAST_PATHS:
                 obstacle += "; call torch.backends.mha.set_fastpath_enabled(False) to avoid it"
             yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
-        elif (name in _MATMULS or name in _WEIGHT_ARGUMENTS) and _is_torch_op(node):
+        elif "grouped_mm" in name and not _is_torch_op(node):
+            obstacle = f"{name} is a custom op. Hugging Face calls it unless its experts are bf16"
+            yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
+        elif name in {*_MATMULS, *_WEIGHT_ARGUMENTS, *_GROUPED} and _is_torch_op(node):
             for site in _sites_of(node, provenance):
                 limit = "" if site.obstacle else _limit(site, enclosing)
                 yield replace(site, obstacle=limit, unsupported=True) if limit else site
@@ -188,6 +199,8 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
             obstacle = f"{kind} operands are not supported"
             return [replace(unconvertible, obstacle=obstacle, unsupported=True)]
 
+    if unconvertible.is_grouped:
+        return [_grouped_site(unconvertible, weights, provenance)]
     sites: dict[int, Site] = {}
     obstacle = "it is not a product of two matrices"
     for gemm in probe.gemms(node):
@@ -210,6 +223,23 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
             site = replace(site, obstacle="an operand is empty")
         sites.setdefault(position, site)
     return list(sites.values()) or [replace(unconvertible, obstacle=obstacle)]
+
+
+def _grouped_site(bare: Site, weights: set[int], provenance: Provenance) -> Site:
+    factors = probe.arguments(bare.node)[:2]
+    ranks = [getattr(value_of(x), "ndim", 0) for x in factors]
+    if sorted(ranks) != [2, 3] or weights != {ranks.index(3)}:
+        obstacle = "a grouped GEMM is supported only of rows of tokens and a stack of weights"
+        return replace(bare, obstacle=obstacle, unsupported=True)
+    (side,) = weights
+    x, weight = factors[1 - side], factors[side]
+    stack, *sizes = map(compat.hint, value_of(weight).shape)
+    depth, width = sizes if side else sizes[::-1]
+    rows = compat.hint(value_of(x).shape[1 - side])
+    if 0 in (stack, depth, width, rows):
+        return replace(bare, obstacle="an operand is empty")
+    names = _names(bare.node, weight, provenance)
+    return Site(bare.node, *names, side, x, -(-rows // stack), depth, width, stack)
 
 
 def _names(node: fx.Node, weight: Any, provenance: Provenance) -> tuple[str, str]:

@@ -6,6 +6,7 @@ from expecttest import assert_expected_inline
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from bench.models import ExpertLayer
 from fp8inductor.lowering import POOL
 from tests.helpers import Lambda
 from tools.tracing import trace
@@ -463,4 +464,22 @@ def test_blockwise_takes_one_pass_for_each_matrix():
 %11 = block_scaled_mm(%9, %3.0, %10, %3.1) -> bf16[256,128]
 %12 = kernel<block_amax scale>(bf16[96,64]) -> e4m3[128,128] f32[1,1]  # MUST_RECOMPUTE
 %13 = block_scaled_mm(%8.2, %12.0, %8.3, %12.1) -> bf16[256,128]""",
+    )
+
+
+def test_rewrite_grouped_gemms():
+    assert_expected_inline(
+        after("rewrite_grouped_gemms", lambda: ExpertLayer(64, 32, 4, 2), (1, 16, 64), train=False),
+        """\
+%0 = mm(bf16[16,64], bf16[64,4]) -> bf16[16,4]
+%1 = amax(bf16[32,64]) -> f32[32,1]
+%2 = quantize(bf16[32,64], %1.0) -> e4m3[32,64] f32[32,1]
+%3 = amax(bf16[256,64]) -> f32[256,1]
+%4 = quantize(bf16[256,64], %3.0) -> e4m3[256,64] f32[256,1]
+%5 = grouped_scaled_mm(%2.0, %4.0, %2.1, %4.1, int32[4]) -> bf16[32,64]
+%6 = amax(bf16[32,32]) -> f32[32,1]
+%7 = quantize(bf16[32,32], %6.0) -> e4m3[32,32] f32[32,1]
+%8 = amax(bf16[256,32]) -> f32[256,1]
+%9 = quantize(bf16[256,32], %8.0) -> e4m3[256,32] f32[256,1]
+%10 = grouped_scaled_mm(%7.0, %9.0, %7.1, %9.1, int32[4]) -> bf16[32,64]""",
     )

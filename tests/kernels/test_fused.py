@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bench.models import LlamaBlock, VitBlock
+from bench.models import ExpertLayer, LlamaBlock, VitBlock
 from fp8inductor.kernels import casts
 from fp8inductor.kernels.indexing import matrix_index
 from fp8inductor.kernels.pointwise import OPS
@@ -39,6 +39,15 @@ def test_every_kernel_of_a_block(device, block, recipe):
     assert any(
         value.op in ("exp", "one_plus_erf") for program in kernels for value in program.values
     )
+    for program, inputs in kernels.items():
+        inputs = [random_like(x, device) for x in inputs]
+        for actual, expected in kernel_and_twin(concrete(program), inputs):
+            assert_within_one_step(actual, expected)
+
+
+def test_every_kernel_of_an_expert_layer(device):
+    kernels = dict(trace(lambda: ExpertLayer(72, 40, 4, 2), (1, 25, 72), policy="always").kernels())
+    assert kernels
     for program, inputs in kernels.items():
         inputs = [random_like(x, device) for x in inputs]
         for actual, expected in kernel_and_twin(concrete(program), inputs):
