@@ -162,8 +162,21 @@ def _merge_on_shared_operand(
                 start = end
         for gemm, part in zip(gemms, parts, strict=True):
             graphs.replace(gemm, part)
+            _keep_broadcasts_unsaved(part)
         merged += 1
     return merged
+
+
+def _keep_broadcasts_unsaved(node: fx.Node) -> None:
+    """The partitioner would sooner save a broadcast of a copied part than the part itself.
+
+    Offloading then gives it other strides than the backward graph was compiled for.
+    """
+    for user in node.users:
+        if user.target in (*graphs.RESHAPES, aten.permute.default, aten.expand.default):
+            if 0 in graphs.strides(user):
+                user.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            _keep_broadcasts_unsaved(user)
 
 
 def _quantize_of(gemm: fx.Node, side: int) -> fx.Node:

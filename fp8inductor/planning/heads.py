@@ -14,12 +14,13 @@ _CONSUMERS = {
     "nll_loss": "output head: it feeds a cross-entropy",
     "topk": "router: it feeds a top-k",
 }
-# What logits pass through on their way: reshaping, casts, temperature, soft caps and softmax.
+# What logits pass through on their way: reshaping, casts, temperature, soft caps, softmax and TP.
 _KEEPS_LOGITS = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute"),
     *("t", "getitem", "contiguous", "clone", "chunk", "split", "narrow", "detach"),
     *("to", "float", "type", "type_as", "mul", "div", "truediv", "add", "sub", "tanh"),
     *("softmax", "log_softmax", "sigmoid"),
+    *("redistribute", "prim_redistribute", "to_local", "prim_to_local", "full_tensor"),
 }
 
 

@@ -483,3 +483,15 @@ def test_rewrite_grouped_gemms():
 %9 = quantize(bf16[256,32], %8.0) -> e4m3[256,32] f32[256,1]
 %10 = grouped_scaled_mm(%7.0, %9.0, %7.1, %9.1, int32[4]) -> bf16[32,64]""",
     )
+
+
+def test_a_broadcast_of_a_merged_result_is_not_saved():
+    def attend(self, x):
+        q = self.q(x).view(1, 32, 2, 16).transpose(1, 2)
+        k, v = (p(x).view(1, 1, 32, 16).expand_as(q) for p in (self.k, self.v))
+        return F.scaled_dot_product_attention(q * 2, k * 2, v)
+
+    traced = trace(model(attend, q=(64, 32), k=(64, 16), v=(64, 16)), (32, 64), policy="always")
+    assert "concat" in traced.listings["lower"][0]
+    saved = traced.graphs[0].output_node().all_input_nodes
+    assert all(0 not in node.meta["val"].stride() for node in saved)

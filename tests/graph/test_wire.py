@@ -263,6 +263,20 @@ def test_the_cost_model_prices_a_shard():
     assert other_rank == [whole, eighth]
 
 
+def _sharded_head(device):
+    def loss(self, x):
+        return nn.functional.cross_entropy(self.projection(x).float(), x.argmax(-1))
+
+    model = Lambda(loss, projection=nn.Linear(64, 96))
+    plan = {"projection": ColwiseParallel(output_layouts=Replicate())}
+    parallelize_module(model, init_device_mesh("cpu", (2,)), plan, src_data_rank=None)
+    return fp8inductor.explain(model, torch.randn(8, 64)).sites[0].reason
+
+
+def test_a_sharded_head_is_known_by_its_loss():
+    assert ranks.run(_sharded_head, 2, fake_ranks=[1]) == ["output head: it feeds a cross-entropy"]
+
+
 def _cut_blocks(device):
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(128, 192), nn.Linear(192, 256))

@@ -141,13 +141,7 @@ def _offload(device, kv_heads):
     return expected, steps, fetched, len(offloading.tracker)
 
 
-_EXPANDED = pytest.mark.xfail(
-    reason="a rank's only value head is saved expanded, and offloading changes its strides",
-    strict=True,
-)
-
-
-@pytest.mark.parametrize("kv_heads", [4, pytest.param(2, marks=_EXPANDED)])
+@pytest.mark.parametrize("kv_heads", [4, 2])
 def test_activation_offloading_changes_no_bit(kv_heads):
     for expected, steps, fetched, left_over in ranks.run(_offload, 2, kv_heads):
         assert fetched
