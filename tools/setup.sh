@@ -6,7 +6,7 @@ venv=$root/.venv-$torch_version
 python=$venv/bin/python
 unset PYTHONDONTWRITEBYTECODE  # modules are compiled on first use, not when they are installed
 
-if ! cmp -s "$root/pyproject.toml" "$venv/installed-$extras"; then
+if ! cmp -s "$root/pyproject.toml" "$venv/installed-${extras##*,}"; then
     echo "Installing torch $torch_version and fp8inductor[$extras] into $venv" >&2
     command -v "${CXX:-g++}" >/dev/null || command -v clang++ >/dev/null || {
         echo "torch.compile needs a C++ compiler: install g++ or clang++" >&2
@@ -14,5 +14,5 @@ if ! cmp -s "$root/pyproject.toml" "$venv/installed-$extras"; then
     }
     [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
     "$python" -m pip install --quiet --no-compile "torch==$torch_version" --editable "$root[$extras]"
-    cp "$root/pyproject.toml" "$venv/installed-$extras"
+    for extra in ${extras//,/ }; do cp "$root/pyproject.toml" "$venv/installed-$extra"; done
 fi

@@ -125,6 +125,7 @@ def _saved(device):
     return sizes
 
 
+@pytest.mark.interpreted
 def test_no_weight_sized_tensor_outlives_resharding():
     for sizes in ranks.run(_saved, 2)[0]:
         assert 0 in sizes  # the weights themselves, freed
@@ -189,6 +190,7 @@ def _ddp(device):
     return results
 
 
+@pytest.mark.interpreted
 def test_ddp_converts_the_same_sites_though_it_splits_the_graph():
     (sites, graphs, expected), (ddp_sites, ddp_graphs, actual) = ranks.run(_ddp, 2)[0]
     assert graphs == 1 < ddp_graphs

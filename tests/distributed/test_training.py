@@ -71,6 +71,7 @@ def test_the_loss_follows_one_rank(device, replicas, per_block):
     torch.testing.assert_close(actual, expected, rtol=0.01, atol=0)
 
 
+@pytest.mark.slow
 def test_the_example():
     example = Path(__file__).parents[2] / "examples" / "fsdp_tp.py"
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4"]

@@ -61,6 +61,7 @@ def _gemms(traced):
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.slow
 def test_gemms_obey_cudas_rules(model, recipe):
     for args in _gemms(trace(*MODELS[model], policy="always", target="h100", recipe=recipe)):
         _assert_legal_on_cuda(*args)
@@ -76,6 +77,7 @@ def test_gemms_obey_cudas_rules_in_fp32_with_dynamic_shapes(model):
 
 
 @pytest.mark.parametrize("model", ["llama-8b", "ragged-vit", "one-token", "weight-first"])
+@pytest.mark.slow
 def test_block_scales_are_laid_out_for_cublas(model):
     """torch's CUDA kernel tells strips from squares by these shapes and strides."""
     traced = trace(*MODELS[model], policy="always", target="h100", recipe="blockwise")
@@ -155,6 +157,7 @@ def compile_for_sm90(program, inputs):
         ("one-token", "tensorwise", False),
     ],
 )
+@pytest.mark.slow
 def test_kernels_compile_for_sm90(model, recipe, dynamic):
     traced = trace(*MODELS[model], dynamic=dynamic, policy="always", target="h100", recipe=recipe)
     assert traced.kernels()

@@ -44,6 +44,7 @@ def _tp_bytes(device):
     return [_gathered_bytes(_traced(build, shape, policy="always", **x)) for x in settings]
 
 
+@pytest.mark.slow
 def test_tp_gathers_half_the_bytes():
     ((bf16, *fp8_bytes),) = ranks.run(_tp_bytes, 8, fake_ranks=[3])
     assert bf16 == 4 * 2 * math.prod(BLOCKS["llama-8b"].input_shape)
@@ -69,6 +70,7 @@ def _fsdp_bytes(device):
     return sizes
 
 
+@pytest.mark.slow
 def test_fsdp_gathers_half_the_bytes():
     ((bf16, *fp8_bytes),) = ranks.run(_fsdp_bytes, 8, fake_ranks=[3])
     assert all(0.5 < size / bf16 < 0.51 for size in fp8_bytes)

@@ -169,6 +169,7 @@ LLAMA_70B = {
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's figure for peak memory")
+@pytest.mark.slow
 def test_llama_70b_on_eight_ranks_needs_under_2_gb(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
     script = (

@@ -113,6 +113,7 @@ def test_the_command_prints_a_table_or_strict_json(cli):
     assert f"exclude={json.dumps(document['exclude'])}" in text
 
 
+@pytest.mark.slow
 def test_pretrained_gpt2(cli):
     import transformers
 

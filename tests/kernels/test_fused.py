@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from bench.models import ExpertLayer, LlamaBlock, VitBlock
+from fp8inductor import compat
 from fp8inductor.kernels import casts
 from fp8inductor.kernels.indexing import matrix_index
 from fp8inductor.kernels.pointwise import OPS
@@ -33,7 +34,10 @@ def _gated():
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
-@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize(
+    "block",
+    ["one-token", "ragged-llama", "ragged-vit", pytest.param("llama", marks=pytest.mark.slow)],
+)
 def test_every_kernel_of_a_block(device, block, recipe):
     kernels = dict(trace(*BLOCKS[block], policy="always", recipe=recipe).kernels())
     assert any(
@@ -132,8 +136,9 @@ def test_a_fused_producer_gives_what_an_unfused_one_does(device, producer):
 @pytest.mark.parametrize(
     ("block", "dynamic", "recipe"),
     [
-        ("llama", False, "tensorwise"),
-        ("ragged-llama", False, "rowwise"),
+        pytest.param("llama", False, "tensorwise", marks=pytest.mark.slow),
+        pytest.param("ragged-llama", False, "rowwise", marks=pytest.mark.slow),
+        ("gated", False, "tensorwise"),
         ("ragged-vit", True, "rowwise"),
         ("gated", True, "blockwise"),
     ],
@@ -141,7 +146,8 @@ def test_a_fused_producer_gives_what_an_unfused_one_does(device, producer):
 def test_inductor_launches_the_kernels_with_the_right_arguments(block, dynamic, recipe):
     build, shape = (_gated, (150, 136)) if block == "gated" else BLOCKS[block]
     model, x = build(), torch.randn(shape)
-    expected, grad = step(fp8(model, dynamic, recipe=recipe), x)
+    with compat.stopping_before_codegen(lambda module, _: module.recompile()):
+        expected, grad = step(fp8(model, dynamic, recipe=recipe), x)
     torch.compiler.reset()
     with interpreter.inductor_launches_triton() as launched:
         actual, _ = step(fp8(model, dynamic, recipe=recipe), x, grad)

@@ -41,6 +41,7 @@ def _data(shape, device, outliers):
 
 @pytest.mark.parametrize("outliers", [False, True])
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "rowwise_with_gw_hp"])
+@pytest.mark.interpreted
 def test_linear(device, recipe, outliers):
     model = nn.Sequential(nn.Linear(512, 384, bias=False)).to(device).bfloat16()
     x, grad = (_data((1024, width), device, outliers) for width in (512, 384))
@@ -53,12 +54,14 @@ def test_linear(device, recipe, outliers):
     [lambda: LlamaBlock(512, 1024, 8, 2, 256), lambda: VitBlock(512, 1024, 8)],
     ids=["llama", "vit"],
 )
+@pytest.mark.interpreted
 def test_block(device, build, outliers):
     x, grad = (_data((4, 256, 512), device, outliers) for _ in range(2))
     _assert_as_accurate_as_torchao(build().to(x), x, grad, "rowwise")
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.interpreted
 def test_random_shapes_strides_dtypes_and_magnitudes(device, seed):
     pick = random.Random(seed)
     tokens, k, n = (pick.randint(24, 300) for _ in range(3))

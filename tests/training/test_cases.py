@@ -170,6 +170,7 @@ def test_dtypes(device, recipe, dtype, bias):
         assert_close(nn.Linear(64, 128, bias=bias).to(x), x, recipe=recipe)
 
 
+@pytest.mark.interpreted
 def test_later_tokens_do_not_move_earlier_logits(device):
     compiled = fp8(ByteLlama(2, 64, 128, 2, 48).to(device))
     tokens = torch.randint(256, (2, 48), device=device)
@@ -264,6 +265,7 @@ def test_frozen_base_with_an_adapter():
     assert [event.name for event in profile.events()].count("fp8inductor::emulated_scaled_mm") == 2
 
 
+@pytest.mark.interpreted
 def test_the_model_is_not_modified(device):
     model = ByteLlama(1, 64, 128, 2, 16).to(device)
     model.lm_head.weight = model.embed.weight

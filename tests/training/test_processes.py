@@ -1,4 +1,4 @@
-"""What takes a process of its own: caches, TORCH_LOGS, installation and the training run."""
+"""Whole programs: caches and TORCH_LOGS across processes, installation, and the training run."""
 
 import json
 import os
@@ -9,6 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from bench import train
+from tests.helpers import logged_sites
 
 ROOT = Path(__file__).parents[2]
 
@@ -73,7 +76,7 @@ def test_one_cache_folder_serves_inductor_and_every_recipe(device, tmp_path):
     assert "rewrite_gemms: 5 matches" in log  # although the cache is warm
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_package_runs_outside_the_checkout(origin, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(
@@ -100,22 +103,19 @@ def test_an_installed_package_runs_outside_the_checkout(origin, tmp_path):
     assert "site=" not in log
 
 
-def test_the_training_run_learns_in_both_precisions():
-    done = _python(
-        "-m",
-        "bench.train",
-        ROOT / "passes/siblings.py",
-        "--steps",
-        40,
-        cwd=ROOT,
-        CUDA_VISIBLE_DEVICES="",
-    )
-    losses = dict(re.findall(r"^(bf16|FP8) +([\d.]+)", done.stdout, re.MULTILINE))
+@pytest.mark.interpreted
+def test_the_training_run_learns_in_both_precisions(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train", f"{ROOT}/passes/siblings.py", "--steps", "40"])
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with logged_sites():  # which puts back the level of the logger
+        train.main()
+    printed = capsys.readouterr().out
+    losses = dict(re.findall(r"^(bf16|FP8) +([\d.]+)", printed, re.MULTILINE))
     bf16, fp8 = float(losses["bf16"]), float(losses["FP8"])
     assert bf16 != fp8 == pytest.approx(bf16, rel=0.03)
     assert fp8 < 3.5  # an untrained model is at ln(256) = 5.5
-    assert re.search(r"layers\.\*\.up_proj +x2 +FP8", done.stdout)
-    assert re.search(r"lm_head +x1 +bf16", done.stdout)
+    assert re.search(r"layers\.\*\.up_proj +x2 +FP8", printed)
+    assert re.search(r"lm_head +x1 +bf16", printed)
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), ("short", "has 5 bytes")])
