@@ -21,6 +21,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    # The longest tests start first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: item.path.name != "test_processes.py")
     cases = Counter()
     for item in items:
         item.stash[_CASE] = cases[item.function]
