@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -81,9 +82,20 @@ def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
     module._compiled_call_impl = call
 
 
+@untraced
+def caller() -> Any:
+    """Inside a function given to `replace_call`, the module that it is called for."""
+    return compat.callee(sys._getframe(2))
+
+
 def tracing_checkpoints() -> Any:
     """Without this, a side effect in a checkpointed function keeps all of it out of the graph."""
     return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As inside a checkpoint that is not compiled."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 class DroppedCheckpoints:

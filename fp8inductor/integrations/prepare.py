@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
 
 from .. import backend, dynamo, foreign
 from ..diagnostics import fp8_did_not_run, warn_once
@@ -17,7 +18,7 @@ from ..distributed.all_gather import enable_fp8_all_gather
 from ..inspection import names
 from ..options import Options, parse
 from ..planning import plan, rules
-from . import blocks
+from . import blocks, huggingface
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -25,14 +26,19 @@ _OUTSIDE = (
     "{name} never reaches the backend and runs in high precision, because it is outside the "
     "repeated blocks. Name it in `include` to convert it, or in `exclude` to leave it"
 )
+_NOT_A_LINEAR = (
+    "{name} is included, but it is neither a linear nor in a repeated block, so it runs in high "
+    "precision. torch.compile(model, backend='fp8') reaches it"
+)
 _SKIPPED = (
     "{name} never reaches the backend and runs in high precision, because dynamo did not compile "
     "the code that calls it. TORCH_LOGS=graph_breaks,recompiles says why"
 )
 _OVERRULED = (
-    "the prepared model ran without the FP8 backend. If it is compiled a second time, as by a "
-    "trainer's torch_compile or dynamo_backend, turn that off or use fp8inductor.enable()"
+    "the prepared model ran without the FP8 backend. If a trainer compiles it a second time, turn "
+    "its torch_compile or dynamo_backend off. If not, TORCH_LOGS=graph_breaks,recompiles says why"
 )
+_NESTED = "nested tensors are not supported, so the blocks that are given one run in high precision"
 
 
 def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
@@ -45,6 +51,9 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
         raise TypeError(f"fp8inductor: prepare takes an nn.Module, not {type(model).__name__}")
     if "_orig_mod" in dict(model.named_children()):
         raise TypeError("fp8inductor: prepare takes the model itself, not torch.compile's wrapper")
+    if isinstance(model, DistributedDataParallel):
+        prepare(model.module, options)
+        return model  # type: ignore[return-value]
     if any(foreign.is_fp8_layer(type(module)) for module in model.modules()):
         fp8_did_not_run(foreign.ADVICE, strict=settings.strict)
         return model
@@ -71,13 +80,19 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
             call = _expecting_graphs(call, message.format(name=folded), settings.strict)
         dynamo.replace_call(module, call)
 
+    compiled = {module for region in regions for module in region.modules()}
+    for name, module, attribute in rules.weights(model):
+        wanted = by_name[name].included and not by_name[name].excluded
+        if wanted and module not in compiled and _may_be_a_weight(module, attribute):
+            fp8_did_not_run(_NOT_A_LINEAR.format(name=name), strict=settings.strict)
+
     compiler = _Compiler(settings, patches)
     calls = {region: _compiled(region, compiler, len(regions)) for region in regions}
     root = calls.get(model) or dynamo.plain_call(model)
     if settings.fp8_all_gather:
         exclude = [*settings.exclude, *map(glob.escape, left_out)]
         root = _gathering_in_fp8(model, root, {**(options or {}), "exclude": exclude})
-    calls[model] = _expecting_graphs(root, _OVERRULED, settings.strict)
+    calls[model] = _without_replicas(_expecting_graphs(root, _OVERRULED, settings.strict))
     for module, call in calls.items():
         dynamo.replace_call(module, call)
     return model
@@ -93,6 +108,12 @@ def _warn_of_idle_patterns(model: nn.Module, options: Options) -> None:
                     f"the {option} pattern {pattern!r} matches no linear. "
                     f"It must match a whole name{example}"
                 )
+
+
+def _may_be_a_weight(module: nn.Module, attribute: str) -> bool:
+    """Of torch's own layers, only the linears have a matmul that could be converted."""
+    is_other_layer = dynamo.is_stock(module) and not blocks.is_linear(module)
+    return getattr(module, attribute).dim() > 1 and not is_other_layer
 
 
 def _is_wanted(linear: nn.Module, options: Options) -> bool:
@@ -126,8 +147,30 @@ def _compiled(region: nn.Module, compiler: _Compiler, count: int) -> Callable[..
     # for its patterns, or for its index into a key-value cache.
     @dynamo.untraced
     def run(*args: Any, **kwargs: Any) -> Any:
-        with dynamo.multiplied_recompile_limits(count), dynamo.tracing_checkpoints():
+        if any(isinstance(x, torch.Tensor) and x.is_nested for x in args):  # guards would abort
+            fp8_did_not_run(_NESTED, strict=compiler.options.strict)
+            return dynamo.plain_call(region)(*args, **kwargs)
+        with (
+            dynamo.multiplied_recompile_limits(count),
+            dynamo.tracing_checkpoints(),
+            huggingface.traceable_output_hooks(region),
+        ):
             return compiled(*args, **kwargs)
+
+    return run
+
+
+def _without_replicas(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A replica shares this call, and would run the original's weights."""
+
+    @dynamo.untraced
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if getattr(dynamo.caller(), "_is_replica", False):
+            raise RuntimeError(
+                "fp8inductor: a prepared model cannot run under nn.DataParallel. Start one process "
+                "for each GPU, with torchrun or accelerate launch"
+            )
+        return call(*args, **kwargs)
 
     return run
 

@@ -35,13 +35,20 @@ class Rule(NamedTuple):
 
 def matching(name: str, patterns: Sequence[str]) -> str | None:
     """The leading dot lets ``*.k_proj`` match when the attention module alone was compiled."""
-    names = [name, f".{name}"]
+    names = [name, f".{name}", _unadapted(name), f".{_unadapted(name)}"]
     return next((p for p in patterns if any(fnmatchcase(name, p) for name in names)), None)
+
+
+def _unadapted(name: str) -> str:
+    """PEFT moves a linear one level down, next to its adapters."""
+    return name.removesuffix(".base_layer")
 
 
 def by_name(name: str, options: Options) -> Rule:
     return Rule(
-        matching(name, options.exclude), matching(name, options.include), reason_by_name(name)
+        matching(name, options.exclude),
+        matching(name, options.include),
+        reason_by_name(_unadapted(name)),
     )
 
 

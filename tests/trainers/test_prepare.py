@@ -1,19 +1,21 @@
 import copy
 import pickle
 
+import peft
 import pytest
 import torch
 import transformers
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import fp8inductor
 from fp8inductor.diagnostics import Fp8DidNotRunError
 from tests.distributed import ranks
 from tests.helpers import Lambda, assert_close, error, fp8, our_warnings
-from tests.trainers.models import checkpointed, in_fp8, linears, llama, tokens
+from tests.trainers.models import SIZES, checkpointed, in_fp8, linears, llama, tokens
 
 
 class Block(nn.Module):
@@ -113,6 +115,39 @@ def test_a_second_compile_that_takes_over_is_noticed(no_inductor):
     assert names or "ran without the FP8 backend" in said[0]
 
 
+def test_an_included_weight_that_is_not_reached_is_named():
+    model = stack()
+    model.mixer = nn.Parameter(torch.randn(64, 64))
+    with pytest.raises(Fp8DidNotRunError, match="mixer is included, but"):
+        fp8inductor.prepare(model, {"include": ["mixer"], "strict": True})
+
+
+def test_a_replica_does_not_run_the_originals_weights():
+    replica = fp8inductor.prepare(stack())._replicate_for_data_parallel()
+    with pytest.raises(RuntimeError, match="DataParallel"):
+        replica(torch.randn(8, 64))
+
+
+def test_the_nested_tensors_of_torchs_encoder(no_inductor):
+    plain = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2
+    ).eval()
+    model, x = fp8inductor.prepare(copy.deepcopy(plain)), torch.randn(2, 8, 64)
+    mask = {"src_key_padding_mask": torch.arange(8) >= torch.tensor([[8], [5]])}
+    with torch.no_grad(), our_warnings() as said:
+        model(x)
+        torch.testing.assert_close(model(x, **mask), plain(x, **mask))
+    assert any("nested tensors" in message for message in said)
+
+
+def test_patterns_and_heads_survive_an_adapter(no_inductor):
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "lm_head"])
+    model = peft.get_peft_model(llama(), lora)
+    with our_warnings() as said:
+        names = in_fp8(fp8inductor.prepare(model, {"exclude": ["*.q_proj"]}), tokens())
+    assert (len(names), said) == (12, [])
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="not function"):
         fp8inductor.prepare(lambda x: x)
@@ -158,6 +193,20 @@ def test_gradient_checkpointing_hides_no_layer(no_inductor, route):
     assert names == linears(model, "layers")
 
 
+def test_checkpointed_layers_still_give_their_router_logits(no_inductor):
+    config = transformers.MixtralConfig(**SIZES, num_key_value_heads=2, use_cache=False)
+    plain, x = checkpointed(transformers.MixtralForCausalLM(config).bfloat16()), tokens()
+    model, gradients = fp8inductor.prepare(copy.deepcopy(plain), {"strict": True}), []
+
+    def step(model):
+        model(x, output_router_logits=True).aux_loss.backward()
+        gradients.append(torch.cat([layer.mlp.gate.weight.grad for layer in model.model.layers]))
+
+    assert len(in_fp8(step, model)) == 10
+    step(plain)
+    assert error(*gradients) < 0.02
+
+
 def test_gradient_checkpointing_under_the_plain_backend_is_not_silent(no_inductor):
     model = checkpointed(llama())
     with our_warnings() as said:
@@ -198,6 +247,16 @@ def _under_fsdp(device):
 
     orders = ["compile"], ["shard", "prepare"], ["prepare", "shard"], ["forget", "shard"]
     return [run(order) for order in orders]
+
+
+def _around_ddp(device):
+    model = fp8inductor.prepare(DistributedDataParallel(stack(2)), {"exclude": ["layers.0.*"]})
+    return in_fp8(model, torch.randn(8, 64))
+
+
+@pytest.mark.interpreted
+def test_names_are_those_of_the_model_inside_ddp():
+    assert ranks.run(_around_ddp, 1) == [{"module.layers.1.up", "module.layers.1.down"}]
 
 
 @pytest.mark.interpreted
