@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from .. import ops
@@ -107,10 +108,10 @@ class Shard:
 
     def fsdp_pre_all_gather(
         self, mesh: Any, shape: Any, strides: Any, module: Any, policy: Any
-    ) -> tuple[Sequence[Tensor], None]:
+    ) -> tuple[Sequence[Any], None]:
         amax = self.amax() if self._amaxes is None else self._amaxes.of(self)
         data, scale = self._run(_cast_program, amax)
-        return (data[:, : self.size()[1]].contiguous(), scale.view(-1)), None
+        return (data[:, : self.size()[1]].contiguous(), _of_own_shape(scale.view(-1))), None
 
     def fsdp_post_all_gather(
         self, gathered: Sequence[Tensor], metadata: None, dtype: torch.dtype, *, out: Any = None
@@ -120,6 +121,12 @@ class Shard:
         rows, (data, scales) = self._record._orig_size[0], gathered
         scale = scales[:rows, None] if self._recipe.per_slice else scales[0]
         return GatheredWeight(data[:rows].detach(), scale.detach(), dtype), []
+
+
+def _of_own_shape(x: Tensor) -> Any:
+    """Where torch has this record, a bare tensor must have the shape of the padded shard."""
+    record = getattr(_fsdp_param, "AllGatherInput", None)
+    return x if record is None else record(x, dim=0)
 
 
 def _state(module: nn.Module) -> Any:

@@ -52,8 +52,10 @@ def _compile(options, cwd, device="cpu", **variables):
 
 
 def test_one_cache_folder_serves_inductor_and_every_recipe(device, tmp_path):
+    folder = tmp_path / "cache"  # in the working directory, its folders would shadow modules
+
     def run(options, **variables):
-        cache = {"TORCHINDUCTOR_CACHE_DIR": tmp_path, "TORCH_LOGS": "fp8inductor"}
+        cache = {"TORCHINDUCTOR_CACHE_DIR": folder, "TORCH_LOGS": "fp8inductor"}
         return _compile(options, tmp_path, device, **cache, **variables)
 
     a, b = ({"recipe": recipe, "policy": "always"} for recipe in ("rowwise", "tensorwise"))
@@ -71,7 +73,7 @@ def test_one_cache_folder_serves_inductor_and_every_recipe(device, tmp_path):
             assert again["hits"][0] == 1
     assert run(a, TORCHINDUCTOR_AUTOGRAD_CACHE=0)[0]["hits"] == [0, 2]
     _, log = _compile(
-        a, tmp_path, device, TORCHINDUCTOR_CACHE_DIR=tmp_path, TORCH_LOGS="+fp8inductor"
+        a, tmp_path, device, TORCHINDUCTOR_CACHE_DIR=folder, TORCH_LOGS="+fp8inductor"
     )
     assert "rewrite_gemms: 5 matches" in log  # although the cache is warm
 
