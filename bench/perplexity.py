@@ -43,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
-    parser.add_argument("--windows", type=int, default=16, help=f"of {CONTEXT} tokens each")
+    parser.add_argument("--windows", type=int, default=8, help=f"of {CONTEXT} tokens each")
     args = parser.parse_args()
     text = args.text.read_text() if args.text else "\n".join(dict.fromkeys(topics.values()))
     device = "cuda" if torch.cuda.is_available() else "cpu"
