@@ -53,7 +53,7 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
         raise TypeError("fp8inductor: prepare takes the model itself, not torch.compile's wrapper")
     if isinstance(model, DistributedDataParallel):
         prepare(model.module, options)
-        return model  # type: ignore[return-value]
+        return model
     if any(foreign.is_fp8_layer(type(module)) for module in model.modules()):
         fp8_did_not_run(foreign.ADVICE, strict=settings.strict)
         return model
