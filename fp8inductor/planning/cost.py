@@ -60,6 +60,11 @@ def predict(siblings: Sequence[Site], recipe: Recipe, gpu: Gpu, graphed: bool) -
     return min(at(site.tokens), at(threshold // 4))
 
 
+def _roofline(m: int, k: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> float:
+    traffic = itemsize * (m * k + k * n) + 2 * m * n
+    return max(2 * m * k * n / flops, traffic / gpu.bandwidth)
+
+
 def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, graphed: bool) -> float:
     site = siblings[0]
     if site.is_grouped:
@@ -69,8 +74,7 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, graphed
     converted = roles & set(recipe.roles)
 
     def gemm(flops: float, itemsize: int) -> float:
-        traffic = itemsize * (m * k + k * n) + 2 * m * n
-        return max(2 * m * k * n / flops, traffic / gpu.bandwidth) + gpu.kernel_seconds
+        return _roofline(m, k, n, itemsize, flops, gpu) + gpu.kernel_seconds
 
     first_cast = _CAST if recipe.per_slice else _CAST + _AMAX
     traffic = m * k * (first_cast - site.fused_input * _ROUND_TRIP) + k * n * first_cast
@@ -105,8 +109,7 @@ def _grouped_speedup(site: Site, m: int, recipe: Recipe, gpu: Gpu, graphed: bool
     }
 
     def gemm(flops: float, itemsize: int) -> float:
-        traffic = itemsize * (m * k + k * n) + 2 * m * n
-        return experts * max(2 * m * k * n / flops, traffic / gpu.bandwidth)
+        return experts * _roofline(m, k, n, itemsize, flops, gpu)
 
     bf16 = fp8 = launches = 0.0
     for role in site.roles:

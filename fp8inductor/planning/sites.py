@@ -32,6 +32,7 @@ _WEIGHT_ARGUMENTS: dict[str, list[tuple[int, str]]] = {
     ],
 }
 _GROUPED = {"_grouped_mm", "grouped_mm"}
+_CONVERTIBLE = {*_MATMULS, *_WEIGHT_ARGUMENTS, *_GROUPED}
 _FAST_PATHS = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 _OPAQUE = _FAST_PATHS | {
     *("bilinear", "addbmm", "addmm_", "baddbmm_", "lstm", "gru", "lstm_cell", "gru_cell"),
@@ -146,7 +147,7 @@ def find(provenance: Provenance) -> Iterator[Site]:
         elif "grouped_mm" in name and not _is_torch_op(node):
             obstacle = f"{name} is a custom op. Hugging Face calls it unless its experts are bf16"
             yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
-        elif name in {*_MATMULS, *_WEIGHT_ARGUMENTS, *_GROUPED} and _is_torch_op(node):
+        elif name in _CONVERTIBLE and _is_torch_op(node):
             for site in _sites_of(node, provenance):
                 limit = "" if site.obstacle else _limit(site, enclosing)
                 yield replace(site, obstacle=limit, unsupported=True) if limit else site
