@@ -56,7 +56,13 @@ def _through_torch(function):
     return call
 
 
-def _to_fp8(assembly, constraints, args, dtype, **_):
+def _assembly(assembly, constraints, args, dtype, **_):
+    if "ex2" in assembly:
+        return 1 / (1 + tl.exp2(args[0]))
+    if len(args) == 4:
+        fp8 = tl.float8e4nv if "e4m3" in assembly else tl.float8e5
+        a, b, c, d = (x.to(fp8).to(tl.uint8, bitcast=True).to(tl.int32) for x in args)
+        return a | b << 8 | c << 16 | d << 24
     assert f"satfinite.{ {'fp8e4nv': 'e4m3', 'fp8e5': 'e5m2'}[dtype.name] }x2" in assembly
     return args[0].to(dtype)
 
@@ -86,7 +92,7 @@ def _interpreting():
         patch(mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _compare))
         patch(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor))
         patch(mock.patch.object(triton.JITFunction, "__call__", _call_device_function))
-        patch(mock.patch.object(tl, "inline_asm_elementwise", _to_fp8))
+        patch(mock.patch.object(tl, "inline_asm_elementwise", _assembly))
         for name, twin in (_LIBDEVICE | {"rint": "round"}).items():
             patch(mock.patch.object(libdevice, name, _through_torch(getattr(torch, twin))))
         # The interpreter rebinds names in triton.language, which would break a later real compile.

@@ -57,19 +57,23 @@ def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
         ]
     elif program.blocked:
         heights, widths = ((BLOCK,) if axis in program.blocked else (32, 64, 128) for axis in AXES)
-        others = [Tiling(r, c, 0, w) for r, c, w in itertools.product(heights, widths, (4, 8, 16))]
+        vectors = (0, 4, 8) if program.transposes else (0,)
+        choices = itertools.product(heights, widths, (4, 8, 16), vectors)
+        others = [Tiling(r, c, warps=w, vector=v) for r, c, w, v in choices]
     elif program.transposes:
-        sizes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (32, 128, 4), (128, 32, 4), (64, 64, 8)]
-        sizes += [(64, 128, 8), (128, 64, 8), (128, 128, 8), (32, 64, 4), (64, 256, 8)]
-        others = [Tiling(rows, cols, 0, warps) for rows, cols, warps in sizes]
+        sizes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (32, 128, 4), (64, 64, 8)]
+        sizes += [(64, 128, 8), (128, 64, 8), (128, 128, 8), (32, 64, 4)]
+        others = [Tiling(r, c, warps=w, vector=v) for r, c, w in sizes for v in (4, 8)]
+        others.append(chosen._replace(vector=0))
     else:
-        sizes = [(8, 128, 4), (8, 256, 4), (16, 128, 4), (32, 64, 4)]
+        sizes = [(8, 256, 4), (16, 128, 4), (4, 512, 4), (2, 1024, 4), (16, 256, 4)]
         reduces = any(value.op == "amax" for value in program.values)
-        walks = [(528, 3), (1056, 3), (1056, 1), (2112, 1)] if reduces else [(0, 1)]
+        walks = [(528, 3), (1056, 3), (1056, 1)] if reduces else [(0, 1)]
         others = [
             Tiling(rows, cols, blocks * cols // program.shape[1], warps, stages)
             for (rows, cols, warps), (blocks, stages) in itertools.product(sizes, walks)
         ]
+    others = [tiles for tiles in others if tiles.rows >= 4 * tiles.lanes]
     return list(dict.fromkeys([chosen, *sorted(others)]))
 
 

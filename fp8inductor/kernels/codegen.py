@@ -25,7 +25,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from fp8inductor.kernels.device_functions import exact_scale, power_of_two_scale
-from fp8inductor.kernels.device_functions import magnitude, one_plus_erf
+from fp8inductor.kernels.device_functions import magnitude, one_plus_erf, sigmoid, four_rows
 
 
 @triton.jit
@@ -41,7 +41,7 @@ _TO_FP8 = (
     'tl.inline_asm_elementwise("{{ .reg .b16 a, b; .reg .b32 c, d; '
     "cvt.rn.satfinite.{1}x2.f32 a, $2, $1; cvt.rn.satfinite.{1}x2.f32 b, $4, $3; "
     'cvt.u32.u16 c, a; cvt.u32.u16 d, b; prmt.b32 $0, c, d, 0x5410; }}", '
-    '"=r,r,r,r,r", [{0}], tl.{2}, is_pure=True, pack=4)'
+    '"=r,r,r,r,r", {0}, tl.{2}, is_pure=False, pack={3})'
 )
 _FP8 = {torch.float8_e4m3fn: ("e4m3", "float8e4nv"), torch.float8_e5m2: ("e5m2", "float8e5")}
 
@@ -89,6 +89,7 @@ class _Writer:
         self.tiling = tiling
         self.sizes: dict[sympy.Expr, str] = {}
         self.before: list[str] = []
+        self.loads: list[str] = []
         self.loop: list[str] = []
         self.after: list[str] = []
         self.tile = f"[{tiling.rows}, {tiling.cols}]"
@@ -107,12 +108,17 @@ class _Writer:
 
     def kernel(self, output_strides: Mapping[int, Strides]) -> Kernel:
         rows, cols = self.tiling[:2]
-        self.before += [
+        start = [
             f"row_block = tl.program_id(0) // {self.size(self.blocks[COL])}",
             f"col_block = tl.program_id(0) % {self.size(self.blocks[COL])}",
             f"c = col_block * {cols} + tl.arange(0, {cols})[None, :]",
+            f"i = tl.arange(0, {rows})[:, None]",
         ]
-        self.loop.append(f"r = tile * {rows} + tl.arange(0, {rows})[:, None]")
+        if lanes := self.tiling.lanes:
+            # Triton deals rows out to `lanes` threads in turn. This gives each four adjacent ones.
+            start.append(f"c = tl.max_contiguous(c, [1, {self.tiling.vector}])")
+            start.append(f"i = i // {4 * lanes} * {4 * lanes} + i % {lanes} * 4 + i // {lanes} % 4")
+        self.loads.append(f"r = tile * {rows} + i")
         for position, value in enumerate(self.program.values):
             self.compute(position, value)
         buffers = tuple(
@@ -121,16 +127,17 @@ class _Writer:
         )
 
         if self.blocks[ROW] == self.tiles[ROW]:
-            walk = ["tile = row_block", *self.loop]
+            # No load is moved past a barrier, and spreading a vector over the tile takes one.
+            walk = ["tile = row_block", *self.loads, *self.before, *self.loop]
         else:
             turns = f"row_block, {self.size(self.tiles[ROW])}, {self.blocks[ROW]}"
-            walk = [f"for tile in tl.range({turns}, num_stages={self.tiling.stages}):"]
-            walk += [f"    {line}" for line in self.loop]
+            header = f"for tile in tl.range({turns}, num_stages={self.tiling.stages}):"
+            walk = [*self.before, header, *(f"    {line}" for line in self.loads + self.loop)]
         parameters = [f"in{i}" for i in range(len(self.input_strides))]
         parameters += [f"out{i}" for i in range(len(buffers))]
         parameters += self.sizes.values()
         name = _name(self.program)
-        body = "".join(f"    {line}\n" for line in [*self.before, *walk, *self.after])
+        body = "".join(f"    {line}\n" for line in [*start, *walk, *self.after])
         source = f"{_HEADER}def {name}({', '.join(parameters)}):\n{body}"
         blocks = self.blocks[ROW] * self.blocks[COL]
         return Kernel(name, source, self.tiling, blocks, buffers, tuple(self.sizes))
@@ -186,9 +193,16 @@ class _Writer:
                 parts.append(f"{_COORDINATE[axis]} * {self.size(stride)}")
         return " + ".join(parts if len(parts) > 1 else [base, "tl.zeros([1, 1], tl.int32)"])
 
+    def operand(self, position: int, user: int) -> str:
+        spans = self.program.spans
+        if spans[position] != {COL} or ROW not in spans[user]:
+            return f"v{position}"
+        # Through one dimension, or Triton gives the tile the layout in which it loaded the vector.
+        return f"v{position}.reshape({self.tiling.cols})[None, :]"
+
     def compute(self, position: int, value: Value) -> None:
         op, attr = value.op, value.attr
-        name, args = f"v{position}", [f"v{arg}" for arg in value.args]
+        name, args = f"v{position}", [self.operand(arg, position) for arg in value.args]
         if op in REDUCTIONS:
             self.reduce(name, op, args[0], attr)
             return
@@ -213,7 +227,8 @@ class _Writer:
                 text = f"exact_scale({args[0]}, {1 / limit!r})"
         else:
             text = OPS[op].triton.format(*args)
-        (self.loop if ROW in self.program.spans[position] else self.before).append(
+        per_tile = self.loads if op == "load" else self.loop
+        (per_tile if ROW in self.program.spans[position] else self.before).append(
             f"{name} = {text}"
         )
 
@@ -261,11 +276,28 @@ class _Writer:
         if split:
             buffer = Buffer((self.blocks[ROW], *output.shape), torch.float32, partial=True)
             base = f"{base} + row_block.to(tl.int64) * {self.size(math.prod(output.shape))}"
+        if output.dtype in _FP8 and self.tiling.lanes and output.is_transposed:
+            self.store_words(base, name, output, strides)
+            return buffer
         if output.dtype in _FP8:
-            name = _TO_FP8.format(name, *_FP8[output.dtype])
+            name = _TO_FP8.format(f"[{name}]", *_FP8[output.dtype], 4)
         address = self.address(base, output.indices, strides, output.blocked)
         lines.append(f"tl.store({address}{spread}, {name}{mask})")
         return buffer
+
+    def store_words(self, base: str, name: str, output: Output, strides: Strides) -> None:
+        """Transposes four rows at a time, which a thread first packs into one word."""
+        rows, lanes = self.tiling.rows, self.tiling.lanes
+        quarters = f"four_rows(tl.broadcast_to({name}, {self.tile}), {lanes})"
+        words = _TO_FP8.format(quarters, _FP8[output.dtype][0], "int32", 1)
+        first = f"(tile * {rows} + 4 * tl.arange(0, {rows // 4})[:, None])"
+        conditions = [x.replace("(r <", f"({first} <") for x in self.inside(frozenset(AXES), output)]
+        column = self.address(base, output.indices[:1], strides[:1])
+        address = (
+            f"({column}).to(tl.pointer_type(tl.int32))"
+            f" + (tile * {rows // 4} + tl.arange(0, {rows // 4})[:, None])"
+        )
+        self.loop.append(f"tl.store({address}, {words}{_mask(conditions)})")
 
 
 def _stride_along(axis: int, index: Index, strides: Strides) -> Size:

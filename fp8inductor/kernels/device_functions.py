@@ -35,3 +35,32 @@ def one_plus_erf(x: tl.tensor) -> tl.tensor:
     p = (((-0.00294415777 * a + 0.0295900422) * a - 0.148665629) * a - 0.918509365) * a - 1.62788901
     tail = tl.exp2(p * a)
     return tl.where(x < 0, tail, 2.0 - tail)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    # Four instructions. Triton's own spends eight more on subnormal numbers, which are zero here.
+    return tl.inline_asm_elementwise(
+        "{ .reg .f32 t; ex2.approx.ftz.f32 t, $1; add.f32 t, t, 1.0; rcp.approx.ftz.f32 $0, t; }",
+        "=r,r",
+        [x * -1.4426950408889634],
+        tl.float32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit
+def four_rows(x: tl.tensor, lanes: tl.constexpr) -> tl.tuple:
+    # The four rows that each thread holds (`Tiling.vector`), as four tiles. No data moves.
+    quarter: tl.constexpr = (x.shape[0] // 4, x.shape[1])
+    digits = x.reshape(x.shape[0] // (4 * lanes), 2, 2, lanes, x.shape[1])
+    even, odd = digits.permute(0, 3, 4, 1, 2).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    return (
+        first.reshape(quarter),
+        second.reshape(quarter),
+        third.reshape(quarter),
+        fourth.reshape(quarter),
+    )

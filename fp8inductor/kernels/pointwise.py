@@ -44,7 +44,7 @@ OPS = {
     "log2": Op("tl.log2({0})", torch.log2),
     "sqrt": Op("tl.sqrt({0})", torch.sqrt),
     "rsqrt": Op("tl.rsqrt({0})", torch.rsqrt),
-    "sigmoid": Op("tl.sigmoid({0})", torch.sigmoid),
+    "sigmoid": Op("sigmoid({0})", torch.sigmoid),
     "erf": Op("tl.erf({0})", torch.erf),
     "one_plus_erf": Op("one_plus_erf({0})", lambda a: torch.erfc(-a)),
     "sin": Op("tl.sin({0})", torch.sin),

@@ -52,6 +52,12 @@ class Output(NamedTuple):
     """Axes along which it has one entry for each BLOCK cells."""
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether it is the whole matrix, laid out column by column."""
+        axes = [digit.axis for digits in self.indices for digit in digits]
+        return axes == [indexing.COL, indexing.ROW] and not self.blocked
+
+    @property
     def shape(self) -> tuple[Size, ...]:
         return tuple(
             aligned(size, self.multiple) if digits and digits[0].axis in self.padded else size
@@ -115,13 +121,7 @@ class Program:
 
     @cached_property
     def transposes(self) -> bool:
-        """Whether some output is the whole matrix, laid out column by column."""
-        return any(
-            [digit.axis for digits in output.indices for digit in digits]
-            == [indexing.COL, indexing.ROW]
-            for output in self.outputs
-            if not output.blocked
-        )
+        return any(output.is_transposed for output in self.outputs)
 
     def transposed(self) -> "Program":
         """The same computation with rows and columns swapped."""
@@ -197,6 +197,16 @@ class Builder:
 
     def load(self, source: Any, index: Index) -> int:
         return self.add("load", attr=(source, indexing.without_units(index)))
+
+    def sigmoid_of_inverse(self, position: int) -> int | None:
+        """``sigmoid(x)``, if the value is ``exp(-x) + 1``, as torch decomposes SiLU."""
+        values = list(self._positions)
+        op, args, _ = values[position]
+        if op != "add" or values[args[1]] != Value("const", (), "1.0"):
+            return None
+        if values[args[0]].op != "exp" or (negated := values[values[args[0]].args[0]]).op != "neg":
+            return None
+        return self.add("sigmoid", *negated.args)
 
     def reduces_rows(self, position: int) -> bool:
         op, _, attr = list(self._positions)[position]

@@ -27,6 +27,13 @@ class Tiling(NamedTuple):
     row_blocks: int = 0
     warps: int = 4
     stages: int = 1
+    vector: int = 0
+    """If not 0, a thread holds this many columns of four adjacent rows, to transpose them."""
+
+    @property
+    def lanes(self) -> int:
+        """With `vector`, how many threads share a column."""
+        return 32 * self.warps * self.vector // self.cols
 
 
 def _power_of_two_above(n: int) -> int:
@@ -52,9 +59,10 @@ def choose(
         tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), 32))
         warps_per_sm = 8 if len(loaded) > 2 else 16  # as many as have registers
     elif program.blocked:
-        tile = Tiling(BLOCK, BLOCK, warps=8) if ROW in program.blocked else Tiling(32, BLOCK)
+        square = Tiling(BLOCK, BLOCK, warps=8, vector=8)
+        tile = square if ROW in program.blocked else Tiling(32, BLOCK)
     elif program.transposes:
-        tile = Tiling(32 if len(loaded) > 1 else 64, 128)
+        tile = Tiling(32 if len(loaded) > 1 else 64, 128, vector=8)
     else:
         width = min(width, 128 if reduces_rows else 256)
         tile = Tiling(2048 // width, width)

@@ -41,7 +41,7 @@ def _gated():
 def test_every_kernel_of_a_block(device, block, recipe):
     kernels = dict(trace(*BLOCKS[block], policy="always", recipe=recipe).kernels())
     assert any(
-        value.op in ("exp", "one_plus_erf") for program in kernels for value in program.values
+        value.op in ("sigmoid", "one_plus_erf") for program in kernels for value in program.values
     )
     for program, inputs in kernels.items():
         inputs = [random_like(x, device) for x in inputs]
