@@ -54,9 +54,14 @@ def why_not(device: torch.device, recipe: Recipe, grouped: bool = False) -> str 
         return problem
     if recipe.blocks and not has_cublas_scales(device):
         return f"recipe={recipe.name!r} needs a Hopper GPU and torch built with CUDA 12.9 or later"
-    if grouped and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] != 9:
+    if grouped and not is_hopper(device):
         return "grouped FP8 GEMMs need a Hopper GPU"
     return None
+
+
+def is_hopper(device: torch.device) -> bool:
+    """The Triton GEMMs are written for it. A CPU runs their twins."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
 
 
 def has_cublas_scales(device: torch.device) -> bool:
@@ -64,4 +69,4 @@ def has_cublas_scales(device: torch.device) -> bool:
     if device.type != "cuda":
         return True
     cuda = tuple(map(int, str(torch.version.cuda).split(".")[:2]))
-    return cuda >= (12, 9) and torch.cuda.get_device_capability(device)[0] == 9
+    return cuda >= (12, 9) and is_hopper(device)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from . import compat
-from .kernels import casts, gemms, launch, twin
-from .kernels.indexing import Size
+from .kernels import casts, epilogue, gemms, launch, twin
+from .kernels.indexing import COL, ROW, Size
 from .kernels.program import BLOCK, Program, aligned, block_count
 
 _library = torch.library.Library("fp8inductor", "DEF")
@@ -26,15 +26,32 @@ def _define(schema: str, fake: Any) -> Any:
     return getattr(torch.ops.fp8inductor, name).default
 
 
-def _fake_amax(x: Tensor) -> tuple[Tensor, ...]:
+def _fake_amax(x: Tensor, *_: Tensor | None) -> tuple[Tensor, ...]:
     shapes: list[tuple[int, ...]] = [(x.shape[0], 1), (1, x.shape[1]), ()]
     return tuple(x.new_empty(shape, dtype=torch.float32) for shape in shapes)
 
 
-amax = _define("amax(Tensor x) -> (Tensor, Tensor, Tensor)", _fake_amax)
-"""The largest magnitude of each row, of each column and of the whole matrix."""
+amax = _define(
+    "amax(Tensor x, Tensor? counted=None, Tensor? row_bound=None) -> (Tensor, Tensor, Tensor)",
+    _fake_amax,
+)
+"""The largest magnitude of each row, of each column and of the whole matrix.
+
+`counted` is a mask of the rows, or of the columns, that it takes into account. `row_bound` is
+returned in place of the rows' amaxes. The forward pass then still needs this op, and so finds the
+columns' amaxes for the backward.
+"""
 
 PER_ROW, PER_COLUMN, PER_TENSOR = range(3)
+
+row_lengths = _define("row_lengths(Tensor x) -> Tensor[]", lambda x: [_fake_amax(x)[PER_ROW]])
+"""The Euclidean length of each row, as its one result."""
+
+
+def amax_program(shape: Sequence[Size], counted: Tensor | None = None) -> Program:
+    if counted is None:
+        return casts.amax(shape)
+    return casts.amax(shape, ROW if compat.expression(counted.shape[1]) == 1 else COL)
 
 
 def cast_program(
@@ -100,13 +117,21 @@ def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     return (launch.run if inputs[0].is_cuda else twin.run)(program, inputs)
 
 
+def _run_amax(
+    x: Tensor, counted: Tensor | None = None, row_bound: Tensor | None = None
+) -> list[Tensor]:
+    rows, *others = run(amax_program(x.shape, counted), [x] if counted is None else [x, counted])
+    return [rows if row_bound is None else row_bound.clone(), *others]
+
+
 def _run_quantize(x: Tensor, amax: Tensor | None, *settings: Any) -> list[Tensor]:
     return run(cast_program(x.shape, amax, *settings), [x] if amax is None else [x, amax])
 
 
 # Besides kernels on a CPU, freezing and compiled autograd run these ops as they stand.
 _EVERYWHERE = "CompositeExplicitAutograd"
-_library.impl("amax", lambda x: run(casts.amax(x.shape), [x]), _EVERYWHERE)
+_library.impl("amax", _run_amax, _EVERYWHERE)
+_library.impl("row_lengths", lambda x: run(casts.row_lengths(x.shape), [x]), _EVERYWHERE)
 _library.impl("quantize", _run_quantize, _EVERYWHERE)
 _library.impl("kernel", lambda text, xs, sizes: run(_decode(text, tuple(sizes)), xs), _EVERYWHERE)
 
@@ -146,14 +171,26 @@ grouped_scaled_mm = _define(
 _library.impl("grouped_scaled_mm", gemms.grouped, _EVERYWHERE)
 
 
-def _fake_space_groups(ends: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    length = gemms.spaced_length(rows, ends.shape[0])
-    return ends.new_empty(length, dtype=torch.long), ends.new_empty(ends.shape)
+def _fake_gemm_kernel(a: Tensor, b: Tensor, *rest: Any) -> list[Tensor]:
+    *_, program, _, _, keeps_result = rest
+    result = a.new_empty((a.shape[0], b.shape[0]), dtype=torch.bfloat16)
+    return _fake_kernel(program, [a], ()) + [result] * keeps_result
 
 
-space_groups = _define(
-    "space_groups(Tensor ends, SymInt rows) -> (Tensor, Tensor)", _fake_space_groups
+def _run_gemm_kernel(*args: Any) -> list[Tensor]:
+    gemm, (program, *rest) = epilogue.Gemm(*args[:5]), args[5:]
+    if not gemm.a.is_cuda:
+        return epilogue.run_twin(gemm, _decode(program, ()), *rest)
+    with torch.cuda.device(gemm.a.device):
+        return epilogue.run(gemm, _decode(program, ()), *rest)
+
+
+gemm_kernel = _define(
+    "gemm_kernel(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, str program,"
+    " Tensor[] inputs, int parts, bool keeps_result) -> Tensor[]",
+    _fake_gemm_kernel,
 )
-_library.impl("space_groups", gemms.space_groups, _EVERYWHERE)
+"""An `epilogue.Gemm`, and an encoded `Program` of its result."""
+_library.impl("gemm_kernel", _run_gemm_kernel, _EVERYWHERE)
 
 FP8_GEMMS = (torch.ops.aten._scaled_mm.default, block_scaled_mm, grouped_scaled_mm)

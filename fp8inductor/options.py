@@ -27,6 +27,7 @@ class Options:
     fp8_all_gather: bool = False
     strict: bool = False
     mode: str = "default"
+    fast_casts: bool = False
 
 
 _DEFAULTS = dataclasses.asdict(Options())

@@ -18,7 +18,9 @@ from .kernel_nodes import kernel
 _LISTED = (
     ops.amax,
     ops.quantize,
+    ops.row_lengths,
     ops.kernel,
+    ops.gemm_kernel,
     ops.concat,
     ops.emulated_scaled_mm,
     *ops.FP8_GEMMS,
@@ -81,7 +83,9 @@ def node_line(node: fx.Node) -> str:
         return f"return {node.args[0]}"
     args = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
     if node.target is ops.kernel:
-        args = args[1:]  # the first is the whole encoded program
+        del args[0]  # the whole encoded program
+    elif node.target is ops.gemm_kernel:
+        del args[5]
     call = f"{target_name(node)}({', '.join(args)})" if node.op.startswith("call") else node.op
     policy = node.meta.get("recompute")
     note = f"  # {policy.name}" if policy else ""
@@ -92,7 +96,8 @@ def node_line(node: fx.Node) -> str:
 
 def target_name(node: fx.Node) -> str:
     if "fp8_program" in node.meta:
-        return f"fp8inductor.kernel{_summary(node.meta['fp8_program'])}"
+        name = "gemm_kernel" if node.target is ops.gemm_kernel else "kernel"
+        return f"fp8inductor.{name}{_summary(node.meta['fp8_program'])}"
     if isinstance(node.target, compat.OpOverload):
         return str(node.target).removesuffix(".default")
     return getattr(node.target, "__name__", str(node.target))

@@ -4,14 +4,17 @@ kernel(x) -> row-major FP8; kernel(x) -> transposed FP8   ->  kernel(x) -> both
 kernel(a, b) -> amax of f(a, b); kernel(a, b) -> amax of g(a, b)  ->  kernel(a, b) -> both
 """
 
+import math
 from collections.abc import Hashable, Iterable
 
+import sympy
 from torch import fx
 
 from .. import ops
-from ..kernels.program import Builder
+from ..kernels.program import Builder, Program
 from ..options import Options
 from . import graphs
+from .graphs import arg
 from .kernel_nodes import (
     emit_kernel,
     fits_in_one_row_block,
@@ -25,6 +28,7 @@ from .kernel_nodes import (
 )
 
 _MAX_OUTPUTS = 12
+_SMALL_MATRIX = 2**22
 _MAX_BLOCKS = 2
 """A block of fp32 values takes a quarter of an SM's registers, and a third spills them."""
 _MAX_OVERTAKING_GEMMS = 1
@@ -38,6 +42,25 @@ def merge_amaxes(graph: fx.Graph, options: Options) -> int:
 
 def merge_casts(graph: fx.Graph, options: Options) -> int:
     return _merge_all(filter(is_cast, graphs.find(graph, kernel)))
+
+
+def merge_small_casts(graph: fx.Graph, options: Options) -> int:
+    """Siblings' weights of one shape share a launch, while that is a large part of their cost."""
+    merged = 0
+    for concat in graphs.find(graph, ops.concat):
+        latest: dict[Hashable, fx.Node] = {}
+        for node in sorted({x for part in arg(concat, 0) for x in part.all_input_nodes}):
+            if node.target is kernel and _is_small(program_of(node)):
+                earlier = latest.get(program_of(node).shape)
+                new = earlier and merge(earlier, node)
+                latest[program_of(node).shape] = new or node
+                merged += bool(new)
+    return merged
+
+
+def _is_small(program: Program) -> bool:
+    cells = sympy.sympify(math.prod(program.shape))
+    return bool(cells.is_number and cells <= _SMALL_MATRIX and len(program.matrix_loads) == 1)
 
 
 def _merge_all(nodes: Iterable[fx.Node]) -> int:

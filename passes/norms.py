@@ -59,7 +59,7 @@ def _fuse(node: fx.Node, inlined: set[fx.Node]) -> bool:
         if len(claimed) == _MAX_CLAIMS or loads != [_claimable_at(latest, shape)]:
             break
         claimed[latest] = loads[0]
-    if not program.needs_whole_rows:
+    if not (claimed and program.needs_whole_rows):
         return False
 
     for value, index in claimed.items():

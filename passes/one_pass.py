@@ -23,10 +23,17 @@ def cast_in_one_pass(graph: fx.Graph, options: Options) -> int:
         if _reads(cast) in transposed:  # a second read is due anyway, and can write both layouts
             continue
         sources = [arg(x, 0) for x in inputs_of(cast) if x.target is operator.getitem]
-        source = max((x for x in sources if x.target is kernel), default=None)
+        # A cast that needs no amax can still share its read with one that backward needs.
+        alike = [x for x in _neighbours(cast) if x < cast and not is_cast(x)]
+        source = max(alike or (x for x in sources if x.target is kernel), default=None)
         if source is not None and program_of(source).shape == program_of(cast).shape:
             merged += merge(source, cast) is not None
     return merged
+
+
+def _neighbours(node: fx.Node) -> set[fx.Node]:
+    users = {user for x, _ in _reads(node) for user in x.users if user.target is kernel}
+    return {user for user in users if _reads(user) == _reads(node)}
 
 
 def _reads(node: fx.Node) -> frozenset[tuple[fx.Node, Index]]:

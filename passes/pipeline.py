@@ -8,13 +8,16 @@ from ..options import Options
 from .absorb import absorb_producers
 from .accumulators import pool_accumulators
 from .async_tp import adjoin_collectives, trace_fused_collectives
+from .bounds import bound_scales
 from .column_sums import fuse_column_sums
 from .defer_scales import defer_scales
+from .derive_layouts import derive_layouts
+from .epilogues import fuse_epilogues
 from .fold_batches import fold_batches
 from .gather_in_fp8 import gather_in_fp8
 from .grouped import rewrite_grouped_gemms
 from .lower import lower
-from .merge import merge_amaxes, merge_casts
+from .merge import merge_amaxes, merge_casts, merge_small_casts
 from .norms import fuse_norms
 from .one_pass import cast_in_one_pass
 from .outline import outline_casts
@@ -23,6 +26,7 @@ from .reuse_fp8 import reuse_fp8
 from .rewrite import rewrite_gemms
 from .share import share_casts
 from .siblings import merge_forward_gemms, merge_grad_input_gemms, merge_grad_weight_gemms
+from .split_gradients import split_gradients
 
 Pass = Callable[[fx.Graph, Options], int]
 
@@ -33,11 +37,14 @@ STAGES: dict[str, list[Pass]] = {
         rewrite_grouped_gemms,
         rewrite_gemms,
         gather_in_fp8,
+        split_gradients,
         share_casts,
+        bound_scales,
         merge_forward_gemms,
         merge_grad_input_gemms,
         merge_grad_weight_gemms,
         reuse_fp8,
+        derive_layouts,
         adjoin_collectives,
     ],
     # The last word before the partitioner chooses what is saved for backward.
@@ -53,6 +60,8 @@ STAGES: dict[str, list[Pass]] = {
         merge_amaxes,
         cast_in_one_pass,
         merge_casts,
+        merge_small_casts,
+        fuse_epilogues,
         lower,
         pool_accumulators,
     ],

@@ -157,8 +157,9 @@ class Translator:
             if erf.target is aten.erf.default and self.inline(erf):
                 return builder.add("one_plus_erf", operand(arg(erf, 0)))
         args = [operand(x) for x in node.args]
-        if name in ("div", "reciprocal") and (x := builder.sigmoid_of_inverse(args[-1])) is not None:
-            return x if name == "reciprocal" else builder.add("mul", args[0], x)
+        sigmoid = builder.sigmoid_of_inverse(args[-1]) if name in ("div", "reciprocal") else None
+        if sigmoid is not None:
+            return sigmoid if name == "reciprocal" else builder.add("mul", args[0], sigmoid)
         if "alpha" in node.kwargs:
             args[1] = builder.add("mul", args[1], operand(node.kwargs["alpha"]))
         if name == "pow" and node.args[1] in _SMALL_POWERS:

@@ -6,6 +6,7 @@ CUDA wants both operands contiguous along the contraction, so `b` is cast as its
 pads with zeros, which add nothing to a product; padded columns are cut off the result.
 """
 
+import operator
 from typing import NamedTuple
 
 import torch
@@ -93,24 +94,52 @@ def cast_emitter(emit: Emitter) -> Emitter:
     return emit
 
 
-def cast(gemm: Gemm, side: int, x: fx.Node, transpose: bool, recipe: Recipe) -> Cast:
-    """One side of a GEMM: `x`, or its transpose, with the contraction along its rows."""
-    emit = cast_emitter(Emitter(gemm.node))
-    # Cast the matrix under any transposes, so that all of a site's GEMMs name the same one.
+def under_transposes(x: fx.Node) -> tuple[fx.Node, bool]:
+    """The tensor that all of a site's GEMMs name, and whether `x` is its transpose."""
+    rank, transposed = val(x).dim(), False
     while x.target in (aten.permute.default, aten.alias.default):
         if x.target is aten.permute.default:
-            transpose ^= arg(x, 1)[0] % 2 == 1
+            dims = [dim % rank for dim in arg(x, 1)]
+            if dims[:-2] != [*range(rank - 2)]:
+                break
+            transposed ^= dims[-1] != rank - 1
         x = arg(x, 0)
+    return x, transposed
+
+
+def quantize_of(gemm: fx.Node, side: int) -> fx.Node:
+    """What made an operand of a `scaled_mm`."""
+    node = arg(gemm, side)
+    while node.target in (aten.permute.default, operator.getitem):
+        node = arg(node, 0)
+    return node
+
+
+def cast(
+    gemm: Gemm,
+    side: int,
+    x: fx.Node,
+    transpose: bool,
+    recipe: Recipe,
+    counted_rows: fx.Node | None = None,
+) -> Cast:
+    """One side of a GEMM: `x`, or its transpose, with the contraction along its rows."""
+    emit = cast_emitter(Emitter(gemm.node))
+    x, flipped = under_transposes(x)
+    transpose ^= flipped
     dtype = recipe.gradient_dtype if side == gemm.gradient else E4M3
     settings = (dtype, recipe.power_of_two, transpose)
     if recipe.blocks:
         node = emit(ops.quantize, x, None, *settings, True, side == gemm.weight)
     else:
         per_slice = ops.PER_COLUMN if transpose else ops.PER_ROW
-        amax = emit.item(emit(ops.amax, x), per_slice if recipe.per_slice else ops.PER_TENSOR)
+        mask = [emit.transpose(counted_rows) if flipped else counted_rows] if counted_rows else []
+        amaxes = emit(ops.amax, x, *mask)
+        amax = emit.item(amaxes, per_slice if recipe.per_slice else ops.PER_TENSOR)
         # The left operand may have any number of rows, but `_scaled_mm` must tell it from 1.
         unknown = compat.is_data_dependent(val(x).shape[transpose])
-        pad_rows = unknown or (side == 1 and not graphs.is_aligned(shape(x)[transpose]))
+        for_cublas = side == 1 and not gemm.is_grouped
+        pad_rows = unknown or (for_cublas and not graphs.is_aligned(shape(x)[transpose]))
         node = emit(ops.quantize, x, amax, *settings, pad_rows)
     node.meta[ROLE] = gemm.role
     node.meta[OPERAND] = {gemm.weight: "weight", gemm.gradient: "grad_output"}.get(side, "input")

@@ -49,7 +49,7 @@ def share_casts(graph: fx.Graph, options: Options) -> int:
     for node in list(graph.nodes):
         key: Hashable
         if node.target is ops.amax:
-            key = (node.target, identity(arg(node, 0)))
+            key = (node.target, *map(identity, node.all_input_nodes))
         elif node.target is ops.quantize:
             # A backward GEMM casts again: sharing with the forward would save an FP8 copy.
             forward = node.meta[ROLE] is Role.FORWARD

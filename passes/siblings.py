@@ -1,17 +1,11 @@
 """Runs the GEMMs of sites that share an input (q, k, v; gate, up) as one.
 
-    forward      x @ w1.T, x @ w2.T    ->  split(x @ concat(w1, w2).T)
-    grad-input   g1 @ w1 + g2 @ w2     ->  concat(g1, g2) @ concat(w1, w2)
-    grad-weight  g1.T @ x, g2.T @ x    ->  split(concat(g1, g2).T @ x)
-
-The concatenations cost nothing: the casts write their parts side by side. Parts that end up under
-one scale are cast with the largest of their amaxes.
+forward      x @ w1.T, x @ w2.T    ->  split(x @ concat(w1, w2).T)
+grad-input   g1 @ w1 + g2 @ w2     ->  concat(g1, g2) @ concat(w1, w2)
+grad-weight  g1.T @ x, g2.T @ x    ->  split(concat(g1, g2).T @ x)
 """
 
-import functools
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
 
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
@@ -21,7 +15,8 @@ from ..options import Options
 from ..recipes import Role
 from . import dequantized, graphs
 from .graphs import Emitter, arg, aten, shape, val
-from .rewrite import OPERAND, ROLE, Cast, cast_emitter, scaled_mm, settings_of
+from .joining import in_blocks, join
+from .rewrite import OPERAND, ROLE, Cast, cast_emitter, quantize_of, scaled_mm, settings_of
 
 _MAX_SIBLINGS = 4
 _MAX_GEMMS_APART = 3
@@ -70,7 +65,7 @@ def _groups(
         if gemm.meta.get(ROLE) is not role or (related := relation(gemm)) is None:
             continue
         # A nested compile region comes here again after it is partitioned, and already merged.
-        casts = [_quantize_of(gemm, side) for side in range(2)]
+        casts = [quantize_of(gemm, side) for side in range(2)]
         if any(cast.target is not ops.quantize for cast in casts):
             continue
         if _would_spoil_gathered_weight(casts):
@@ -91,7 +86,7 @@ def _would_spoil_gathered_weight(casts: Sequence[fx.Node]) -> bool:
     """Merging would copy a weight that came in FP8 for the forward GEMM, or round it again."""
     return any(
         cast.meta[OPERAND] == "weight"
-        and not _in_blocks(cast)
+        and not in_blocks(cast)
         and dequantized.match(arg(cast, 0)) is not None
         and (cast.meta[ROLE] is Role.FORWARD or not arg(cast, 3))
         for cast in casts
@@ -139,7 +134,7 @@ def _merge_on_shared_operand(
 
     def relation(gemm: fx.Node) -> fx.Node | None:
         static = shape(gemm)[dim].is_number and graphs.is_aligned(shape(gemm)[dim])
-        return _quantize_of(gemm, shared) if static else None
+        return quantize_of(gemm, shared) if static else None
 
     merged = 0
     for gemms in filter(worthwhile, _groups(graph, role, relation)):
@@ -149,7 +144,7 @@ def _merge_on_shared_operand(
             continue
         graphs.move_before(delayed, last.next)
         with graphs.emit_before(last) as emit:
-            casts = [_cast_of(_quantize_of(last, shared))] * 2
+            casts = [_cast_of(quantize_of(last, shared))] * 2
             casts[dim] = _concat(emit, gemms, dim, dim=0)
             biases = [settings_of(gemm)[0] for gemm in gemms]
             bias = biases[0] and emit(aten.cat.default, biases)
@@ -179,20 +174,9 @@ def _keep_broadcasts_unsaved(node: fx.Node) -> None:
             _keep_broadcasts_unsaved(user)
 
 
-def _quantize_of(gemm: fx.Node, side: int) -> fx.Node:
-    node = arg(gemm, side)
-    while node.target in (aten.permute.default, operator.getitem):
-        node = arg(node, 0)
-    return node
-
-
 def _cast_of(quantize: fx.Node) -> Cast:
     results = {arg(user, 1): user for user in quantize.users}
-    return Cast(results[0], results[1], _in_blocks(quantize))
-
-
-def _in_blocks(quantize: fx.Node) -> bool:
-    return arg(quantize, 1) is None
+    return Cast(results[0], results[1], in_blocks(quantize))
 
 
 def _like(gemm: fx.Node, emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None) -> fx.Node:
@@ -203,26 +187,4 @@ def _like(gemm: fx.Node, emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None) 
 
 def _concat(emit: Emitter, gemms: Sequence[fx.Node], side: int, dim: int) -> Cast:
     """One operand of all the GEMMs, joined along the contraction (dim 1) or across it (dim 0)."""
-    emit = cast_emitter(emit)
-    casts = [_quantize_of(gemm, side) for gemm in gemms]
-    amaxes: list[Any] = [arg(cast, 1) for cast in casts]
-    in_blocks = _in_blocks(casts[0])
-    one_scale = not in_blocks and (dim == 1 or val(amaxes[0]).dim() == 0)
-    if one_scale:
-        again = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
-        amaxes = [functools.reduce(functools.partial(again, aten.maximum.default), amaxes)] * len(
-            casts
-        )
-    data: list[fx.Node] = []
-    scales: list[fx.Node] = []
-    for old, amax in zip(casts, amaxes, strict=True):
-        new = emit(ops.quantize, arg(old, 0), amax, *old.args[2:])
-        new.meta = old.meta | {"val": val(new)}
-        data.append(emit.item(new, 0))
-        if not (one_scale and scales):
-            scales.append(emit.item(new, 1))
-    joined = emit(ops.concat, data, dim)
-    if one_scale:
-        return Cast(joined, scales[0])
-    has_strips = in_blocks and not arg(casts[0], 6)  # whose scales are transposed
-    return Cast(joined, emit(ops.concat, scales, 1 - dim if has_strips else dim), in_blocks)
+    return join(cast_emitter(emit), [quantize_of(gemm, side) for gemm in gemms], dim)

@@ -20,7 +20,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from fp8inductor import compat, lowering
-from fp8inductor.kernels import launch, tiling
+from fp8inductor.kernels import launch, tiling, tma
 
 SM90 = GPUTarget("cuda", 90, 32)
 
@@ -112,6 +112,45 @@ def _interpreting():
 def _interpret(function, blocks, args):
     with _interpreting():
         interpreter.InterpretedFunction(function.fn)[(blocks,)](*args)
+
+
+@contextlib.contextmanager
+def launching():
+    """Any Triton kernel takes CPU tensors, on a GPU of three SMs."""
+
+    def launcher(function, grid):
+        def start(*args, num_warps=None, num_stages=None, **named):
+            with _interpreting():
+                interpreter.InterpretedFunction(function.fn)[grid](*args, **named)
+
+        return start
+
+    with (
+        mock.patch.object(triton.JITFunction, "__getitem__", launcher),
+        mock.patch.object(tma, "multiprocessors", lambda device: 3),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def compiling():
+    """A launch compiles its kernel for sm_90 and runs nothing. Yields the compiled kernels."""
+    compiled = []
+
+    def launcher(function, grid):
+        return lambda *args, **named: compiled.append(function.warmup(*args, grid=grid, **named))
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: SM90,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+    )
+    with (
+        mock.patch.object(triton.JITFunction, "__getitem__", launcher),
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(tma, "multiprocessors", lambda device: 132),
+    ):
+        yield compiled
 
 
 def run(program, inputs, tiles=None):

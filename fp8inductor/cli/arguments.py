@@ -24,6 +24,7 @@ BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
     "exclude": _GLOBS | {"help": "never convert these modules"},
     "target": {"help": "plan for h100 or h200 (default: this machine)"},
     "fast_accum": _SWITCH | {"help": "fast accumulation in the forward GEMM"},
+    "fast_casts": _SWITCH | {"help": "one-pass casts, with less of FP8's range to spare"},
     "fp8_all_gather": _SWITCH | {"help": "gather FSDP2's weights in FP8"},
     "strict": _SWITCH | {"help": "fail where the backend would warn that FP8 did not run"},
     "mode": {"help": "one of Inductor's modes"},

@@ -1,4 +1,4 @@
-"""The programs behind `ops.amax` and `ops.quantize`. All others are built out of these."""
+"""The programs behind the ops that stand for casts. All others are built out of these."""
 
 from collections.abc import Sequence
 
@@ -8,16 +8,32 @@ from .indexing import AXES, COL, ROW, Digit, Size, matrix_index
 from .program import BLOCK, Builder, Output, Program, block_count
 
 
-def amax(shape: Sequence[Size]) -> Program:
+def amax(shape: Sequence[Size], masked_axis: int | None = None) -> Program:
     builder = Builder(shape)
     rows, cols = matrix_index(shape)
     x = builder.load("x", (rows, cols))
+    if masked_axis is not None:
+        counted = builder.load("counted", (rows, ()) if masked_axis == ROW else ((), cols))
+        x = builder.add("where", counted, x, builder.const(0))
     reductions = [((COL,), (rows, ())), ((ROW,), ((), cols)), (AXES, ())]
     outputs = [
         Output(builder.add("amax", x, attr=axes), torch.float32, index)
         for axes, index in reductions
     ]
     return builder.finish(outputs)[0]
+
+
+def row_lengths(shape: Sequence[Size]) -> Program:
+    """A row is divided by its amax first, so that its squares neither overflow nor vanish."""
+    builder = Builder(shape)
+    rows, cols = matrix_index(shape)
+    x = builder.load("x", (rows, cols))
+    tiny = builder.const(torch.finfo(torch.float32).tiny)
+    largest = builder.add("maximum", builder.add("amax", x, attr=(COL,)), tiny)
+    x = builder.add("mul", x, builder.add("invert", largest))
+    squares = builder.add("sum", builder.add("mul", x, x), attr=(COL,))
+    length = builder.add("mul", builder.add("sqrt", squares), largest)
+    return builder.finish([Output(length, torch.float32, (rows, ()))])[0]
 
 
 def quantize(

@@ -24,7 +24,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from fp8inductor.kernels.device_functions import exact_scale, power_of_two_scale
+from fp8inductor.kernels.device_functions import exact_scale, power_of_two_scale, place_tile
 from fp8inductor.kernels.device_functions import magnitude, one_plus_erf, sigmoid, four_rows
 
 
@@ -41,7 +41,7 @@ _TO_FP8 = (
     'tl.inline_asm_elementwise("{{ .reg .b16 a, b; .reg .b32 c, d; '
     "cvt.rn.satfinite.{1}x2.f32 a, $2, $1; cvt.rn.satfinite.{1}x2.f32 b, $4, $3; "
     'cvt.u32.u16 c, a; cvt.u32.u16 d, b; prmt.b32 $0, c, d, 0x5410; }}", '
-    '"=r,r,r,r,r", {0}, tl.{2}, is_pure=False, pack={3})'
+    '"=r,r,r,r,r", {0}, tl.{2}, is_pure=True, pack={3})'
 )
 _FP8 = {torch.float8_e4m3fn: ("e4m3", "float8e4nv"), torch.float8_e5m2: ("e5m2", "float8e5")}
 
@@ -77,10 +77,10 @@ def generate(
     output_strides: Mapping[int, Strides] | None = None,
 ) -> Kernel:
     """Outputs that `output_strides` does not list are contiguous."""
-    return _Writer(program, input_strides, tiling).kernel(output_strides or {})
+    return Writer(program, input_strides, tiling).kernel(output_strides or {})
 
 
-class _Writer:
+class Writer:
     def __init__(
         self, program: Program, input_strides: Sequence[Sequence[Size]], tiling: Tiling
     ) -> None:
@@ -89,7 +89,7 @@ class _Writer:
         self.tiling = tiling
         self.sizes: dict[sympy.Expr, str] = {}
         self.before: list[str] = []
-        self.loads: list[str] = []
+        self.loads = [f"r = tile * {tiling.rows} + i"]
         self.loop: list[str] = []
         self.after: list[str] = []
         self.tile = f"[{tiling.rows}, {tiling.cols}]"
@@ -107,40 +107,62 @@ class _Writer:
             self.blocks[ROW] = tiling.row_blocks
 
     def kernel(self, output_strides: Mapping[int, Strides]) -> Kernel:
+        buffers = {}
+        for position, value in enumerate(self.program.values):
+            self.compute(position, value)
+            # Storing a value at once frees its registers.
+            for i, output in enumerate(self.program.outputs):
+                if output.value == position:
+                    strides = output_strides.get(i, contiguous_strides(output.shape))
+                    buffers[i] = self.store(f"out{i}", output, strides)
+        body = "\n".join(indented(*self.body()))
+        source = f"{_HEADER}def {self.name()}({', '.join(self.parameters())}):\n{body}\n"
+        blocks = self.blocks[ROW] * self.blocks[COL]
+        in_order = tuple(buffers[i] for i in sorted(buffers))
+        return Kernel(self.name(), source, self.tiling, blocks, in_order, tuple(self.sizes))
+
+    def name(self) -> str:
+        """A name that tells kernels apart in a profile."""
+        ops = {value.op.removeprefix("block_") for value in self.program.values}
+        parts = {
+            "fused": bool(ops - {"load", "amax", "scale", "invert", "invert_power_of_two", "mul"}),
+            "sum": "sum" in ops,
+            "amax": "amax" in ops,
+            "cast": "scale" in ops,
+            "transpose": self.program.transposes,
+        }
+        return "_".join(["fp8", *(part for part, present in parts.items() if present)])
+
+    def parameters(self) -> list[str]:
+        inputs = [f"in{i}" for i in range(len(self.input_strides))]
+        outputs = [f"out{i}" for i in range(len(self.program.outputs))]
+        return [*inputs, *outputs, *self.sizes.values()]
+
+    def coordinates(self) -> list[str]:
+        """The columns, and the rows within a tile."""
         rows, cols = self.tiling[:2]
-        start = [
-            f"row_block = tl.program_id(0) // {self.size(self.blocks[COL])}",
-            f"col_block = tl.program_id(0) % {self.size(self.blocks[COL])}",
+        lines = [
             f"c = col_block * {cols} + tl.arange(0, {cols})[None, :]",
             f"i = tl.arange(0, {rows})[:, None]",
         ]
         if lanes := self.tiling.lanes:
             # Triton deals rows out to `lanes` threads in turn. This gives each four adjacent ones.
-            start.append(f"c = tl.max_contiguous(c, [1, {self.tiling.vector}])")
-            start.append(f"i = i // {4 * lanes} * {4 * lanes} + i % {lanes} * 4 + i // {lanes} % 4")
-        self.loads.append(f"r = tile * {rows} + i")
-        for position, value in enumerate(self.program.values):
-            self.compute(position, value)
-        buffers = tuple(
-            self.store(f"out{i}", output, output_strides.get(i, contiguous_strides(output.shape)))
-            for i, output in enumerate(self.program.outputs)
-        )
+            lines.append(f"c = tl.max_contiguous(c, [1, {self.tiling.vector}])")
+            lines.append(f"i = i // {4 * lanes} * {4 * lanes} + i % {lanes} * 4 + i // {lanes} % 4")
+        return lines
 
+    def body(self) -> list[str]:
+        start = [
+            f"row_block = tl.program_id(0) // {self.size(self.blocks[COL])}",
+            f"col_block = tl.program_id(0) % {self.size(self.blocks[COL])}",
+            *self.coordinates(),
+        ]
         if self.blocks[ROW] == self.tiles[ROW]:
             # No load is moved past a barrier, and spreading a vector over the tile takes one.
-            walk = ["tile = row_block", *self.loads, *self.before, *self.loop]
-        else:
-            turns = f"row_block, {self.size(self.tiles[ROW])}, {self.blocks[ROW]}"
-            header = f"for tile in tl.range({turns}, num_stages={self.tiling.stages}):"
-            walk = [*self.before, header, *(f"    {line}" for line in self.loads + self.loop)]
-        parameters = [f"in{i}" for i in range(len(self.input_strides))]
-        parameters += [f"out{i}" for i in range(len(buffers))]
-        parameters += self.sizes.values()
-        name = _name(self.program)
-        body = "".join(f"    {line}\n" for line in [*start, *walk, *self.after])
-        source = f"{_HEADER}def {name}({', '.join(parameters)}):\n{body}"
-        blocks = self.blocks[ROW] * self.blocks[COL]
-        return Kernel(name, source, self.tiling, blocks, buffers, tuple(self.sizes))
+            return [*start, "tile = row_block", *self.loads, *self.before, *self.loop, *self.after]
+        turns = f"row_block, {self.size(self.tiles[ROW])}, {self.blocks[ROW]}"
+        header = f"for tile in tl.range({turns}, num_stages={self.tiling.stages}):"
+        return [*start, *self.before, header, *indented(*self.loads, *self.loop), *self.after]
 
     def size(self, size: Size) -> str:
         """A literal where the size is static, so that Triton can prove alignment."""
@@ -151,13 +173,15 @@ class _Writer:
         size = self.program.shape[axis]
         return aligned(size, output.multiple) if output and axis in output.padded else size
 
-    def inside(self, axes: frozenset[int], output: Output | None = None) -> list[str]:
+    def inside(
+        self, axes: frozenset[int], output: Output | None = None, row: str = "r"
+    ) -> list[str]:
         """The conditions for a cell to lie in the matrix, or in an output's padding."""
         conditions = []
         for axis in sorted(axes):
             bound = self.bound(axis, output)
             if bound != self.tiles[axis] * self.extent[axis]:
-                conditions.append(f"({_COORDINATE[axis]} < {self.size(bound)})")
+                conditions.append(f"({row if axis == ROW else 'c'} < {self.size(bound)})")
         return conditions
 
     def zero_outside(self, name: str, axes: frozenset[int]) -> str:
@@ -290,14 +314,11 @@ class _Writer:
         rows, lanes = self.tiling.rows, self.tiling.lanes
         quarters = f"four_rows(tl.broadcast_to({name}, {self.tile}), {lanes})"
         words = _TO_FP8.format(quarters, _FP8[output.dtype][0], "int32", 1)
-        first = f"(tile * {rows} + 4 * tl.arange(0, {rows // 4})[:, None])"
-        conditions = [x.replace("(r <", f"({first} <") for x in self.inside(frozenset(AXES), output)]
+        word = f"(tile * {rows // 4} + tl.arange(0, {rows // 4})[:, None])"
+        inside = self.inside(frozenset(AXES), output, row=f"4 * {word}")
         column = self.address(base, output.indices[:1], strides[:1])
-        address = (
-            f"({column}).to(tl.pointer_type(tl.int32))"
-            f" + (tile * {rows // 4} + tl.arange(0, {rows // 4})[:, None])"
-        )
-        self.loop.append(f"tl.store({address}, {words}{_mask(conditions)})")
+        address = f"({column}).to(tl.pointer_type(tl.int32)) + {word}"
+        self.loop.append(f"tl.store({address}, {words}{_mask(inside)})")
 
 
 def _stride_along(axis: int, index: Index, strides: Strides) -> Size:
@@ -308,14 +329,5 @@ def _mask(conditions: Sequence[str]) -> str:
     return f", mask={' & '.join(conditions)}" if conditions else ""
 
 
-def _name(program: Program) -> str:
-    """A name that tells kernels apart in a profile."""
-    ops = {value.op.removeprefix("block_") for value in program.values}
-    parts = {
-        "fused": bool(ops - {"load", "amax", "scale", "invert", "invert_power_of_two", "mul"}),
-        "sum": "sum" in ops,
-        "amax": "amax" in ops,
-        "cast": "scale" in ops,
-        "transpose": program.transposes,
-    }
-    return "_".join(["fp8", *(part for part, present in parts.items() if present)])
+def indented(*lines: str) -> list[str]:
+    return [f"    {line}" for line in lines]

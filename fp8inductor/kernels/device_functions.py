@@ -64,3 +64,12 @@ def four_rows(x: tl.tensor, lanes: tl.constexpr) -> tl.tuple:
         third.reshape(quarter),
         fourth.reshape(quarter),
     )
+
+
+@triton.jit
+def place_tile(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
+    # A GEMM's tiles are numbered down bands of about 16, so that a wave shares its operands in L2.
+    height = tl.cdiv(down, tl.maximum((down + 8) // 16, 1))
+    top, within = number // (height * across) * height, number % (height * across)
+    height = tl.minimum(down - top, height)
+    return top + within % height, within // height

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from .program import ALIGNMENT, BLOCK
+from .program import BLOCK
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -84,38 +84,14 @@ def grouped_twin(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: T
     return result
 
 
-def grouped_operands(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """For ``torch._scaled_grouped_mm``."""
-    scale_a, scale_b = (scale.squeeze(-1).contiguous() for scale in (scale_a, scale_b))
-    if b.dim() == 2:
-        scale_a, scale_b = scale_a.repeat(len(ends)), scale_b.repeat(len(ends))
-    return a.contiguous(), b.contiguous().mT, scale_a, scale_b, ends.contiguous()
-
-
 def grouped(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, fast_accum: bool
 ) -> Tensor:
     if not a.is_cuda:
         return grouped_twin(a, b, scale_a, scale_b, ends)
-    operands = grouped_operands(a, b, scale_a, scale_b, ends)
-    return torch._scaled_grouped_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=fast_accum)
+    from . import grouped
 
-
-def spaced_length(rows: int, groups: int) -> int:
-    return (rows // ALIGNMENT + groups) * ALIGNMENT
-
-
-def space_groups(ends: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """A layout in which each group is a positive multiple of ALIGNMENT long, found on the device.
-
-    Returns the row that each place takes, or -1 for a zero, and the groups' new ends.
-    """
-    sizes = ends.diff(prepend=ends.new_zeros(1))
-    lengths = (sizes // ALIGNMENT + 1) * ALIGNMENT
-    new_ends = lengths.cumsum(0, dtype=ends.dtype)
-    places = torch.arange(spaced_length(rows, len(ends)), dtype=ends.dtype, device=ends.device)
-    group = torch.searchsorted(new_ends, places, right=True).clamp_max(len(ends) - 1)
-    taken = places + (ends - sizes - new_ends + lengths)[group]
-    return torch.where(taken < ends[group], taken, -1).long(), new_ends
+    with torch.cuda.device(a.device):
+        if b.dim() == 2:
+            return grouped.of_depth(a, b, scale_a, scale_b, ends)
+        return grouped.of_rows(a, b, scale_a, scale_b, ends, fast_accum)

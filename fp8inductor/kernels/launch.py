@@ -24,15 +24,19 @@ def load(name: str, source: str, warps: int) -> Any:
 _generate = functools.lru_cache(maxsize=1024)(codegen.generate)
 
 
+def allocate(kernel: codegen.Kernel, device: torch.device) -> list[Tensor]:
+    return [
+        (torch.zeros if b.zeroed else torch.empty)(b.shape, dtype=b.dtype, device=device)
+        for b in kernel.buffers
+    ]
+
+
 def prepare(
     program: Program, inputs: Sequence[Tensor], tiles: tiling.Tiling
 ) -> tuple[Callable[[], object], list[tuple[codegen.Buffer, Tensor]]]:
     """A function that launches the kernel, and the tensors that it writes."""
     kernel = _generate(program, tiles, tuple(x.stride() for x in inputs))
-    tensors = [
-        (torch.zeros if b.zeroed else torch.empty)(b.shape, dtype=b.dtype, device=inputs[0].device)
-        for b in kernel.buffers
-    ]
+    tensors = allocate(kernel, inputs[0].device)
     function = load(kernel.name, kernel.source, tiles.warps)[(int(kernel.blocks),)]
     return lambda: function(*inputs, *tensors), list(zip(kernel.buffers, tensors, strict=True))
 

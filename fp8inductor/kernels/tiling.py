@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from .indexing import ROW
+from .indexing import COL, ROW
 from .program import BLOCK, REDUCTIONS, Program
 
 MAX_ROW_LENGTH = 16384
@@ -47,6 +47,16 @@ def _shared_bytes(device: torch.device) -> int:
     return properties.shared_memory_per_block_optin
 
 
+def _for_blocks(program: Program) -> Tiling:
+    if ROW not in program.blocked:
+        return Tiling(32, BLOCK)
+    if COL not in program.blocked:
+        return Tiling(BLOCK, 32 if len(program.matrix_loads) > 1 else 64, vector=8)
+    if len({value.args for value in program.values if value.op == "block_amax"}) > 1:
+        return Tiling(BLOCK, BLOCK, warps=16)
+    return Tiling(BLOCK, BLOCK, warps=8, vector=8 if len(program.matrix_loads) == 1 else 4)
+
+
 def choose(
     program: Program, cols: int, dtypes: Sequence[torch.dtype], device: torch.device
 ) -> Tiling:
@@ -59,12 +69,11 @@ def choose(
         tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), 32))
         warps_per_sm = 8 if len(loaded) > 2 else 16  # as many as have registers
     elif program.blocked:
-        square = Tiling(BLOCK, BLOCK, warps=8, vector=8)
-        tile = square if ROW in program.blocked else Tiling(32, BLOCK)
+        tile = _for_blocks(program)
     elif program.transposes:
         tile = Tiling(32 if len(loaded) > 1 else 64, 128, vector=8)
     else:
-        width = min(width, 128 if reduces_rows else 256)
+        width = min(width, 1024 if reduces_rows else 256)
         tile = Tiling(2048 // width, width)
     if not reduces_rows:
         return tile

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .. import compat
 from ..devices import Gpu
+from ..kernels.program import Program
 from ..recipes import Recipe, Role
 from .sites import Site
 
@@ -58,6 +59,11 @@ def predict(siblings: Sequence[Site], recipe: Recipe, gpu: Gpu, graphed: bool) -
     if site.symbolic_tokens >= threshold:
         return max(at(site.tokens), at(threshold))
     return min(at(site.tokens), at(threshold // 4))
+
+
+def epilogue_pays(m: int, k: int, n: int, program: Program, kept: bool, gpu: Gpu) -> bool:
+    """`kept` says that the GEMM's result must be written even so."""
+    return 2 * m * k * n / gpu.fp8_flops > 100e-6
 
 
 def _roofline(m: int, k: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> float:

@@ -9,7 +9,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.compiler import ASTSource
 
-from bench.models import BLOCKS, ExpertLayer, LlamaBlock, VitBlock
+from bench.models import BLOCKS, LlamaBlock, VitBlock
 from fp8inductor import compat, ops
 from fp8inductor.kernels import codegen, gemms, launch, tiling
 from fp8inductor.passes import graphs
@@ -99,31 +99,6 @@ def test_block_scales_are_laid_out_for_cublas(model):
                 assert scale.is_contiguous() and blocks % 4 == 0
                 kinds.add("squares")
     assert kinds == ({"strips", "squares"} if model == "llama-8b" else {"strips"})
-
-
-def test_grouped_gemms_obey_cudas_rules_and_read_no_size_on_the_host():
-    traced = trace(lambda: ExpertLayer(72, 40, 4, 2), (1, 25, 72), policy="always", target="h100")
-    nodes = [node for graph in traced.graphs for node in graphs.find(graph, ops.grouped_scaled_mm)]
-    assert len(nodes) == 6
-    for node in nodes:
-        fakes = map(graphs.val, node.args[:5])
-        args = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in fakes]
-        operands = gemms.grouped_operands(*args)
-        result = torch._scaled_grouped_mm(*operands, out_dtype=torch.bfloat16)
-        assert result.shape == graphs.val(node).shape
-        assert all(size % 16 == 0 for size in operands[1].shape[-2:])
-    assert gemms.space_groups(args[4], 50)[0].is_meta
-
-
-def test_groups_are_spaced_to_positive_multiples_of_16():
-    rows, ends = gemms.space_groups(torch.tensor([0, 5, 37, 52], dtype=torch.int32), 60)
-    assert ends.tolist() == [16, 32, 80, 96]
-    assert (rows >= 0).nonzero().flatten().tolist() == [
-        *range(16, 21),
-        *range(32, 64),
-        *range(80, 95),
-    ]
-    assert rows[rows >= 0].tolist() == [*range(52)]
 
 
 def test_the_check_rejects_a_row_major_right_operand():

@@ -423,10 +423,9 @@ def test_lower():
 %9 = concat(%6.3, %6.5) -> f32[192,1]
 %10 = emulated_scaled_mm(%8, %4.0, %9, %4.1) -> bf16[192,64]
 %11 = concat(%6.6, %6.8) -> e4m3[32,192]
-%12 = kernel<scale>(bf16[96,64], f32[1,64], f32[1,64]) -> e4m3[64,96] f32[64,1]  # MUST_RECOMPUTE
-%13 = kernel<scale>(bf16[96,64], f32[1,64], f32[1,64]) -> e4m3[64,96]  # MUST_RECOMPUTE
-%14 = concat(%12.0, %13.0) -> e4m3[64,192]
-%15 = emulated_scaled_mm(%11, %14, %6.7, %12.1) -> bf16[32,64]""",
+%12 = kernel<scale>(bf16[96,64], f32[1,64], f32[1,64], bf16[96,64]) -> e4m3[64,96] f32[64,1] e4m3[64,96]  # MUST_RECOMPUTE
+%13 = concat(%12.0, %12.2) -> e4m3[64,192]
+%14 = emulated_scaled_mm(%11, %13, %6.7, %12.1) -> bf16[32,64]""",
     )
 
 
@@ -438,14 +437,13 @@ def test_blockwise_takes_one_pass_for_each_matrix():
         forward,
         """\
 %0 = kernel<block_amax scale>(bf16[200,64]) -> e4m3[256,128] f32[1,256]
-%1 = kernel<block_amax scale>(bf16[96,64]) -> e4m3[128,128] f32[1,1]
-%2 = kernel<block_amax scale>(bf16[96,64]) -> e4m3[128,128] f32[1,1]
-%3 = concat(%1.0, %2.0) -> e4m3[256,128]
-%4 = concat(%1.1, %2.1) -> f32[2,1]
-%5 = block_scaled_mm(%0.0, %3, %0.1, %4) -> bf16[256,256]
-%6 = kernel<block_amax scale>(bf16[200,96], bf16[200,96]) -> e4m3[256,128] f32[1,256]
-%7 = kernel<block_amax scale>(bf16[48,96]) -> e4m3[128,128] f32[1,1]
-%8 = block_scaled_mm(%6.0, %7.0, %6.1, %7.1) -> bf16[256,128]""",
+%1 = kernel<block_amax*2 scale*2>(bf16[96,64], bf16[96,64]) -> e4m3[128,128] f32[1,1] e4m3[128,128] f32[1,1]
+%2 = concat(%1.0, %1.2) -> e4m3[256,128]
+%3 = concat(%1.1, %1.3) -> f32[2,1]
+%4 = block_scaled_mm(%0.0, %2, %0.1, %3) -> bf16[256,256]
+%5 = kernel<block_amax scale>(bf16[200,96], bf16[200,96]) -> e4m3[256,128] f32[1,256]
+%6 = kernel<block_amax scale>(bf16[48,96]) -> e4m3[128,128] f32[1,1]
+%7 = block_scaled_mm(%5.0, %6.0, %5.1, %6.1) -> bf16[256,128]""",
     )
     assert_expected_inline(
         backward,
@@ -472,12 +470,12 @@ def test_rewrite_grouped_gemms():
         after("rewrite_grouped_gemms", lambda: ExpertLayer(64, 32, 4, 2), (1, 16, 64), train=False),
         """\
 %0 = mm(bf16[16,64], bf16[64,4]) -> bf16[16,4]
-%1 = amax(bf16[32,64]) -> f32[32,1]
+%1 = amax(bf16[32,64], bool[32,1]) -> f32[32,1]
 %2 = quantize(bf16[32,64], %1.0) -> e4m3[32,64] f32[32,1]
 %3 = amax(bf16[256,64]) -> f32[256,1]
 %4 = quantize(bf16[256,64], %3.0) -> e4m3[256,64] f32[256,1]
 %5 = grouped_scaled_mm(%2.0, %4.0, %2.1, %4.1, int32[4]) -> bf16[32,64]
-%6 = amax(bf16[32,32]) -> f32[32,1]
+%6 = amax(bf16[32,32], bool[32,1]) -> f32[32,1]
 %7 = quantize(bf16[32,32], %6.0) -> e4m3[32,32] f32[32,1]
 %8 = amax(bf16[256,32]) -> f32[256,1]
 %9 = quantize(bf16[256,32], %8.0) -> e4m3[256,32] f32[256,1]
