@@ -1,118 +1,201 @@
 """Times a transformer block, forward and backward, under every contender in one process.
 
 python -m bench.blocks --out blocks.json
+python -m bench.blocks --compile ahead --blocks llama-8b:ragged hf-llama-8b --out more.json
 """
 
 import argparse
 import contextlib
 import json
-import multiprocessing
-import os
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
-import triton
-from torch import Tensor, nn
+from torch._dynamo.utils import counters
+from torch._inductor.output_code import CompiledFxGraph
 
-from . import contenders, measure, parallel
-from .models import BLOCKS, DENSE
+from . import contenders, measure, processes, workloads
+from .models import DENSE, WHOLE_MODELS
+from .workloads import Workload
 
-_NOW = contextlib.nullcontext()
+Results = dict[str, dict[str, Any]]
+
+_COLUMNS = ["ms", "gemm_ms", "attention_ms", "other_ms", "host_ms", "launches", "saved_mib"]
 
 
 class Job(NamedTuple):
-    block: str
+    workload: Workload
     contenders: list[str]
     rounds: int = 7
-    tp: int = 1
-    batch: int | None = None
+    cached: bool = False
+    """Whether `precompile` has filled the cache."""
 
 
-def _setup(job: Job) -> tuple[nn.Module, Tensor, Tensor]:
-    torch._dynamo.config.recompile_limit = 64
-    torch.manual_seed(0)
-    batch, sequence, dim = BLOCKS[job.block].input_shape
-    with torch.device("cuda"):
-        model = BLOCKS[job.block].build().bfloat16()
-        shape = (job.batch or batch, sequence // job.tp, dim)
-        x, grad = (torch.randn(shape, dtype=torch.bfloat16) for _ in range(2))
-    return model, x.requires_grad_(), grad
+class _CompiledError(Exception):
+    """Ends a step ahead of its first kernel."""
 
 
-def _step(compiled: nn.Module, x: Tensor, grad: Tensor) -> measure.Step:
-    leaves = [x, *compiled.parameters()]
-    return lambda: torch.autograd.grad(compiled(x), leaves, grad)
+def _share_cache() -> None:
+    """Backward then compiles along with forward. That is part of the cache's key."""
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    processes.compile_serially()
 
 
-def run_block(job: Job, turn: contextlib.AbstractContextManager[Any] = _NOW) -> dict[str, Any]:
-    """Needs a process of its own. With `turn`, blocks can compile together and be timed apart."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
-        model, x, grad = _setup(job)
-        mesh = parallel.fake_mesh(job.tp, "cuda") if job.tp > 1 else None
-        steps, results = {}, {}
-        for name in job.contenders:
-            compiled = contenders.compile_as(name, model, mesh)
-            steps[name] = _step(compiled, x, grad)
-            start = time.perf_counter()
-            steps[name]()
-            torch.cuda.synchronize()
+def precompile(job: Job) -> float:
+    """Runs nothing, and so needs no memory for activations. Returns the seconds that it took."""
+    _share_cache()
+    start = time.perf_counter()
+    step = workloads.build(job.workload)(*job.contenders).step
+    stopping = mock.patch.object(CompiledFxGraph, "__call__", side_effect=_CompiledError)
+    with stopping, contextlib.suppress(_CompiledError):
+        step()
+    return time.perf_counter() - start
+
+
+def run_block(job: Job) -> Iterator[Results]:
+    """The stages that `processes.run` takes. A contender that fails gets only an `error`."""
+    if job.cached:
+        _share_cache()
+    build = workloads.build(job.workload)
+    steps = {}
+    results: Results = {}
+    for name in job.contenders:
+        try:
+            step, saved_bytes = build(name)
+            counters.clear()
+            seconds, sites = measure.first_step(step)
             results[name] = {
-                "first_step_s": time.perf_counter() - start,
-                "saved_mib": measure.saved_bytes(compiled, x) / 2**20,
+                "cached_step_s" if job.cached else "first_step_s": seconds,
+                "saved_mib": saved_bytes() / 2**20,
+                "converted": sites,
+                "cache_misses": counters["inductor"]["fxgraph_cache_miss"],
             }
-            print(f"{name} compiled in {results[name]['first_step_s']:.0f} s", flush=True)
-        with turn:
-            for name, ms in measure.interleaved_ms(steps, job.rounds, repeats=10).items():
-                results[name] |= {"ms": ms, "host_ms": measure.host_ms(steps[name])}
-            for name, step in steps.items():
-                results[name] |= measure.breakdown(step)
-    return results
+            steps[name] = step
+            print(f"{job.workload.name} {name}: first step in {seconds:.0f} s", flush=True)
+        except Exception as error:
+            results[name] = {"error": processes.describe(error)}
+        torch.cuda.empty_cache()
+    yield results
+
+    is_whole = job.workload.model in WHOLE_MODELS
+    for name, ms in measure.interleaved_ms(steps, job.rounds, 2 if is_whole else 10).items():
+        results[name] |= {"ms": ms, "host_ms": measure.host_ms(steps[name], 3 if is_whole else 5)}
+    torch.cuda.empty_cache()
+    yield results
+
+    measure.start_profiler()
+    yield results
+
+    for name, step in steps.items():
+        results[name] |= measure.breakdown(step, 1 if is_whole else 3)
+    torch.cuda.empty_cache()
+    yield results
 
 
-def print_table(block: str, results: dict[str, Any]) -> None:
-    columns = ["ms", "gemm_ms", "attention_ms", "other_ms", "host_ms", "launches", "saved_mib"]
-    columns.append("first_step_s")
+def speeds(results: Results) -> dict[str, float]:
+    """Of the contenders that were timed: over bf16, or without it over the first."""
+    times = {name: row["ms"] for name, row in results.items() if "ms" in row}
+    return {name: times.get("bf16", next(iter(times.values()))) / ms for name, ms in times.items()}
+
+
+def print_table(block: str, results: Results) -> None:
+    columns = [*_COLUMNS, "first_step_s"]
     print(f"\n{block:<40}{'speed':>7}", *(f"{column:>12}" for column in columns))
-    reference = results.get("bf16", next(iter(results.values())))["ms"]
     for name, row in results.items():
-        cells = (f"{row[column]:>12.4g}" for column in columns)
-        print(f"{name:<40}{reference / row['ms']:>6.3f}x", *cells, flush=True)
+        if "ms" not in row:
+            print(f"{name:<40}{row.get('error', 'not timed')}")
+            continue
+        cells = (f"{row[column]:>12.4g}" if column in row else f"{'-':>12}" for column in columns)
+        print(f"{name:<40}{speeds(results)[name]:>6.3f}x", *cells, flush=True)
 
 
-def main() -> None:
+def _jobs(args: argparse.Namespace) -> list[Job]:
+    jobs = {}
+    for text in args.blocks:
+        name, _, own = text.partition("=")
+        workload = Workload(name, args.tp, args.batch)
+        workload.check()
+        names = own.split(",") if own else workload.suitable(args.contenders)
+        if name in jobs:
+            raise ValueError(f"{name} is given twice")
+        cached = args.compile == "ahead"
+        jobs[name] = Job(workload, [*map(contenders.check, names)], args.rounds, cached)
+    return list(jobs.values())
+
+
+def _fill_cache(jobs: list[Job], cache: Path) -> None:
+    """A failure here comes up again, and is recorded, when the block is timed."""
+    parts = [job._replace(contenders=[name]) for job in jobs for name in job.contenders]
+    # The slowest start first.
+    parts.sort(
+        key=lambda x: (x.workload.model not in WHOLE_MODELS, "rowwise" not in x.contenders[0])
+    )
+    for job, seconds, error in processes.run(
+        precompile, parts, gib=lambda job: job.workload.gib / 2, cache=cache
+    ):
+        ending = error or f"compiled in {seconds:.0f} s"
+        print(f"{job.workload.name} {job.contenders[0]}: {ending}", flush=True)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", nargs="+", choices=BLOCKS, default=DENSE)
+    parser.add_argument(
+        "--blocks",
+        nargs="+",
+        default=DENSE,
+        metavar="BLOCK[:VARIANT][=CONTENDER,...]",
+        help=f"blocks: {', '.join(workloads.MODELS)}; variants: {', '.join(workloads.VARIANTS)}",
+    )
     parser.add_argument("--contenders", nargs="+", default=contenders.DEFAULT)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tp", type=int, default=1, help="time one of this many ranks")
     parser.add_argument("--batch", type=int, help="instead of the block's own")
+    parser.add_argument(
+        "--compile",
+        choices=["alone", "together", "ahead"],
+        default="alone",
+        help="one block at a time; blocks side by side; or, with no cold first step to report, "
+        "every contender of every block side by side into a shared cache",
+    )
+    parser.add_argument("--cache", type=Path, help="keep the cache of --compile ahead here")
     parser.add_argument("--out", type=Path, required=True)
-    args = parser.parse_args()
-    if args.tp > 1 and not all(block.startswith("llama") for block in args.blocks):
-        parser.error("--tp needs Llama blocks")
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA GPU")
+    return parser
 
-    report: dict[str, Any] = {
-        "card": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "triton": triton.__version__,
-        "tp": args.tp,
-        "batch": args.batch,
-        "blocks": {},
-    }
-    for block in args.blocks:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            job = Job(block, args.contenders, args.rounds, args.tp, args.batch)
-            results = process.submit(run_block, job).result()
-        report["blocks"][block] = results
-        args.out.write_text(json.dumps(report))
+
+def main() -> None:
+    parser = _parser()
+    args = parser.parse_args()
+    try:
+        jobs = _jobs(args)
+    except ValueError as problem:
+        parser.error(str(problem))
+    if args.cache and args.compile != "ahead":
+        parser.error("--cache needs --compile ahead")
+    report = processes.machine() | {"tp": args.tp, "batch": args.batch, "compile": args.compile}
+    if report["card"] == "cpu" and not all(job.workload.model.endswith("tiny") for job in jobs):
+        parser.error("this benchmark needs a CUDA GPU, except for the tiny blocks")
+
+    report |= {"blocks": {job.workload.name: {} for job in jobs}, "errors": {}}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        cache = None
+        if args.compile == "ahead":
+            cache = args.cache or Path(scratch)
+            _fill_cache(jobs, cache)
+        at_once = 1 if args.compile == "alone" else processes.CORES
+        for job, results, error in processes.run(
+            run_block, jobs, gib=lambda job: job.workload.gib, at_once=at_once, cache=cache
+        ):
+            report["blocks"][job.workload.name] = results or {}
+            if error:
+                report["errors"][job.workload.name] = error
+            args.out.write_text(json.dumps(report))
+    for block, results in report["blocks"].items():
         print_table(block, results)
+    processes.exit_if_any(report["errors"])
 
 
 if __name__ == "__main__":

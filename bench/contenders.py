@@ -1,8 +1,10 @@
 """The ways to compile a model that the benchmarks compare. All share the model's parameters."""
 
 import copy
+import dataclasses
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -10,8 +12,9 @@ from torch import Tensor, fx, nn
 
 from fp8inductor import compat
 from fp8inductor.backend import fp8
+from fp8inductor.options import Options
 from fp8inductor.passes import graphs, pipeline
-from fp8inductor.recipes import E4M3
+from fp8inductor.recipes import E4M3, RECIPES
 
 from . import parallel
 
@@ -20,29 +23,61 @@ DEFAULT = ["rowwise", "tensorwise", "bf16", "torchao-tensorwise", "torchao-rowwi
 aten = torch.ops.aten
 
 
+class _Name(NamedTuple):
+    base: str
+    switches: list[str]
+    skipped: list[str]
+
+
+def _parse(name: str) -> _Name:
+    base = re.split(r"\+|(?<!^torchao)(?<!^free)-", name)[0]
+    changes = name.removeprefix(base)
+    return _Name(base, re.findall(r"\+([^+-]*)", changes), re.findall(r"-([^+-]*)", changes))
+
+
+def check(name: str) -> str:
+    """Returns the name, unless it is misspelt. torchao's switches are left for it to judge."""
+    base, switches, skipped = _parse(name)
+    if base in RECIPES:
+        _backend(base, switches, skipped)
+    elif base not in DEFAULT or skipped or (switches and not base.startswith("torchao-")):
+        raise ValueError(f"no such contender: {name}")
+    return name
+
+
 def compile_as(name: str, model: nn.Module, mesh: Any = None, dynamic: bool = False) -> Any:
-    """`name` is one of DEFAULT, or a recipe with changes, as in ``rowwise+always-fuse_norms``."""
+    """`name` is one of DEFAULT, or a recipe with changes, as in ``rowwise+always-fuse_norms``.
+
+    A minus skips a pass. A plus sets the policy, or switches on a boolean option: one of ours, or
+    one of torchao's, as in ``torchao-rowwise+pad_inner_dim``.
+    """
+    base, switches, skipped = _parse(check(name))
     model = copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
-    if name.startswith("torchao-"):
-        _convert_with_torchao(model, name.removeprefix("torchao-"))
+    if base.startswith("torchao-"):
+        _convert_with_torchao(model, base.removeprefix("torchao-"), switches)
     if mesh is not None:
         parallel.shard_block(model, mesh)
-    if name == "bf16":
+    if base == "bf16":
         return torch.compile(model, dynamic=dynamic)
-    if name == "free-casts":
+    if base == "free-casts":
         options: Any = {"joint_custom_pre_pass": _FreeCasts()}
         return torch.compile(model, dynamic=dynamic, options=options)
-    if name.startswith("torchao-"):
-        options = {"emulate_precision_casts": name == "torchao-rowwise"}  # as torchtitan sets it
+    if base.startswith("torchao-"):
+        options = {"emulate_precision_casts": base == "torchao-rowwise"}  # as torchtitan sets it
         return torch.compile(model, dynamic=dynamic, options=options)
-    head, *skipped = name.split("-")
-    recipe, _, policy = head.partition("+")
-    return torch.compile(
-        model, dynamic=dynamic, backend=_without(skipped, recipe, policy or "auto")
-    )
+    return torch.compile(model, dynamic=dynamic, backend=_backend(base, switches, skipped))
 
 
-def _without(skipped: list[str], recipe: str, policy: str) -> Callable[..., Any]:
+def _backend(recipe: str, switches: list[str], skipped: list[str]) -> Callable[..., Any]:
+    options: dict[str, Any] = {"recipe": recipe, "policy": "auto"}
+    booleans = [name for name, value in vars(Options()).items() if isinstance(value, bool)]
+    for switch in switches:
+        if switch not in (choices := ["auto", "always", *booleans]):
+            raise ValueError(f"no such switch: {switch}. Choose from {choices}")
+        if switch in booleans:
+            options[switch] = True
+        else:
+            options["policy"] = switch
     known = {p.__name__ for passes in pipeline.STAGES.values() for p in passes}
     if unknown := set(skipped) - known:
         raise ValueError(f"no such pass: {', '.join(unknown)}. Choose from {sorted(known)}")
@@ -53,17 +88,18 @@ def _without(skipped: list[str], recipe: str, policy: str) -> Callable[..., Any]
 
     def backend(module: fx.GraphModule, inputs: list[Any]) -> Any:
         with mock.patch.dict(pipeline.STAGES, stages):
-            return fp8(module, inputs, options={"recipe": recipe, "policy": policy})
+            return fp8(module, inputs, options=options)
 
     return backend
 
 
-def _convert_with_torchao(model: nn.Module, recipe: str) -> None:
+def _convert_with_torchao(model: nn.Module, recipe: str, switches: list[str]) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
+    changes = {"emulate": next(model.parameters()).is_cpu} | dict.fromkeys(switches, True)
     convert_to_float8_training(
         model,
-        config=Float8LinearConfig.from_recipe_name(recipe),
+        config=dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), **changes),
         module_filter_fn=lambda _, name: not name.endswith("lm_head"),
     )
 

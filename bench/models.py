@@ -68,6 +68,17 @@ class VitBlock(nn.Module):
         return x + self.down_proj(F.gelu(self.up_proj(self.mlp_norm(x))))
 
 
+class Mlp(nn.Module):
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(dim, eps=1e-5)
+        self.up_proj = nn.Linear(dim, 4 * dim, bias=False)
+        self.down_proj = nn.Linear(4 * dim, dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down_proj(F.gelu(self.up_proj(self.norm(x))))
+
+
 class ExpertLayer(nn.Module):
     def __init__(self, dim: int, hidden: int, experts: int, top: int) -> None:
         super().__init__()
@@ -106,6 +117,30 @@ class ByteLlama(nn.Module):
         return self.lm_head(self.norm(x))
 
 
+class HuggingFaceLlama(nn.Module):
+    """``LlamaForCausalLM`` in bf16, from token ids to the loss."""
+
+    def __init__(
+        self, layers: int, dim: int, hidden: int, heads: int, kv_heads: int, vocabulary: int
+    ) -> None:
+        from transformers import AutoModelForCausalLM, LlamaConfig
+
+        super().__init__()
+        config = LlamaConfig(
+            num_hidden_layers=layers,
+            hidden_size=dim,
+            intermediate_size=hidden,
+            num_attention_heads=heads,
+            num_key_value_heads=kv_heads,
+            vocab_size=vocabulary,
+            use_cache=False,
+        )
+        self.llama = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.llama(input_ids=tokens, labels=tokens).loss
+
+
 class Block(NamedTuple):
     build: Callable[[], nn.Module]
     input_shape: tuple[int, int, int]
@@ -120,3 +155,13 @@ BLOCKS = {
     "fine-grained": Block(lambda: ExpertLayer(2048, 768, 128, 8), (4, 2048, 2048)),
 }
 DENSE = ["llama-8b", "llama-70b", "llama-1b", "vit-l"]
+
+WHOLE_MODELS = {
+    "hf-llama-8b": Block(
+        lambda: HuggingFaceLlama(4, 4096, 14336, 32, 8, 128256), (4, 2048, 128256)
+    ),
+    "hf-llama-tiny": Block(lambda: HuggingFaceLlama(1, 64, 128, 2, 1, 256), (2, 32, 256)),
+}
+"""They take token ids, so the last of `input_shape` is the size of the vocabulary."""
+TINY_BLOCKS = {"llama-tiny": Block(lambda: LlamaBlock(64, 128, 2, 1, 64), (2, 48, 64))}
+"""Small enough to try the benchmarks on a CPU."""

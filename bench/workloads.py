@@ -1,0 +1,105 @@
+"""What `bench.blocks` times: a block or a whole model, in one of its variants."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import contenders, measure, parallel
+from .models import BLOCKS, TINY_BLOCKS, WHOLE_MODELS
+
+MODELS = BLOCKS | TINY_BLOCKS | WHOLE_MODELS
+VARIANTS = ("ragged", "dynamic", "forward")
+
+_GIB = {"llama-70b": 14, "mixtral": 15, "fine-grained": 8, "vit-l": 3, "hf-llama-8b": 25}
+_USUAL_GIB = 5
+
+
+class Workload(NamedTuple):
+    name: str
+    """A model and any variants, as in ``llama-8b:ragged``."""
+    tp: int = 1
+    batch: int | None = None
+
+    @property
+    def model(self) -> str:
+        return self.name.split(":")[0]
+
+    @property
+    def variants(self) -> list[str]:
+        return self.name.split(":")[1:]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        batch, sequence, dim = MODELS[self.model].input_shape
+        batch, sequence = self.batch or batch, sequence // self.tp
+        if "ragged" in self.variants:
+            return batch - (batch % 16 == 0), sequence - 1, dim
+        return batch, sequence, dim
+
+    @property
+    def gib(self) -> float:
+        """Roughly the most GPU memory that its steps take."""
+        growth = self.shape[0] / MODELS[self.model].input_shape[0]
+        return _GIB.get(self.model, _USUAL_GIB) * max(growth, 1)
+
+    def check(self) -> None:
+        if self.model not in MODELS:
+            raise ValueError(f"no such block: {self.model}. Choose from {list(MODELS)}")
+        if unknown := set(self.variants) - set(VARIANTS):
+            raise ValueError(f"no such variant: {', '.join(unknown)}. Choose from {VARIANTS}")
+        if self.tp > 1 and (not self.model.startswith("llama") or "ragged" in self.variants):
+            raise ValueError("--tp needs Llama blocks that are not ragged")
+
+    def suitable(self, names: list[str]) -> list[str]:
+        """Free casts are a reference for plain blocks, and torchao pads only if it is told to."""
+        if self.variants or self.model in WHOLE_MODELS:
+            names = [name for name in names if name != "free-casts"]
+        if "ragged" in self.variants:
+            names = [f"{x}+pad_inner_dim" if x.startswith("torchao-") else x for x in names]
+        return names
+
+
+class Contender(NamedTuple):
+    step: measure.Step
+    saved_bytes: Callable[[], int]
+
+
+def build(workload: Workload) -> Callable[[str], Contender]:
+    """Returns a function from a contender's name. All share the data, parameters and optimiser."""
+    torch.manual_seed(0)
+    is_whole = workload.model in WHOLE_MODELS
+    with torch.device(measure.device()):
+        model = MODELS[workload.model].build()
+        if is_whole:
+            x = torch.randint(workload.shape[2], workload.shape[:2])
+            optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+        else:
+            model = model.bfloat16()
+            x, grad = (torch.randn(workload.shape, dtype=torch.bfloat16) for _ in range(2))
+    torch.cuda.empty_cache()
+    mesh = parallel.fake_mesh(workload.tp, measure.device()) if workload.tp > 1 else None
+
+    def contender(name: str) -> Contender:
+        compiled = contenders.compile_as(name, model, mesh, "dynamic" in workload.variants)
+        if "forward" in workload.variants:
+            return Contender(torch.no_grad()(lambda: compiled(x)), lambda: 0)
+        if is_whole:
+            step = _optimizing_step(compiled, x, optimizer)
+        else:
+            step = measure.training_step(compiled, x, grad)
+        return Contender(step, lambda: measure.saved_bytes(compiled, x))
+
+    return contender
+
+
+def _optimizing_step(
+    model: nn.Module, tokens: Tensor, optimizer: torch.optim.Optimizer
+) -> measure.Step:
+    def step() -> None:
+        model(tokens).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
