@@ -1,0 +1,132 @@
+"""The benchmarks' own logic. The slow tests run each script at a tiny size."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from bench import chart, contenders, measure, processes, sweep
+from bench.models import DENSE
+from bench.workloads import Workload
+
+
+@pytest.fixture
+def forking(monkeypatch):
+    """Starts jobs at once, on a machine with 10 GiB."""
+    monkeypatch.setattr(processes, "_probe", lambda: ("fork", "cpu", 10))
+
+
+def _stages(job):
+    spans = []
+    for stage in range(2):
+        if stage == 1 and job == "raises":
+            raise ValueError("no good")
+        if stage == 1 and job == "dies":
+            os._exit(3)
+        start = time.monotonic()
+        time.sleep(60 if job == "hangs" else 0.2 if job == "slow" else 0.05)
+        spans.append((start, time.monotonic()))
+        yield spans
+
+
+def _last(jobs, **settings):
+    return {x.job: x for x in processes.run(_stages, jobs, **{"at_once": 8, **settings})}
+
+
+def test_a_timed_stage_overlaps_no_other(forking):
+    spans = [outcome.result for outcome in _last(["a", "slow", "b"]).values()]
+    compiled = max(first[1] for first, _ in spans)
+    moments = [compiled, *(moment for span in sorted(x[1] for x in spans) for moment in span)]
+    assert len(moments) == 7 and moments == sorted(moments)
+
+
+def test_a_job_waits_for_memory(forking):
+    found = _last(["a", "b"], gib=lambda job: 6)
+    assert found["a"].result[-1][1] <= found["b"].result[0][0]
+
+
+def test_failures_lose_no_results(forking):
+    found = _last(["raises", "dies", "hangs", "fine"], patience=2)
+    assert {job: (len(x.result or ()), x.error) for job, x in found.items()} == {
+        "raises": (1, "ValueError: no good"),
+        "dies": (1, "its process ended with code 3"),
+        "hangs": (0, "it took too long"),
+        "fine": (2, None),
+    }
+
+
+def test_a_name_sets_options_and_skips_passes(monkeypatch):
+    def backend(module, inputs, options):
+        stages = contenders.pipeline.STAGES.values()
+        seen.update(options, passes={p.__name__ for passes in stages for p in passes})
+        return module
+
+    seen = {}
+    monkeypatch.setattr(contenders, "fp8", backend)
+    model = torch.nn.Linear(2, 2)
+    contenders.compile_as("tensorwise+always-share_casts+strict", model)(torch.ones(2))
+    assert {"share_casts", "rewrite_gemms"} & seen.pop("passes") == {"rewrite_gemms"}
+    assert seen == {"recipe": "tensorwise", "policy": "always", "strict": True}
+
+
+@pytest.mark.parametrize("name", ["rowise", "rowwise+target", "rowwise-nothing", "bf16+always"])
+def test_misspelt_contenders_are_refused(name):
+    with pytest.raises(ValueError, match="no such"):
+        contenders.check(name)
+
+
+@pytest.mark.parametrize("block", DENSE)
+def test_ragged_tokens_are_no_multiple_of_16(block):
+    batch, sequence, _ = Workload(f"{block}:ragged").shape
+    assert batch * sequence % 16
+
+
+def test_our_gemm_kernels_count_as_gemms():
+    names = ["fp8_gemm_silu", "fp8_quantize", "triton_poi_fused_gemm", "cudnn_sdpa_gemm"]
+    assert [*map(measure.category, names)] == ["gemm", "other", "other", "attention"]
+
+
+def test_auto_is_compared_with_the_better_contender():
+    assert sweep.ratios({"bf16": 4, "always": 1, "auto": 2}) == {"over_bf16": 2, "over_best": 0.5}
+    assert sweep.ratios({"bf16": 1, "always": 4, "auto": 2})["over_best"] == 0.5
+
+
+def test_bars_are_as_tall_as_their_speeds():
+    svg = ElementTree.fromstring(chart.draw("a & b", {"block": {"one": 1.0, "two": 2.0}}))
+    one, two = (int(box.get("height")) for box in svg.findall("{*}rect")[-2:])
+    assert two == 2 * one
+    assert {"a & b", "block", "two", "2.00"} <= {text.text for text in svg.findall("{*}text")}
+
+
+def _script(command, folder):
+    out = folder / "report.json"
+    arguments = [sys.executable, "-m", *command.split(), "--out", out]
+    subprocess.run(arguments, check=True, cwd=Path(__file__).parents[1])
+    return json.loads(out.read_text())
+
+
+@pytest.mark.slow
+def test_blocks_compiled_ahead_hit_the_cache(tmp_path):
+    command = "bench.blocks --compile ahead --rounds 1 --blocks llama-tiny=rowwise+always"
+    (row,) = _script(command, tmp_path)["blocks"]["llama-tiny"].values()
+    assert row["cache_misses"] == 0 and "first_step_s" not in row
+    assert row["ms"] > 0 and sum(row["converted"].values()) == 7
+
+
+@pytest.mark.slow
+def test_compile_time_sees_every_layer(tmp_path):
+    report = _script("bench.compile_time --layers 2 --no-codegen", tmp_path)
+    row = report["contenders"]["rowwise+always"]["2"]
+    assert row["converted"] == 14 and 0 < row["passes_s"] < row["first_step_s"]
+
+
+@pytest.mark.slow
+def test_bf16_is_more_accurate_than_torchao(tmp_path):
+    report = _script("bench.accuracy --block llama-tiny --contenders bf16", tmp_path)
+    assert 0 < max(report["ratios"]["bf16"]["random"].values()) < 0.5
