@@ -163,5 +163,5 @@ WHOLE_MODELS = {
     "hf-llama-tiny": Block(lambda: HuggingFaceLlama(1, 64, 128, 2, 1, 256), (2, 32, 256)),
 }
 """They take token ids, so the last of `input_shape` is the size of the vocabulary."""
-TINY_BLOCKS = {"llama-tiny": Block(lambda: LlamaBlock(64, 128, 2, 1, 64), (2, 48, 64))}
+TINY_BLOCKS = {"llama-tiny": Block(lambda: LlamaBlock(64, 128, 4, 2, 64), (2, 48, 64))}
 """Small enough to try the benchmarks on a CPU."""
