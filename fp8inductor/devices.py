@@ -17,7 +17,7 @@ class Gpu:
     bandwidth: float
     kernel_seconds: float = 3e-6
     """The least that a kernel takes on the GPU."""
-    launch_seconds: float = 15e-6
+    launch_seconds: float = 35e-6
     """What a launch and its allocations take on the CPU."""
 
 

@@ -29,8 +29,7 @@ _MAX_DEPTH = 16
 _ROUNDING = 1.25
 """Each FP8 operand can grow by 1/16, and each of up to `_MAX_DEPTH` later results by 1/256."""
 
-_NO_LARGER = (graphs.CONVERT, aten.clone.default, aten.neg.default, aten.abs.default)
-_NO_LARGER += (aten.relu.default,)
+_NO_LARGER = (graphs.CONVERT, aten.clone.default, aten.neg.default, aten.relu.default)
 _WITHIN_ONE = (aten.sigmoid.default, aten.tanh.default, aten.erf.default)
 
 

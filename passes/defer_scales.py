@@ -2,9 +2,9 @@
 
     _scaled_mm(a, b, per_row, per_column)  ->  _scaled_mm(a, b, 1, 1) * per_row * per_column
 
-Without fast accumulation, cuBLAS has few kernels for such scales: they are 7% slower than those for
-one scale, up to twice as slow on the largest matrices, and never split a long contraction. The
-scales are powers of two and bf16 has fp32's range, so the result is the same.
+Without fast accumulation, cuBLAS has few kernels for such scales: under sustained load they are
+15% slower than those for one scale, up to twice as slow on the largest matrices, and never split a
+long contraction. The scales are powers of two and bf16 has fp32's range, so the result is the same.
 """
 
 import torch
@@ -17,7 +17,7 @@ from . import graphs, producers
 from .graphs import arg, aten, val
 from .rewrite import ROLE
 
-_LONG_CONTRACTION = 16384
+_LONG_CONTRACTION = 8192
 """From here on, the faster GEMM pays for a pass of its own over the result."""
 
 

@@ -23,7 +23,6 @@ from .kernel_nodes import drop_unused_outputs, kernel, program_of, replay
 from .rewrite import ROLE
 
 _VIEWS = (*graphs.RESHAPES, aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default)
-_VIEWS += (operator.getitem,)
 
 
 def fuse_epilogues(graph: fx.Graph, options: Options) -> int:
@@ -46,7 +45,9 @@ def _is_plain(gemm: fx.Node) -> bool:
 
 
 def _views_of(node: fx.Node) -> set[fx.Node]:
-    return {node}.union(*(_views_of(user) for user in node.users if user.target in _VIEWS))
+    return {node}.union(
+        *(_views_of(user) for user in node.users if user.target in (*_VIEWS, operator.getitem))
+    )
 
 
 def _part(view: fx.Node, index: Index, gemm: fx.Node, width: int) -> int | None:
@@ -65,8 +66,7 @@ def _fuse(gemm: fx.Node, views: set[fx.Node], node: fx.Node, kept: bool, gpu: de
         return False
     if not graphs.is_aligned(program.shape[1]) or _feeds_concat(node):
         return False
-    sizes = (int(rows), int(shape(arg(gemm, 0))[1]), int(cols))
-    if not cost.epilogue_pays(*sizes, program, kept, gpu):
+    if not cost.epilogue_pays(int(shape(arg(gemm, 0))[1]), int(cols), program, kept, gpu):
         return False
 
     builder, matrix = Builder(program.shape), indexing.matrix_index(program.shape)

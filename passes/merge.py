@@ -29,8 +29,6 @@ from .kernel_nodes import (
 
 _MAX_OUTPUTS = 12
 _SMALL_MATRIX = 2**22
-_MAX_BLOCKS = 2
-"""A block of fp32 values takes a quarter of an SM's registers, and a third spills them."""
 _MAX_OVERTAKING_GEMMS = 1
 """What waits for the first kernel keeps its operands alive, so it should not wait for long."""
 
@@ -77,6 +75,11 @@ def _merge_all(nodes: Iterable[fx.Node]) -> int:
     return merged
 
 
+def _most_blocks(program: Program) -> int:
+    """Before registers spill. A square of fp32 values takes a quarter of an SM's."""
+    return 3 if program.has_only_strips else 2
+
+
 def _matrices(node: fx.Node) -> list[Hashable]:
     program = program_of(node)
     return [(program.shape, *load) for load in matrix_loads(program, inputs_of(node))]
@@ -96,7 +99,7 @@ def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
         program.transposes or not fits_in_one_row_block(program.shape)
     ):
         return None
-    if len({v.args for v in program.values if v.op == "block_amax"}) > _MAX_BLOCKS:
+    if program.blocked and program.blocked_values > _most_blocks(program):
         return None
     delayed = graphs.dependents_before([first], second)
     if delayed is None or delayed.keys() & set(inputs):

@@ -55,11 +55,14 @@ def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
             )
             if 8 * 132 <= blocks * warps <= 32 * 132
         ]
+    elif chosen.slabs:
+        choices = itertools.product((2, 4, 8), (4, 8), (2, 4))
+        others = [chosen._replace(warps=w, vector=v, slabs=s) for w, v, s in choices]
     elif program.blocked:
         heights, widths = ((BLOCK,) if axis in program.blocked else (32, 64, 128) for axis in AXES)
         vectors = (0, 4, 8) if program.transposes else (0,)
-        choices = itertools.product(heights, widths, (4, 8, 16), vectors)
-        others = [Tiling(r, c, warps=w, vector=v) for r, c, w, v in choices]
+        tilings = itertools.product(heights, widths, (4, 8, 16), vectors)
+        others = [Tiling(r, c, warps=w, vector=v) for r, c, w, v in tilings]
     elif program.transposes:
         sizes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (32, 128, 4), (64, 64, 8)]
         sizes += [(64, 128, 8), (128, 64, 8), (128, 128, 8), (32, 64, 4)]
@@ -73,7 +76,7 @@ def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
             Tiling(rows, cols, blocks * cols // program.shape[1], warps, stages)
             for (rows, cols, warps), (blocks, stages) in itertools.product(sizes, walks)
         ]
-    others = [tiles for tiles in others if tiles.rows >= 4 * tiles.lanes]
+    others = [tiles for tiles in others if tiles.rows >= 4 * tiles.lanes * max(tiles.slabs, 1)]
     return list(dict.fromkeys([chosen, *sorted(others)]))
 
 

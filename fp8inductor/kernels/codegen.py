@@ -16,7 +16,7 @@ import torch
 from . import indexing
 from .indexing import AXES, COL, ROW, Index, Size, contiguous_strides
 from .pointwise import OPS
-from .program import BLOCK, REDUCTIONS, Output, Program, Value, aligned
+from .program import BLOCK, REDUCTIONS, Builder, Output, Program, Value, aligned
 from .tiling import Tiling
 
 _HEADER = """\
@@ -26,9 +26,6 @@ from triton.language.extra import libdevice
 
 from fp8inductor.kernels.device_functions import exact_scale, power_of_two_scale, place_tile
 from fp8inductor.kernels.device_functions import magnitude, one_plus_erf, sigmoid, four_rows
-
-
-@triton.jit
 """
 _COORDINATE = {ROW: "r", COL: "c"}
 _TILE = {ROW: "tile", COL: "col_block"}
@@ -77,13 +74,65 @@ def generate(
     output_strides: Mapping[int, Strides] | None = None,
 ) -> Kernel:
     """Outputs that `output_strides` does not list are contiguous."""
+    if tiling.slabs:
+        return _in_slabs(program, tiling, input_strides, output_strides or {})
     return Writer(program, input_strides, tiling).kernel(output_strides or {})
+
+
+def _function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
+    return "\n".join(
+        ["\n\n@triton.jit", f"def {name}({', '.join(parameters)}):", *indented(*body), ""]
+    )
+
+
+def _in_slabs(
+    program: Program,
+    tiling: Tiling,
+    input_strides: Sequence[Strides],
+    output_strides: Mapping[int, Strides],
+) -> Kernel:
+    """Each square gets blocks for its strips of rows, and right after them blocks for its strips of
+    columns, which find it in the L2 cache. No block then has to hold a whole square.
+    """
+    whole, slabs = Writer(program, input_strides, tiling), tiling.slabs
+    across = whole.size(whole.blocks[COL])
+    source = _HEADER
+    buffers: dict[int, Buffer] = {}
+    body = [
+        f"square, slab = tl.program_id(0) // {2 * slabs}, tl.program_id(0) % {2 * slabs}",
+        f"down, along = square // {across}, square % {across}",
+    ]
+    for axis, test, block in (
+        (COL, f"if slab < {slabs}:", f"(down * {slabs} + slab) * {across} + along"),
+        (ROW, "else:", f"square * {slabs} + slab - {slabs}"),
+    ):
+        chosen = [i for i in range(len(program.outputs)) if program.strips_of(i) == {axis}]
+        builder = Builder(program.shape)
+        outputs = builder.replay(program, range(len(input_strides)))
+        half, inputs = builder.finish([outputs[i] for i in chosen])
+        writer = Writer(half, [input_strides[i] for i in inputs], tiling.slab(axis), "block")
+        writer.sizes = whole.sizes
+        strides = {at: output_strides[i] for at, i in enumerate(chosen) if i in output_strides}
+        buffers |= zip(chosen, writer.write(strides), strict=True)
+        lines, name = writer.body(), f"strips_{_COORDINATE[axis]}"
+        source += _function(name, ["block", *writer.parameters()], lines)
+        args = [*(f"in{i}" for i in inputs), *(f"out{i}" for i in chosen), *whole.sizes.values()]
+        body += [test, *indented(f"{name}({block}, {', '.join(args)})")]
+    source += _function(whole.name(), whole.parameters(), body)
+    blocks = 2 * slabs * whole.blocks[ROW] * whole.blocks[COL]
+    in_order = tuple(buffers[i] for i in sorted(buffers))
+    return Kernel(whole.name(), source, tiling, blocks, in_order, tuple(whole.sizes))
 
 
 class Writer:
     def __init__(
-        self, program: Program, input_strides: Sequence[Sequence[Size]], tiling: Tiling
+        self,
+        program: Program,
+        input_strides: Sequence[Strides],
+        tiling: Tiling,
+        block: str = "tl.program_id(0)",
     ) -> None:
+        self.block = block
         self.program = program
         self.input_strides = input_strides
         self.tiling = tiling
@@ -107,6 +156,12 @@ class Writer:
             self.blocks[ROW] = tiling.row_blocks
 
     def kernel(self, output_strides: Mapping[int, Strides]) -> Kernel:
+        buffers, body = self.write(output_strides), self.body()
+        source = _HEADER + _function(self.name(), self.parameters(), body)
+        blocks = self.blocks[ROW] * self.blocks[COL]
+        return Kernel(self.name(), source, self.tiling, blocks, buffers, tuple(self.sizes))
+
+    def write(self, output_strides: Mapping[int, Strides]) -> tuple[Buffer, ...]:
         buffers = {}
         for position, value in enumerate(self.program.values):
             self.compute(position, value)
@@ -115,11 +170,7 @@ class Writer:
                 if output.value == position:
                     strides = output_strides.get(i, contiguous_strides(output.shape))
                     buffers[i] = self.store(f"out{i}", output, strides)
-        body = "\n".join(indented(*self.body()))
-        source = f"{_HEADER}def {self.name()}({', '.join(self.parameters())}):\n{body}\n"
-        blocks = self.blocks[ROW] * self.blocks[COL]
-        in_order = tuple(buffers[i] for i in sorted(buffers))
-        return Kernel(self.name(), source, self.tiling, blocks, in_order, tuple(self.sizes))
+        return tuple(buffers[i] for i in sorted(buffers))
 
     def name(self) -> str:
         """A name that tells kernels apart in a profile."""
@@ -153,8 +204,8 @@ class Writer:
 
     def body(self) -> list[str]:
         start = [
-            f"row_block = tl.program_id(0) // {self.size(self.blocks[COL])}",
-            f"col_block = tl.program_id(0) % {self.size(self.blocks[COL])}",
+            f"row_block = {self.block} // {self.size(self.blocks[COL])}",
+            f"col_block = {self.block} % {self.size(self.blocks[COL])}",
             *self.coordinates(),
         ]
         if self.blocks[ROW] == self.tiles[ROW]:

@@ -34,9 +34,11 @@ def _end_of(group: tl.tensor, ends: tl.tensor, start: tl.tensor, limit: tl.tenso
 
 
 @triton.jit
-def _next_turn(turn: tl.tensor, tiles: tl.tensor) -> tl.tensor:
+def _share(turn: tl.tensor, tiles: tl.tensor) -> tl.tuple:
+    # How many of a group's tiles the block takes, and its turn in the next group. A loop must not
+    # start at `turn`: Triton 3.6 takes a value that is only a loop's bound for unchanging.
     blocks = tl.num_programs(0)
-    return (turn + blocks - tiles % blocks) % blocks
+    return (tiles - turn + blocks - 1) // blocks, (turn + blocks - tiles % blocks) % blocks
 
 
 @triton.jit
@@ -79,15 +81,16 @@ def fp8_gemm_groups_of_rows(
     for group in range(groups):
         end = _end_of(group, ends, start, height)
         down = tl.cdiv(end - start, rows)
-        for tile in tl.range(turn, down * across, tl.num_programs(0), flatten=True):
-            i, j = place_tile(tile, down, across)
+        count, next_turn = _share(turn, down * across)
+        for taken in range(count):
+            i, j = place_tile(turn + taken * tl.num_programs(0), down, across)
             row, col = start + i * rows, j * cols
             total = tl.zeros((rows, cols), tl.float32)
             for k in range(0, depth, step):
                 left, right = a.load([row, k]), b.load([group, col, k]).reshape(cols, step)
                 total = tl.dot(left, right.T, total, max_num_imprecise_acc=promote_every)
             _store(total, out, scale_a, scale_b + group * scale_stride, row, col, end, width)
-        turn, start = _next_turn(turn, down * across), end
+        turn, start = next_turn, end
 
 
 # A group of the contraction starts and ends anywhere, and TMA reads whole aligned steps. So a
@@ -158,8 +161,9 @@ def fp8_gemm_groups_of_depth(
         end = _end_of(group, ends, start, depth)
         first, steps = _steps(start, end, step)
         tl.assume(steps > 0)
-        for tile in tl.range(turn, down * across, tl.num_programs(0), flatten=True):
-            i, j = place_tile(tile, down, across)
+        count, next_turn = _share(turn, down * across)
+        for taken in range(count):
+            i, j = place_tile(turn + taken * tl.num_programs(0), down, across)
             row, col = i * rows, j * cols
             total = tl.zeros((rows, cols), tl.float32)
             for n in range(steps):
@@ -170,7 +174,7 @@ def fp8_gemm_groups_of_depth(
                 x, y = left.load([edge * height + row, k]), right.load([edge * width + col, k])
                 total = tl.dot(x, y.T, total, max_num_imprecise_acc=step)
             _store(total, out, scale_a, scale_b, row, col, height, width)
-        turn, start = _next_turn(turn, down * across), end
+        turn, start = next_turn, end
         out += tl.full((), height * width, tl.int64)
 
 

@@ -120,6 +120,21 @@ class Program:
         return frozenset(axis for v in self.values if v.op == "block_amax" for axis in v.attr)
 
     @cached_property
+    def blocked_values(self) -> int:
+        """How many different matrices it scales by block."""
+        return len({value.args for value in self.values if value.op == "block_amax"})
+
+    def strips_of(self, output: int) -> frozenset[int]:
+        """The axes of the blocks that an output depends on."""
+        builder = Builder(self.shape)
+        outputs = builder.replay(self, range(len(self.values)))
+        return builder.finish([outputs[output]])[0].blocked
+
+    @cached_property
+    def has_only_strips(self) -> bool:
+        return all(len(self.strips_of(output)) == 1 for output in range(len(self.outputs)))
+
+    @cached_property
     def transposes(self) -> bool:
         return any(output.is_transposed for output in self.outputs)
 

@@ -29,6 +29,13 @@ class Tiling(NamedTuple):
     stages: int = 1
     vector: int = 0
     """If not 0, a thread holds this many columns of four adjacent rows, to transpose them."""
+    slabs: int = 0
+    """If not 0, a tile is cut into this many slabs of rows, and again into as many of columns."""
+
+    def slab(self, whole_axis: int) -> "Tiling":
+        if whole_axis == COL:
+            return self._replace(rows=self.rows // self.slabs, vector=0, slabs=0)
+        return self._replace(cols=self.cols // self.slabs, slabs=0)
 
     @property
     def lanes(self) -> int:
@@ -52,7 +59,9 @@ def _for_blocks(program: Program) -> Tiling:
         return Tiling(32, BLOCK)
     if COL not in program.blocked:
         return Tiling(BLOCK, 32 if len(program.matrix_loads) > 1 else 64, vector=8)
-    if len({value.args for value in program.values if value.op == "block_amax"}) > 1:
+    if program.blocked_values > 1 and program.has_only_strips:
+        return Tiling(BLOCK, BLOCK, warps=8, vector=4, slabs=4)
+    if program.blocked_values > 1:
         return Tiling(BLOCK, BLOCK, warps=16)
     return Tiling(BLOCK, BLOCK, warps=8, vector=8 if len(program.matrix_loads) == 1 else 4)
 

@@ -4,6 +4,7 @@ Nothing is timed, so the same graph gets the same plan everywhere. Sites that sh
 priced together, because they share its casts and run as one GEMM.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,14 +25,21 @@ _ROUND_TRIP = 4  # the write and read that a producer saves when it is fused int
 _BLOCK_RATES = {Role.FORWARD: 0.9, Role.GRAD_INPUT: 0.9, Role.GRAD_WEIGHT: 0.73}
 """cuBLAS with scales by block, against `Gpu.fp8_flops`. Grad-weight has strips on both sides."""
 
-_GROUPED_RATES = {Role.FORWARD: 1.07, Role.GRAD_INPUT: 0.84, Role.GRAD_WEIGHT: 0.64}
-"""torch's grouped GEMMs on Mixtral's experts, against `Gpu.fp8_flops`."""
-_GROUPED_BF16_RATES = {Role.FORWARD: 1.05, Role.GRAD_INPUT: 1.05, Role.GRAD_WEIGHT: 0.86}
-"""The same in bf16, against `Gpu.bf16_flops`."""
-_WIDE_EXPERT = 4096
-_NARROW_RATE = 0.25
-"""Without fast accumulation, they take two to three times as long as bf16 on narrow experts."""
-_GROUPED_LAUNCHES = {Role.FORWARD: 4, Role.GRAD_INPUT: 5, Role.GRAD_WEIGHT: 25}
+_GROUPED_RATES = {Role.FORWARD: 1.07, Role.GRAD_INPUT: 0.85, Role.GRAD_WEIGHT: 0.81}
+"""Our grouped GEMMs on Mixtral's experts, against `Gpu.fp8_flops`."""
+_GROUPED_BF16_RATE = 0.95
+"""torch's, against `Gpu.bf16_flops`."""
+_GROUPED_LAUNCHES = 8
+"""What their edges, their mask and their launches from Python add."""
+
+# What an epilogue adds to a GEMM, as measured on Llama's gate and up projections.
+_TRITON_GEMM_LOSS = 0.045
+_EPILOGUE_SECONDS = {"any": 0.15e-12, "cast": 0.3e-12, "amax of slices": 0.6e-12}
+"""For each cell."""
+_EPILOGUE_DEPTH = 4096
+"""With a shorter contraction, the Triton GEMM falls further behind."""
+_EPILOGUE_GEMM_SECONDS = 500e-6
+"""A shorter GEMM would not hide its launch from Python."""
 
 
 class Prediction(NamedTuple):
@@ -61,9 +69,20 @@ def predict(siblings: Sequence[Site], recipe: Recipe, gpu: Gpu, graphed: bool) -
     return min(at(site.tokens), at(threshold // 4))
 
 
-def epilogue_pays(m: int, k: int, n: int, program: Program, kept: bool, gpu: Gpu) -> bool:
-    """`kept` says that the GEMM's result must be written even so."""
-    return 2 * m * k * n / gpu.fp8_flops > 100e-6
+def epilogue_pays(k: int, n: int, program: Program, kept: bool, gpu: Gpu) -> bool:
+    """For a GEMM with `n` columns. `kept` says that its result must be written even so."""
+    m, cells = int(program.shape[0]), int(math.prod(program.shape))
+    gemm = 2 * m * k * n / gpu.fp8_flops
+    has = {
+        "any": True,
+        "cast": any(value.op == "scale" for value in program.values),
+        "amax of slices": any(v.op == "amax" and len(v.attr) == 1 for v in program.values),
+    }
+    added = _TRITON_GEMM_LOSS * gemm + cells * sum(_EPILOGUE_SECONDS[x] for x in has if has[x])
+    written = sum(int(math.prod(x.shape)) * x.dtype.itemsize for x in program.outputs)
+    spared = (2 if kept else 3) * m * n + written  # a GEMM hides half of the time of its write
+    is_large = k >= _EPILOGUE_DEPTH and gemm >= _EPILOGUE_GEMM_SECONDS
+    return is_large and spared / gpu.bandwidth > added
 
 
 def _roofline(m: int, k: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> float:
@@ -72,15 +91,11 @@ def _roofline(m: int, k: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> 
 
 
 def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, graphed: bool) -> float:
+    """`m` is the tokens of one matrix of a stack."""
     site = siblings[0]
-    if site.is_grouped:
-        return _grouped_speedup(site, m, recipe, gpu, graphed)
     k, n = site.in_features, sum(sibling.out_features for sibling in siblings)
     roles = set(site.roles)
     converted = roles & set(recipe.roles)
-
-    def gemm(flops: float, itemsize: int) -> float:
-        return _roofline(m, k, n, itemsize, flops, gpu) + gpu.kernel_seconds
 
     first_cast = _CAST if recipe.per_slice else _CAST + _AMAX
     traffic = m * k * (first_cast - site.fused_input * _ROUND_TRIP) + k * n * first_cast
@@ -96,37 +111,17 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, graphed
         traffic += m * n * (_AMAX + len(converted) - 1)
         casts += passes * len(siblings)
 
-    bf16_gemm = gemm(gpu.bf16_flops, 2)
-    rates = [_BLOCK_RATES[role] if recipe.blocks else 1 for role in Role if role in converted]
-    fp8 = sum(gemm(rate * gpu.fp8_flops, 1) for rate in rates) + len(roles - converted) * bf16_gemm
-    fp8 += traffic / gpu.bandwidth + casts * gpu.kernel_seconds
-    launch = 0 if graphed else gpu.launch_seconds
-    bf16 = max(site.stack * len(roles) * bf16_gemm, len(siblings) * len(roles) * launch)
-    return bf16 / (site.stack * max(fp8, (len(roles) + casts) * launch))
+    rates = _GROUPED_RATES if site.is_grouped else _BLOCK_RATES if recipe.blocks else {}
+    bf16_flops = gpu.bf16_flops * (_GROUPED_BF16_RATE if site.is_grouped else 1)
+    bf16_gemm = _roofline(m, k, n, 2, bf16_flops, gpu)
+    fp8 = traffic / gpu.bandwidth + len(roles - converted) * bf16_gemm
+    for role in filter(converted.__contains__, Role):
+        fp8 += _roofline(m, k, n, 1, rates.get(role, 1) * gpu.fp8_flops, gpu)
 
+    def step(seconds: float, launches: int) -> float:
+        on_gpu = site.stack * seconds + launches * gpu.kernel_seconds
+        return on_gpu if graphed else max(on_gpu, launches * gpu.launch_seconds)
 
-def _grouped_speedup(site: Site, m: int, recipe: Recipe, gpu: Gpu, graphed: bool) -> float:
-    """`m` is the tokens of one expert. Siblings share only a small cast, so each counts alone."""
-    k, n, experts = site.in_features, site.out_features, site.stack
-    casts = {
-        Role.FORWARD: (m * k + k * n) * _CAST,
-        Role.GRAD_INPUT: m * n * _CAST + k * n * (_AMAX + _CAST),
-        Role.GRAD_WEIGHT: m * (k + n) * (_ROUND_TRIP + _AMAX + _CAST),
-    }
-
-    def gemm(flops: float, itemsize: int) -> float:
-        return experts * _roofline(m, k, n, itemsize, flops, gpu)
-
-    bf16 = fp8 = launches = 0.0
-    for role in site.roles:
-        plain = gemm(_GROUPED_BF16_RATES[role] * gpu.bf16_flops, 2) + gpu.kernel_seconds
-        bf16 += plain
-        if role not in recipe.roles:
-            fp8 += plain
-            continue
-        is_slow = role is not Role.FORWARD and min(k, n) < _WIDE_EXPERT
-        fp8 += gemm((_NARROW_RATE if is_slow else _GROUPED_RATES[role]) * gpu.fp8_flops, 1)
-        fp8 += experts * casts[role] / gpu.bandwidth
-        launches += _GROUPED_LAUNCHES[role]
-    launch = 0 if graphed else gpu.launch_seconds
-    return bf16 / max(fp8 + launches * gpu.kernel_seconds, launches * launch)
+    launches = len(roles) + casts
+    launches = launches + _GROUPED_LAUNCHES if site.is_grouped else launches * site.stack
+    return step(len(roles) * bf16_gemm, len(siblings) * len(roles)) / step(fp8, launches)

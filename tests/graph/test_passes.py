@@ -453,15 +453,14 @@ def test_blockwise_takes_one_pass_for_each_matrix():
 %2 = block_scaled_mm(%0.2, %1.0, %0.3, %1.1) -> bf16[256,128]
 %3 = kernel<block_amax scale>(bf16[200,64]) -> e4m3[128,256] f32[2,128]  # MUST_RECOMPUTE
 %4 = kernel<block_amax scale>(bf16[96,64]) -> e4m3[128,128] f32[1,1]  # MUST_RECOMPUTE
-%5 = kernel<block_amax*3 scale*3>(bf16[200,96], bf16[200,96], bf16[200,96]) -> e4m3[128,256] f32[2,128] e4m3[256,128] f32[1,256] e4m3[128,256] f32[2,128]
+%5 = kernel<block_amax*5 scale*5>(bf16[200,96], bf16[200,96], bf16[200,96]) -> e4m3[128,256] f32[2,128] e4m3[256,128] f32[1,256] e4m3[128,256] f32[2,128] e4m3[128,256] f32[2,128] e4m3[256,128] f32[1,256]
 %6 = block_scaled_mm(%0.0, %5.0, %0.1, %5.1) -> bf16[128,128]
 %7 = block_scaled_mm(%5.2, %4.0, %5.3, %4.1) -> bf16[256,128]
-%8 = kernel<block_amax*2 scale*2>(bf16[200,96], bf16[200,96], bf16[200,96]) -> e4m3[128,256] f32[2,128] e4m3[256,128] f32[1,256]
-%9 = concat(%5.4, %8.0) -> e4m3[256,256]
-%10 = concat(%5.5, %8.1) -> f32[2,256]
-%11 = block_scaled_mm(%9, %3.0, %10, %3.1) -> bf16[256,128]
-%12 = kernel<block_amax scale>(bf16[96,64]) -> e4m3[128,128] f32[1,1]  # MUST_RECOMPUTE
-%13 = block_scaled_mm(%8.2, %12.0, %8.3, %12.1) -> bf16[256,128]""",
+%8 = concat(%5.4, %5.6) -> e4m3[256,256]
+%9 = concat(%5.5, %5.7) -> f32[2,256]
+%10 = block_scaled_mm(%8, %3.0, %9, %3.1) -> bf16[256,128]
+%11 = kernel<block_amax scale>(bf16[96,64]) -> e4m3[128,128] f32[1,1]  # MUST_RECOMPUTE
+%12 = block_scaled_mm(%5.8, %11.0, %5.9, %11.1) -> bf16[256,128]""",
     )
 
 
@@ -480,6 +479,59 @@ def test_rewrite_grouped_gemms():
 %8 = amax(bf16[256,32]) -> f32[256,1]
 %9 = quantize(bf16[256,32], %8.0) -> e4m3[256,32] f32[256,1]
 %10 = grouped_scaled_mm(%7.0, %9.0, %7.1, %9.1, int32[4]) -> bf16[32,64]""",
+    )
+
+
+def test_split_gradients():
+    chunked = model(lambda s, x: torch.mul(*s.a(x).chunk(2, -1)), a=(64, 96))
+    assert_expected_inline(
+        after("lower", chunked, graph=1),
+        """\
+%0 = kernel<amax*4>(bf16[32,48], bf16[32,48], bf16[32,48]) -> f32[1,48] f32[32,1] f32[1,48] f32[32,1]
+%1 = kernel<scale>(bf16[32,64], f32[1,64]) -> e4m3[64,32] f32[64,1]  # MUST_RECOMPUTE
+%2 = kernel<scale*3>(bf16[32,48], bf16[32,48], %0.0, bf16[32,48], %0.2, %0.1, %0.3) -> e4m3[48,32] f32[48,1] e4m3[48,32] f32[48,1] e4m3[32,48] f32[32,1] e4m3[32,48]
+%3 = concat(%2.0, %2.2) -> e4m3[96,32]
+%4 = concat(%2.1, %2.3) -> f32[96,1]
+%5 = emulated_scaled_mm(%3, %1.0, %4, %1.1) -> bf16[96,64]
+%6 = concat(%2.4, %2.6) -> e4m3[32,96]
+%7 = kernel<scale>(bf16[96,64], f32[1,64]) -> e4m3[64,96] f32[64,1]  # MUST_RECOMPUTE
+%8 = emulated_scaled_mm(%6, %7.0, %2.5, %7.1) -> bf16[32,64]""",
+    )
+
+
+def test_bound_scales_and_fuse_epilogues():
+    wide = model(swiglu().function, gate=(4096, 8192), up=(4096, 8192), down=(8192, 4096))
+    assert_expected_inline(
+        after("fuse_epilogues", wide, (8192, 4096), fast_casts=True, target="h100"),
+        """\
+%0 = kernel<sum amax*2 scale>(bf16[8192,4096]) -> f32[1,4096] f32[8192,1] e4m3[8192,4096] f32[8192,1]
+%1 = kernel<sum amax*2 scale>(bf16[8192,4096]) -> f32[1,4096] f32[8192,1] e4m3[8192,4096] f32[8192,1]
+%2 = kernel<sum amax*2 scale>(bf16[8192,4096]) -> f32[1,4096] f32[8192,1] e4m3[8192,4096] f32[8192,1]
+%3 = concat(%1.2, %2.2) -> e4m3[16384,4096]
+%4 = concat(%1.3, %2.3) -> f32[16384,1]
+%5 = gemm_kernel<amax scale>(%0.2, %3, %0.3, %4, %0.1, f32[], f32[]) -> f32[1,8192] e4m3[8192,8192] f32[8192,1] bf16[8192,16384]
+%6 = kernel<amax*2 scale>(bf16[4096,8192]) -> f32[1,8192] e4m3[4096,8192] f32[4096,1]
+%7 = scaled_mm(%5.1, %6.1, %5.2, %6.2, fast_accum) -> bf16[8192,4096]""",
+    )
+
+
+def test_an_epilogue_that_would_be_slower_is_left_out():
+    shallow = model(swiglu().function, gate=(1024, 8192), up=(1024, 8192), down=(8192, 1024))
+    assert "gemm_kernel" not in after(
+        "lower", shallow, (32768, 1024), fast_casts=True, target="h100"
+    )
+
+
+def test_derive_layouts():
+    assert_expected_inline(
+        after("lower", linear, graph=1, fast_casts=True),
+        """\
+%0 = kernel<amax*2 scale>(bf16[32,48]) -> f32[1,48] e4m3[32,48] f32[32,1]
+%1 = kernel<scale>(%0.1, %0.2, %0.0) -> e4m3[48,32] f32[48,1]
+%2 = kernel<scale>(bf16[32,64], f32[1,64]) -> e4m3[64,32] f32[64,1]  # MUST_RECOMPUTE
+%3 = emulated_scaled_mm(%1.0, %2.0, %1.1, %2.1) -> bf16[48,64]
+%4 = kernel<scale>(bf16[48,64], f32[1,64]) -> e4m3[64,48] f32[64,1]  # MUST_RECOMPUTE
+%5 = emulated_scaled_mm(%0.1, %4.0, %0.2, %4.1) -> bf16[32,64]""",
     )
 
 

@@ -1,9 +1,12 @@
 """Kernels with producers fused in, as the passes build them, against their twins."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import triton_kernel_wrap
 
 from bench.models import ExpertLayer, LlamaBlock, VitBlock
 from fp8inductor import compat
@@ -143,14 +146,19 @@ def test_a_fused_producer_gives_what_an_unfused_one_does(device, producer):
         ("gated", True, "blockwise"),
     ],
 )
-def test_inductor_launches_the_kernels_with_the_right_arguments(block, dynamic, recipe):
+def test_inductor_launches_the_kernels_with_the_right_arguments(
+    block, dynamic, recipe, caplog, monkeypatch
+):
     build, shape = (_gated, (150, 136)) if block == "gated" else BLOCKS[block]
     model, x = build(), torch.randn(shape)
     with compat.stopping_before_codegen(lambda module, _: module.recompile()):
         expected, grad = step(fp8(model, dynamic, recipe=recipe), x)
     torch.compiler.reset()
-    with interpreter.inductor_launches_triton() as launched:
+    with interpreter.inductor_launches_triton() as launched, caplog.at_level(logging.WARNING):
+        monkeypatch.setattr(triton_kernel_wrap.log, "handlers", [caplog.handler])
         actual, _ = step(fp8(model, dynamic, recipe=recipe), x, grad)
+    # Where Inductor cannot tell what a kernel writes, it stores all that depends on its inputs.
+    assert "assuming every input is mutated" not in caplog.text
     assert any("transpose" in name for name in launched)
     for name in expected.keys() - {"k_proj.bias"}:
         assert error(actual[name], expected[name]) < 0.01, name

@@ -69,6 +69,22 @@ def test_promoted_accumulation_keeps_sums_of_one_sign():
     assert error(grouped.of_rows(a, b[None], one, one[None], ends, False), exact) < 0.004
 
 
+def test_the_gemms_compile_for_sm90():
+    (a, scale), ends = _operand(256, 256, device="cpu"), _ends([100, 156], "cpu")
+    program = _epilogue((256, 128), 2, True, "amax")
+    with interpreter.compiling() as kernels:
+        for fast_accum in (True, False):
+            grouped.of_rows(
+                a, a.expand(2, -1, -1), scale, scale.expand(2, -1, -1), ends, fast_accum
+            )
+        grouped.of_depth(a, a, scale, scale, ends)
+        epilogue.run(epilogue.Gemm(a, a, scale, scale.t(), None), program, [], 2, True)
+    products = [kernel for kernel in kernels if "gemm" in kernel.name]
+    assert len(products) == 4
+    for kernel in products:
+        assert "wgmma" in kernel.asm["ptx"] and kernel.metadata.shared <= 227 * 1024
+
+
 def _epilogue(shape, parts, per_slice, emits):
     builder, index = Builder(shape), matrix_index(shape)
     gate, *up = (builder.load(part, index) for part in range(parts))

@@ -101,7 +101,7 @@ def test_the_report_says_what_other_recipes_do(device, recipe):
     [
         ((128, 768, 2048), 8 * 8192, False),
         ((128, 768, 2048), 2**22, False),
-        ((8, 14336, 4096), 2**17, True),
+        ((8, 14336, 4096), 2**14, True),
     ],
 )
 def test_auto_takes_only_wide_experts_with_many_tokens(stack, rows, converted):
