@@ -1,26 +1,34 @@
-"""Trains one model in bf16 and under each recipe, never on the same text twice."""
+"""Trains one model in bf16 and under each recipe, never on the same text twice.
+
+The runs share the GPU, so that they compile side by side.
+"""
 
 import argparse
+import functools
 import hashlib
 import json
 import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
+import matplotlib
 import torch
 from matplotlib.figure import Figure
 
 import fp8inductor
 
+from . import measure, processes
 from .train import SETUPS, Outcome, Setup, train
 
 # The GPU's model has 103M parameters.
 _SETUPS = {
-    "cuda": Setup(8, 1024, 2816, 8, 512, 64, steps=1000, learning_rate=1e-3, held_out_batches=64),
+    "cuda": Setup(8, 1024, 2816, 8, 512, 32, steps=1000, learning_rate=1e-3, held_out_batches=64),
     "cpu": SETUPS["cpu"]._replace(steps=1000, held_out_batches=64),
 }
 _RUNS = ("bf16", "rowwise", "blockwise", "tensorwise", "bf16:1", "bf16:2")
 _SMOOTHING = 20
+_GIB = 9
+_DAY = 24 * 3600
 
 
 def installed_source(size: int) -> bytes:
@@ -30,10 +38,11 @@ def installed_source(size: int) -> bytes:
     return b"".join(sorted(texts, key=lambda text: hashlib.sha256(text).digest()))[:size]
 
 
-def run(name: str, text: torch.Tensor, setup: Setup) -> Outcome:
+def run(data: bytes, setup: Setup, name: str) -> Outcome:
+    processes.compile_serially()
+    text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(measure.device())
     recipe, _, seed = name.partition(":")
     options = None if recipe == "bf16" else {"recipe": recipe, "policy": "always", "strict": True}
-    torch.compiler.reset()
     with fp8inductor.capture() as reports:
         outcome = train(name, text, setup, options, int(seed or 0))
     if options and [x.name for x in reports[0].sites if not x.converted] != ["lm_head"]:
@@ -56,7 +65,8 @@ def draw(outcomes: Mapping[str, Outcome], path: Path) -> None:
     loss.set(xlabel="step", ylabel=f"training loss, mean of {_SMOOTHING} steps")
     gap.set(xlabel="step", ylabel=f"% above {first}")
     loss.legend()
-    figure.savefig(path)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
 
 
 def main() -> None:
@@ -68,24 +78,32 @@ def main() -> None:
     args = parser.parse_args()
     if args.steps < _SMOOTHING:
         parser.error(f"--steps must be at least {_SMOOTHING}")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    setup = _SETUPS[device]._replace(steps=args.steps)
+    setup = _SETUPS[measure.device()]._replace(steps=args.steps)
     needed = (setup.steps + 1) * setup.batch * setup.context * 10 // 9  # a tenth is held out
     data = args.text.read_bytes() if args.text else installed_source(needed)
     if len(data) < needed:
         parser.error(f"the text has {len(data):,} bytes, and not repeating it takes {needed:,}")
-    text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
-    card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     args.out.mkdir(parents=True, exist_ok=True)
-    outcomes: dict[str, Outcome] = {}
-    for name in args.runs:
-        outcomes[name] = run(name, text, setup)
-        loss, first = outcomes[name].held_out_loss, outcomes[args.runs[0]].held_out_loss
-        print(f"{name:<12} held-out loss {loss:.4f} {loss / first - 1:+.2%}", flush=True)
-        runs = {key: outcome._asdict() for key, outcome in outcomes.items()}
-        results = {"device": card, "setup": setup._asdict(), "runs": runs}
+    done: dict[str, Outcome] = {}
+    errors = {}
+    for name, outcome, error in processes.run(
+        functools.partial(run, data, setup), args.runs, gib=lambda _: _GIB, patience=_DAY
+    ):
+        if error:
+            errors[name] = error
+            continue
+        done[name] = outcome
+        done = {key: done[key] for key in args.runs if key in done}
+        runs = {
+            key: {"held_out_loss": x.held_out_loss, "curve": x.curve} for key, x in done.items()
+        }
+        results = {"device": processes.machine()["card"], "setup": setup._asdict(), "runs": runs}
         (args.out / "convergence.json").write_text(json.dumps(results))
-        draw(outcomes, args.out / "convergence.svg")
+        draw(done, args.out / "convergence.svg")
+    losses = {name: outcome.held_out_loss for name, outcome in done.items()}
+    for name, loss in losses.items():
+        print(f"{name:<12} held-out loss {loss:.4f} {loss / next(iter(losses.values())) - 1:+.2%}")
+    processes.exit_if_any(errors)
 
 
 if __name__ == "__main__":

@@ -121,7 +121,7 @@ def print_table(rows: list[Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    tokens, widths = [1, 16, 256, 1024, 4096, 16384, 32768], [256, 1024, 2048, 4096, 8192]
+    tokens, widths = [1, 32, 256, 1024, 4096, 32768], [256, 1024, 2048, 4096, 8192]
     parser.add_argument("--tokens", nargs="+", type=int, default=tokens)
     parser.add_argument("--widths", nargs="+", type=int, default=widths)
     parser.add_argument("--recipe", type=contenders.check, default="rowwise")

@@ -51,7 +51,8 @@ row_lengths = _define("row_lengths(Tensor x) -> Tensor[]", lambda x: [_fake_amax
 def amax_program(shape: Sequence[Size], counted: Tensor | None = None) -> Program:
     if counted is None:
         return casts.amax(shape)
-    return casts.amax(shape, ROW if compat.expression(counted.shape[1]) == 1 else COL)
+    of_rows = [*map(compat.expression, counted.shape)] == [shape[0], 1]
+    return casts.amax(shape, ROW if of_rows else COL)
 
 
 def cast_program(

@@ -3,11 +3,14 @@
     quantize(h, amax(h)), h = silu(x @ g.T) * (x @ u.T)  ->  quantize(h, |x|^2 * max|g| * max|u|)
 
 An entry of a product is at most the product of its two rows' lengths, and `_bound` carries that
-through the activation. A row's bound depends on that token and the weights alone. It is some
-hundred times the amax, which FP8's exponent mostly absorbs.
+through the activation. A row's bound depends on that token and the weights alone. It is loose: see
+`_MAX_SLACK`, and the warning in the option's documentation.
 """
 
+import functools
+import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +31,10 @@ Bound = fx.Node | float | None
 _MAX_DEPTH = 16
 _ROUNDING = 1.25
 """Each FP8 operand can grow by 1/16, and each of up to `_MAX_DEPTH` later results by 1/256."""
+_MAX_SLACK = 4096
+"""On random data, a product's bound is the root of its contraction times a typical entry, and such
+factors multiply. Beyond this, typical values would be subnormal in e4m3.
+"""
 
 _NO_LARGER = (graphs.CONVERT, aten.clone.default, aten.neg.default, aten.relu.default)
 _WITHIN_ONE = (aten.sigmoid.default, aten.tanh.default, aten.erf.default)
@@ -38,16 +45,18 @@ def bound_scales(graph: fx.Graph, options: Options) -> int:
         return 0
     bounded = 0
     lengths: dict[fx.Node, fx.Node] = {}
-    for cast in sorted(graphs.find(graph, ops.quantize)):
-        is_input = (cast.meta[ROLE], cast.meta[OPERAND]) == (Role.FORWARD, "input")
-        if not (is_input and _has_row_amax(cast)):
-            continue
-        amax = arg(arg(cast, 1), 0)
+    amaxes = {
+        arg(arg(cast, 1), 0)
+        for cast in graphs.find(graph, ops.quantize)
+        if (cast.meta[ROLE], cast.meta[OPERAND]) == (Role.FORWARD, "input") and _has_row_amax(cast)
+    }
+    for amax in sorted(amaxes):
         first = amax.prev
         with graphs.emit_before(amax) as emit:
-            bound = _Prover(emit, lengths).bound(arg(amax, 0), _MAX_DEPTH)
+            prover = _Prover(emit, lengths)
+            bound = prover.bound(arg(amax, 0), _MAX_DEPTH)
         emitted = list(graphs.between(first, amax))
-        if isinstance(bound, fx.Node):
+        if isinstance(bound, fx.Node) and prover.slack[bound] <= _MAX_SLACK:
             amax.args = (arg(amax, 0), None, bound)
             bounded += 1
         for node in reversed(emitted):
@@ -67,8 +76,10 @@ def _has_row_amax(cast: fx.Node) -> bool:
 class _Prover:
     def __init__(self, emit: Emitter, lengths: dict[fx.Node, fx.Node]) -> None:
         self.emit, self.lengths = emit, lengths
+        self.slack: dict[Bound, float] = defaultdict(lambda: 1.0)
+        self.bound = functools.cache(self._bound)
 
-    def bound(self, node: Any, depth: int) -> Bound:
+    def _bound(self, node: Any, depth: int) -> Bound:
         if not isinstance(node, fx.Node):
             return float(abs(node))
         if not depth or not isinstance(val(node), torch.Tensor) or not val(node).dim():
@@ -98,9 +109,12 @@ class _Prover:
     def _combine(self, op: Any, fold: Callable[..., float], a: Bound, b: Bound) -> Bound:
         if a is None or b is None:
             return None
-        if isinstance(a, fx.Node):
-            return self.emit(op, a, b)
-        return self.emit(op, b, a) if isinstance(b, fx.Node) else fold(a, b)
+        if not (isinstance(a, fx.Node) or isinstance(b, fx.Node)):
+            return fold(a, b)
+        result = self.emit(op, a, b) if isinstance(a, fx.Node) else self.emit(op, b, a)
+        slacks = (self.slack[a], self.slack[b])
+        self.slack[result] = math.prod(slacks) if op is aten.mul.Tensor else max(slacks)
+        return result
 
     def _of_product(self, gemm: fx.Node) -> Bound:
         if gemm.meta.get(ROLE) is not Role.FORWARD:
@@ -121,7 +135,9 @@ class _Prover:
         if (bias := arg(gemm, 4)) is not None:
             largest = emit(aten.amax.default, emit(aten.abs.default, bias), [0])
             bound = emit(aten.add.Tensor, bound, largest)
-        return emit(aten.mul.Tensor, bound, _ROUNDING)
+        bound = emit(aten.mul.Tensor, bound, _ROUNDING)
+        self.slack[bound] = math.sqrt(shape(x)[1])
+        return bound
 
 
 def _same_rows(node: fx.Node) -> fx.Node | None:

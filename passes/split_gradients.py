@@ -49,6 +49,9 @@ def _parts(cast: fx.Node) -> list[fx.Node]:
     node, width = arg(cast, 0), shape(arg(cast, 0))[1]
     while node.target in graphs.RESHAPES and shape(arg(node, 0))[-1:] == (width,):
         node = arg(node, 0)
+    masks = [] if in_blocks(cast) else arg(arg(cast, 1), 0).all_input_nodes[1:]
+    if any(shape(mask)[1] != 1 for mask in masks):  # an expert's tokens lie along the columns
+        return []
     if node.target is not aten.cat.default or not _is_only_cast(node):
         return []
     parts, multiple = arg(node, 0), BLOCK if in_blocks(cast) else ALIGNMENT

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from .. import backend, compat, ops
-from ..kernels import codegen, tiling
+from ..kernels import codegen, epilogue, tiling
 from ..kernels.program import Program
 from ..passes import graphs, hooks
 from ..passes.listing import full_listing, node_line
@@ -85,9 +85,20 @@ class _Recorder:
             if isinstance(part, fx.GraphModule):
                 path = "" if part is module else f"{len(current.kernels)}_"
                 current.kernels += [
-                    Kernel(f"{kind}_{path}{node.name}", _triton_source(node))
-                    for node in graphs.find(part.graph, ops.kernel)
+                    Kernel(f"{kind}_{path}{node.name}", source(node))
+                    for op, source in (
+                        (ops.kernel, _triton_source),
+                        (ops.gemm_kernel, _gemm_source),
+                    )
+                    for node in graphs.find(part.graph, op)
                 ]
+
+
+def _gemm_source(node: fx.Node) -> str:
+    arguments: Any = fx.map_arg(node.args, graphs.val)
+    text, *rest = arguments[5:]
+    kernel = epilogue.generate(epilogue.Gemm(*arguments[:5]), Program.decode(text, ()), *rest)
+    return f"# {node_line(node)}\n{kernel.source}"
 
 
 def _triton_source(node: fx.Node) -> str:

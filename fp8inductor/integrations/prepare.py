@@ -58,33 +58,10 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
         fp8_did_not_run(foreign.ADVICE, strict=settings.strict)
         return model
 
-    full_names = names.of_modules(model)
     by_name = rules.stamp(model, settings)
     _warn_of_idle_patterns(model, settings)
-    regions = blocks.repeated(model) or [model]
-    inside = {module for region in regions for module in region.modules()}
-    left_out = []
-    for module, name in full_names.items():
-        if not blocks.is_linear(module) or module in regions:
-            continue
-        rule = by_name.get(name) or rules.by_name(name, settings)
-        if module not in inside and rule.included and not rule.excluded:
-            regions.append(module)
-            continue
-        if module not in inside:
-            left_out.append(name)
-        call = dynamo.plain_call(module)
-        if not rule.keeps_high_precision and (rule.included or _is_wanted(module, settings)):
-            message = _SKIPPED if module in inside else _OUTSIDE
-            folded = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
-            call = _expecting_graphs(call, message.format(name=folded), settings.strict)
-        dynamo.replace_call(module, call)
-
-    compiled = {module for region in regions for module in region.modules()}
-    for name, module, attribute in rules.weights(model):
-        wanted = by_name[name].included and not by_name[name].excluded
-        if wanted and module not in compiled and _may_be_a_weight(module, attribute):
-            fp8_did_not_run(_NOT_A_LINEAR.format(name=name), strict=settings.strict)
+    regions, left_out = _choose_regions(model, by_name, settings)
+    _warn_of_unreached_weights(model, regions, by_name, settings)
 
     compiler = _Compiler(settings, patches)
     calls = {region: _compiled(region, compiler, len(regions)) for region in regions}
@@ -96,6 +73,48 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
     for module, call in calls.items():
         dynamo.replace_call(module, call)
     return model
+
+
+def _choose_regions(
+    model: nn.Module, by_name: Mapping[str, rules.Rule], options: Options
+) -> tuple[list[nn.Module], list[str]]:
+    """The modules to compile, and the linears outside them. Any that FP8 misses will warn."""
+    regions = blocks.repeated(model) or [model]
+    inside = _modules_in(regions)
+    left_out = []
+    for module, name in names.of_modules(model).items():
+        if not blocks.is_linear(module) or module in regions:
+            continue
+        rule = by_name.get(name) or rules.by_name(name, options)
+        if module not in inside and rule.included and not rule.excluded:
+            regions.append(module)
+            continue
+        if module not in inside:
+            left_out.append(name)
+        call = dynamo.plain_call(module)
+        if not rule.keeps_high_precision and (rule.included or _is_wanted(module, options)):
+            message = _SKIPPED if module in inside else _OUTSIDE
+            folded = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+            call = _expecting_graphs(call, message.format(name=folded), options.strict)
+        dynamo.replace_call(module, call)
+    return regions, left_out
+
+
+def _modules_in(regions: Sequence[nn.Module]) -> set[nn.Module]:
+    return {module for region in regions for module in region.modules()}
+
+
+def _warn_of_unreached_weights(
+    model: nn.Module,
+    regions: Sequence[nn.Module],
+    by_name: Mapping[str, rules.Rule],
+    options: Options,
+) -> None:
+    compiled = _modules_in(regions)
+    for name, module, attribute in rules.weights(model):
+        wanted = by_name[name].included and not by_name[name].excluded
+        if wanted and module not in compiled and _may_be_a_weight(module, attribute):
+            fp8_did_not_run(_NOT_A_LINEAR.format(name=name), strict=options.strict)
 
 
 def _warn_of_idle_patterns(model: nn.Module, options: Options) -> None:

@@ -109,8 +109,15 @@ def fits(program: Program, parts: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def generate(program: Program, strides: tuple[codegen.Strides, ...], form: Form) -> codegen.Kernel:
+def _generate(program: Program, strides: tuple[codegen.Strides, ...], form: Form) -> codegen.Kernel:
     return _Writer(program, strides, form).kernel({})
+
+
+def generate(
+    gemm: Gemm, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
+) -> codegen.Kernel:
+    form = Form(parts, gemm.a.shape[1], gemm.scale_a.dim() > 0, gemm.bias is not None, keeps_result)
+    return _generate(program, tuple(x.stride() for x in inputs), form)
 
 
 def run(
@@ -118,8 +125,7 @@ def run(
 ) -> list[Tensor]:
     """The program's outputs, and then the GEMM's result if it is kept."""
     a, b, scale_a, scale_b, bias = gemm
-    form = Form(parts, a.shape[1], scale_a.dim() > 0, bias is not None, keeps_result)
-    kernel = generate(program, tuple(x.stride() for x in inputs), form)
+    kernel = generate(gemm, program, inputs, parts, keeps_result)
     outputs = launch.allocate(kernel, a.device)
     kept, result = [], None
     if keeps_result:

@@ -14,7 +14,7 @@ from ..options import Options
 from ..recipes import RECIPES
 from . import buckets, cost, probe, rules, shards, sites
 from .heads import Heads
-from .provenance import Provenance
+from .provenance import Provenance, op_name
 from .sites import Site
 
 MIN_WEIGHT = 32
@@ -81,7 +81,11 @@ def _noted(decision: Decision, options: Options) -> Decision:
 
 
 def _family(site: Site) -> Hashable:
-    return (site.input or site.weight, site.tokens, site.in_features, site.stack, site.is_grouped)
+    if site.is_grouped or site.input is None:  # their GEMMs are never merged
+        return (site.node, site.weight_position)
+    # Under a TP plan, each of q, k and v may wrap the one input in a DTensor of its own.
+    shared = site.input.args[0] if op_name(site.input) == "from_local" else site.input
+    return (shared, site.tokens, site.in_features, site.stack)
 
 
 def _by_rule(

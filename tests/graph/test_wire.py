@@ -279,6 +279,19 @@ def test_a_sharded_head_is_known_by_its_loss():
     assert ranks.run(_sharded_head, 2, fake_ranks=[1]) == ["output head: it feeds a cross-entropy"]
 
 
+def _wrapped_siblings(device):
+    with torch.device("meta"):
+        layers = {"q": nn.Linear(8192, 8192), "k": nn.Linear(8192, 256)}
+        model, x = Lambda(lambda s, x: (s.q(x), s.k(x)), **layers), torch.empty(16384, 8192)
+    plan = {name: ColwiseParallel() for name in layers}
+    parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    return [x.converted for x in fp8inductor.explain(model, x, options={"target": "h100"}).sites]
+
+
+def test_siblings_that_each_wrap_their_input_are_priced_together():
+    assert ranks.run(_wrapped_siblings, 2, fake_ranks=[1]) == [[True, True]]
+
+
 def _cut_blocks(device):
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(128, 192), nn.Linear(192, 256))

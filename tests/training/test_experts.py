@@ -63,6 +63,18 @@ def test_forms(device, form):
 
 
 @interpreted
+def test_a_result_that_is_split_along_its_tokens_still_ignores_the_tail():
+    inner = experts([5, 0, 35], "cpu")
+    model = Lambda(
+        lambda s, x: torch._grouped_mm(s.w, x.t(), inner.ends).split([16, 32], 1), w=inner.w
+    )
+    grad = torch.randn(48, 48).bfloat16()
+    grad[:, 40:] = torch.nan
+    parts = fp8(model)(torch.randn(48, 64).bfloat16())
+    assert torch.autograd.grad(parts, model.w, grad.split([16, 32], 1))[0].isfinite().all()
+
+
+@interpreted
 def test_one_graph_serves_any_groups_and_token_count(device):
     model = experts([1, 1, 297, 1], device)
     compiled = fp8(model, dynamic=True)

@@ -73,6 +73,18 @@ def test_a_bound_holds_where_it_is_tightest(device, size):
     assert error(bounded, exact) < 0.01
 
 
+def test_an_activation_that_is_first_used_transposed(matches):
+    def forward(s, x):
+        h = F.silu(s.a(x))
+        return (h.t() @ s.w).sum(1) + s.c(F.gelu(s.b(x))) + s.d(h)
+
+    model = Lambda(
+        forward, w=torch.randn(48, 64) / 8, **{x: nn.Linear(64, 64, bias=False) for x in "abcd"}
+    )
+    assert_close(model, torch.randn(48, 64), limit=0.1, fast_casts=True)
+    assert matches["bound_scales"] == 2
+
+
 def test_a_token_does_not_depend_on_the_others(device):
     compiled = fp8(mlp("swiglu", device), fast_casts=True)
     x = torch.randn(48, 96, device=device).bfloat16()
@@ -90,8 +102,9 @@ def test_a_token_does_not_depend_on_the_others(device):
         lambda s, x: s.gate(x) / s.up(x),
         lambda s, x: s.gate(x) * s.up(x)[:1],
         lambda s, x: s.gate(x).t() * s.up(x),
+        lambda s, x: (s.gate(x) * s.up(x)).square(),
     ],
-    ids=["exp", "quotient", "broadcast-token", "transposed"],
+    ids=["exp", "quotient", "broadcast-token", "transposed", "too-loose"],
 )
 def test_what_cannot_be_bounded_keeps_its_amax(activation, matches):
     with torch.no_grad():
