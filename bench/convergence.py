@@ -20,9 +20,10 @@ import fp8inductor
 from . import measure, processes
 from .train import SETUPS, Outcome, Setup, train
 
-# The GPU's model has 103M parameters.
+# The GPU's model has 103M parameters. With a long context it learns to copy in one sudden drop of
+# the loss, and the chance of when that comes outweighs any effect of precision.
 _SETUPS = {
-    "cuda": Setup(8, 1024, 2816, 8, 512, 32, steps=1000, learning_rate=1e-3, held_out_batches=64),
+    "cuda": Setup(8, 1024, 2816, 8, 64, 256, steps=1000, learning_rate=4e-4, held_out_batches=64),
     "cpu": SETUPS["cpu"]._replace(steps=1000, held_out_batches=64),
 }
 _RUNS = ("bf16", "rowwise", "blockwise", "tensorwise", "bf16:1", "bf16:2")
@@ -74,11 +75,18 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", default=_RUNS, help="bf16 or a recipe, then :SEED")
     parser.add_argument("--text", type=Path, help="default: this environment's Python source")
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--context", type=int, help="a batch keeps its number of tokens")
+    parser.add_argument("--learning-rate", type=float)
     parser.add_argument("--out", type=Path, required=True, help="a folder for results and curves")
     args = parser.parse_args()
     if args.steps < _SMOOTHING:
         parser.error(f"--steps must be at least {_SMOOTHING}")
     setup = _SETUPS[measure.device()]._replace(steps=args.steps)
+    context, tokens = args.context or setup.context, setup.batch * setup.context
+    if not 0 < context <= tokens:
+        parser.error(f"--context must be from 1 to {tokens}")
+    rate = args.learning_rate or setup.learning_rate
+    setup = setup._replace(context=context, batch=tokens // context, learning_rate=rate)
     needed = (setup.steps + 1) * setup.batch * setup.context * 10 // 9  # a tenth is held out
     data = args.text.read_bytes() if args.text else installed_source(needed)
     if len(data) < needed:

@@ -17,14 +17,17 @@ class Gpu:
     bandwidth: float
     kernel_seconds: float = 3e-6
     """The least that a kernel takes on the GPU."""
-    launch_seconds: float = 35e-6
-    """What a launch and its allocations take on the CPU."""
+    launch_seconds: float = 26e-6
+    """What one more launch and its allocations take on the CPU."""
+    step_seconds: float = 1e-3
+    """What the CPU takes, besides, to run a graph forward and backward."""
 
 
 TARGETS = {
-    "h100": Gpu("h100", bf16_flops=740e12, fp8_flops=1280e12, bandwidth=3.0e12),
-    "h200": Gpu("h200", bf16_flops=740e12, fp8_flops=1280e12, bandwidth=4.3e12),
+    "h100": Gpu("h100", bf16_flops=705e12, fp8_flops=1314e12, bandwidth=3.03e12),
+    "h200": Gpu("h200", bf16_flops=705e12, fp8_flops=1314e12, bandwidth=4.3e12),
 }
+"""`tools/calibrate.py` measures an entry. The H200's is the H100's with more bandwidth."""
 
 
 def why_no_fp8(device: torch.device) -> str | None:

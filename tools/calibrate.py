@@ -108,7 +108,7 @@ _LAUNCHES = {
 
 
 def _launch_seconds(name: str) -> Iterator[dict[str, float]]:
-    """The slope between a short step and a long one, which leaves out what every call costs."""
+    """The slope between a short step and a long one, and what is left for every step."""
     steps = {"short": _LAUNCHES[name](1), "long": _LAUNCHES[name](3)}
     for step in steps.values():
         step()
@@ -118,7 +118,8 @@ def _launch_seconds(name: str) -> Iterator[dict[str, float]]:
     measure.start_profiler()
     yield {}
     short, long = (measure.breakdown(step)["launches"] for step in steps.values())
-    yield {name: (ms["long"] - ms["short"]) / 1000 / (long - short) if long > short else math.nan}
+    slope = (ms["long"] - ms["short"]) / 1000 / (long - short) if long > short else math.nan
+    yield {name: slope, name.replace("launch", "step"): ms["short"] / 1000 - short * slope}
 
 
 def _run(job: str) -> Iterator[dict[str, float]]:
@@ -132,7 +133,8 @@ def entry(name: str, found: dict[str, float]) -> str:
         f"fp8_flops={found['fp8_flops'] / 1e12:.0f}e12, "
         f"bandwidth={found['bandwidth'] / 1e12:.2f}e12, "
         f"kernel_seconds={found['kernel_seconds'] * 1e6:.1f}e-6, "
-        f"launch_seconds={found['launch_seconds'] * 1e6:.1f}e-6)"
+        f"launch_seconds={found['launch_seconds'] * 1e6:.1f}e-6, "
+        f"step_seconds={found['step_seconds'] * 1e3:.2f}e-3)"
     )
 
 

@@ -102,10 +102,15 @@ class _Writer(codegen.Writer):
 
 
 def fits(program: Program, parts: int) -> bool:
-    """The second half of a lone part's last tile must not lie wholly outside the matrix."""
-    is_tiled = not (program.needs_whole_rows or program.transposes or program.blocked)
-    has_sums = any(value.op == "sum" for value in program.values)
-    return is_tiled and not has_sums and -(-program.shape[COL] // _HALF) * parts % 2 == 0
+    if program.needs_whole_rows or program.transposes or program.blocked:
+        return False
+    if any(value.op == "sum" for value in program.values):
+        return False
+    # Next to the GEMM's stages, shared memory has room for the result and one more 16-bit tile.
+    written = sum(x.dtype.itemsize for x in program.outputs if len(program.spans[x.value]) == 2)
+    has_room = len(program.matrix_loads) == parts and written <= 2
+    # The second half of a lone part's last tile must not lie wholly outside the matrix.
+    return has_room and -(-program.shape[COL] // _HALF) * parts % 2 == 0
 
 
 @functools.lru_cache(maxsize=1024)

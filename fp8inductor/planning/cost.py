@@ -6,6 +6,7 @@ priced together, because they share its casts and run as one GEMM.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from .. import compat
@@ -22,13 +23,11 @@ _CAST = 3  # a read in 16 bits and a write in 8
 _AMAX = 2
 _ROUND_TRIP = 4  # the write and read that a producer saves when it is fused into the cast
 
-_BLOCK_RATES = {Role.FORWARD: 0.9, Role.GRAD_INPUT: 0.9, Role.GRAD_WEIGHT: 0.73}
+_BLOCK_RATES = {Role.FORWARD: 0.87, Role.GRAD_INPUT: 0.87, Role.GRAD_WEIGHT: 0.71}
 """cuBLAS with scales by block, against `Gpu.fp8_flops`. Grad-weight has strips on both sides."""
 
-_GROUPED_RATES = {Role.FORWARD: 1.07, Role.GRAD_INPUT: 0.85, Role.GRAD_WEIGHT: 0.81}
+_GROUPED_RATES = {Role.FORWARD: 1.04, Role.GRAD_INPUT: 0.83, Role.GRAD_WEIGHT: 0.79}
 """Our grouped GEMMs on Mixtral's experts, against `Gpu.fp8_flops`."""
-_GROUPED_BF16_RATE = 0.95
-"""torch's, against `Gpu.bf16_flops`."""
 _GROUPED_LAUNCHES = 8
 """What their edges, their mask and their launches from Python add."""
 
@@ -50,11 +49,19 @@ class Prediction(NamedTuple):
         return self.speedup >= _WORTHWHILE
 
 
-def predict(siblings: Sequence[Site], recipe: Recipe, gpu: Gpu, graphed: bool) -> Prediction:
-    """`graphed` says that CUDA graphs take launches off the CPU."""
+def predict(
+    siblings: Sequence[Site], share: float, recipe: Recipe, gpu: Gpu, graphed: bool
+) -> Prediction:
+    """`share` is their part of the graph's matmul FLOPs, and so of the time to call it.
+
+    `graphed` says that CUDA graphs take launches off the CPU.
+    """
+    if graphed:
+        gpu = replace(gpu, launch_seconds=0, step_seconds=0)
+    gpu = replace(gpu, step_seconds=share * gpu.step_seconds * (len(siblings[0].roles) > 1))
 
     def at(tokens: int) -> Prediction:
-        return Prediction(_speedup(siblings, tokens, recipe, gpu, graphed))
+        return Prediction(_speedup(siblings, tokens, recipe, gpu))
 
     site = siblings[0]
     if not compat.can_guard(site.symbolic_tokens):
@@ -90,7 +97,7 @@ def _roofline(m: int, k: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> 
     return max(2 * m * k * n / flops, traffic / gpu.bandwidth)
 
 
-def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, graphed: bool) -> float:
+def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu) -> float:
     """`m` is the tokens of one matrix of a stack."""
     site = siblings[0]
     k, n = site.in_features, sum(sibling.out_features for sibling in siblings)
@@ -112,15 +119,14 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, graphed
         casts += passes * len(siblings)
 
     rates = _GROUPED_RATES if site.is_grouped else _BLOCK_RATES if recipe.blocks else {}
-    bf16_flops = gpu.bf16_flops * (_GROUPED_BF16_RATE if site.is_grouped else 1)
-    bf16_gemm = _roofline(m, k, n, 2, bf16_flops, gpu)
+    bf16_gemm = _roofline(m, k, n, 2, gpu.bf16_flops, gpu)
     fp8 = traffic / gpu.bandwidth + len(roles - converted) * bf16_gemm
     for role in filter(converted.__contains__, Role):
         fp8 += _roofline(m, k, n, 1, rates.get(role, 1) * gpu.fp8_flops, gpu)
 
     def step(seconds: float, launches: int) -> float:
         on_gpu = site.stack * seconds + launches * gpu.kernel_seconds
-        return on_gpu if graphed else max(on_gpu, launches * gpu.launch_seconds)
+        return max(on_gpu, gpu.step_seconds + launches * gpu.launch_seconds)
 
     launches = len(roles) + casts
     launches = launches + _GROUPED_LAUNCHES if site.is_grouped else launches * site.stack

@@ -62,8 +62,11 @@ def _decide(
     for site, decision in zip(found, ruled, strict=True):
         if decision is None:
             siblings[_family(site)].append(site)
+    flops = _flops(found)
     return [
-        _noted(decision or _by_size(site, siblings[_family(site)], options, graphed), options)
+        _noted(
+            decision or _by_size(site, siblings[_family(site)], flops, options, graphed), options
+        )
         for site, decision in zip(found, ruled, strict=True)
     ]
 
@@ -130,12 +133,19 @@ def _warn_of_mismatch(
         )
 
 
-def _by_size(site: Site, siblings: Sequence[Site], options: Options, graphed: bool) -> Decision:
+def _flops(found: Sequence[Site]) -> int:
+    return sum(2 * x.stack * x.tokens * x.in_features * x.out_features for x in found)
+
+
+def _by_size(
+    site: Site, siblings: Sequence[Site], all_flops: int, options: Options, graphed: bool
+) -> Decision:
     # A thin sibling, such as a LoRA adapter, would gain nothing from riding along.
     large = min(site.in_features, site.out_features) >= MIN_WEIGHT
     if large and (gpu := devices.planning_target(site.device, options.target)):
+        share = _flops(siblings) / all_flops
         siblings = [shards.largest_shard(x) for x in siblings if x.out_features >= MIN_WEIGHT]
-        prediction = cost.predict(siblings, site.recipe(options.recipe), gpu, graphed)
+        prediction = cost.predict(siblings, share, site.recipe(options.recipe), gpu, graphed)
         reason = f"predicted {prediction.speedup:.2f}x on {gpu.name}"
         cause = "" if prediction.worthwhile else "policy"
         return Decision(site, prediction.worthwhile, reason, cause, prediction.speedup)

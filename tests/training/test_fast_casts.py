@@ -57,7 +57,7 @@ def test_bounded_activations_train(device, name, matches, epilogues_pay):
     model, x = mlp(name, device, bias=name == "gelu"), torch.randn(2, 72, 96, device=device)
     assert_close(model, x.bfloat16(), limit=0.1, fast_casts=True, target="h100")
     assert matches["bound_scales"] == 1 and matches["derive_layouts"] >= 1
-    assert matches["fuse_epilogues"] >= 1
+    assert matches["fuse_epilogues"] == 1  # not in backward, where it would read a third matrix
 
 
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
