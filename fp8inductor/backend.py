@@ -11,6 +11,7 @@ from .inspection import capture
 from .options import Options, parse
 from .passes import hooks
 from .planning import plan
+from .planning.shares import Copies
 
 
 class Backend:
@@ -65,11 +66,15 @@ def compile_graph(
 
 
 def decide(
-    module: fx.GraphModule, options: Options, patches: Mapping[str, Any], stamped: bool = False
+    module: fx.GraphModule,
+    options: Options,
+    patches: Mapping[str, Any],
+    stamped: bool = False,
+    copies: Copies | None = None,
 ) -> list[plan.Decision]:
     """The first half of a compile, and all that `explain` runs of it."""
     graphed = compat.inductor_setting("triton.cudagraphs", patches)
-    return plan.decide(module, options, graphed, stamped)
+    return plan.decide(module, options, graphed, stamped, copies or {})
 
 
 def carry_out(

@@ -10,6 +10,8 @@ from torch import fx, nn
 from .. import backend, report
 from ..diagnostics import fp8_did_not_run
 from ..options import parse
+from ..planning.plan import Decision
+from ..planning.shares import Copies
 from . import folding, names
 from .breaks import BreakLog
 from .census import Census
@@ -57,6 +59,7 @@ class Rehearsal:
         self._census = Census(self._model)
         with self._mode, torch.compiler.set_stance("force_eager"), self._census.watching():
             self._model(*self._args, **self._kwargs)
+        self._copies: Copies = {}
         self.foldable = True
 
     def repeats(self, keep_ends: bool) -> list[folding.Repeat]:
@@ -64,8 +67,13 @@ class Rehearsal:
         return folding.find_repeats(blocks, self.options, keep_ends)
 
     def trace(self, compiler: Callable[..., Any], repeats: Sequence[folding.Repeat]) -> None:
+        self._copies = folding.copies(self._model, repeats)
         with self._mode, folding.skipping(repeats):
             torch.compile(self._model, backend=compiler)(*self._args, **self._kwargs)
+
+    def decide(self, module: fx.GraphModule) -> list[Decision]:
+        """For a graph of the running `trace`, as if it held the skipped blocks too."""
+        return backend.decide(module, self.options, self.patches, copies=self._copies)
 
     def explain(self) -> Explanation:
         repeats = self.repeats(keep_ends=True)
@@ -73,7 +81,7 @@ class Rehearsal:
         shortfalls: list[str] = []
 
         def plan_only(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-            decisions = backend.decide(module, self.options, self.patches)
+            decisions = self.decide(module)
             shortfalls.extend(report.shortfalls(decisions))
             return functools.partial(run, module, describe(module, decisions, self.options))
 

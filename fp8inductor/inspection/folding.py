@@ -5,6 +5,7 @@ then copied from the block that it repeats.
 """
 
 import contextlib
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from .. import compat
 from ..options import Options
 from ..planning.rules import matching
+from ..planning.shares import Copies
 from . import names
 from .census import BlockCall, kind_of
 from .eager import tensors_in
@@ -111,11 +113,20 @@ def skipping(repeats: Sequence[Repeat]) -> Iterator[None]:
                 repeat.module.forward = forward
 
 
+def copies(model: nn.Module, repeats: Sequence[Repeat]) -> Copies:
+    counts = Counter(repeat.original for repeat in repeats)
+    return {
+        module: math.prod(1 + n for block, n in counts.items() if names.is_within(name, block))
+        for module, name in names.of_modules(model).items()
+        if counts
+    }
+
+
 def unfold(entries: Sequence[Entry], repeats: Sequence[Repeat]) -> list[Entry]:
     """`entries` with those of the skipped blocks, in program order."""
     entries = list(entries)
     for repeat in sorted(repeats, key=lambda repeat: -repeat.name.count(".")):
-        copies = [
+        moved = [
             entry.moved(repeat.original, repeat.name)
             for entry in entries
             if names.is_within(entry.site.name, repeat.original)
@@ -124,5 +135,5 @@ def unfold(entries: Sequence[Entry], repeats: Sequence[Repeat]) -> list[Entry]:
             at + 1 for at, e in enumerate(entries) if names.is_within(e.site.name, repeat.previous)
         )
         position = max(before, default=len(entries))
-        entries[position:position] = copies
+        entries[position:position] = moved
     return entries

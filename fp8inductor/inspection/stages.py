@@ -59,11 +59,12 @@ def record(rehearsal: Rehearsal) -> list[Compilation]:
 class _Recorder:
     def __init__(self, rehearsal: Rehearsal) -> None:
         self.compilations: list[Compilation] = []
+        self._decide = rehearsal.decide
         self._options, self._patches = rehearsal.options, rehearsal.patches
         self._listing = self._graph = ""
 
     def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-        decisions = backend.decide(module, self._options, self._patches)
+        decisions = self._decide(module)
         sites = [decision.site.label for decision in decisions]
         self.compilations.append(Compilation(module.print_readable(print_output=False), sites))
         return backend.carry_out(module, example_inputs, decisions, self._options, self._patches)

@@ -15,6 +15,7 @@ from ..recipes import RECIPES
 from . import buckets, cost, probe, rules, shards, sites
 from .heads import Heads
 from .provenance import Provenance, op_name
+from .shares import Copies, Shares
 from .sites import Site
 
 MIN_WEIGHT = 32
@@ -32,14 +33,14 @@ class Decision(NamedTuple):
 
 
 def decide(
-    module: fx.GraphModule, options: Options, graphed: bool, stamped: bool
+    module: fx.GraphModule, options: Options, graphed: bool, stamped: bool, copies: Copies
 ) -> list[Decision]:
     """`stamped` says that `prepare` has judged the modules' full names."""
     whole = buckets.whole_graph(module)
     if whole is None:
-        return _decide(module, options, graphed, stamped)
+        return _decide(module, options, graphed, stamped, copies)
     if "fp8_plan" not in whole.meta:
-        whole.meta["fp8_plan"] = _decide(whole, options, graphed, stamped)
+        whole.meta["fp8_plan"] = _decide(whole, options, graphed, stamped, copies)
     decisions: list[Decision] = whole.meta["fp8_plan"]
     piece, converts = buckets.Piece(module, whole), any(x.converted for x in decisions)
     return [
@@ -50,7 +51,7 @@ def decide(
 
 
 def _decide(
-    module: fx.GraphModule, options: Options, graphed: bool, stamped: bool
+    module: fx.GraphModule, options: Options, graphed: bool, stamped: bool, copies: Copies
 ) -> list[Decision]:
     provenance = Provenance(module)
     heads = Heads(provenance)
@@ -62,10 +63,10 @@ def _decide(
     for site, decision in zip(found, ruled, strict=True):
         if decision is None:
             siblings[_family(site)].append(site)
-    flops = _flops(found)
+    shares = Shares(found, provenance, copies)
     return [
         _noted(
-            decision or _by_size(site, siblings[_family(site)], flops, options, graphed), options
+            decision or _by_size(site, siblings[_family(site)], shares, options, graphed), options
         )
         for site, decision in zip(found, ruled, strict=True)
     ]
@@ -133,17 +134,13 @@ def _warn_of_mismatch(
         )
 
 
-def _flops(found: Sequence[Site]) -> int:
-    return sum(2 * x.stack * x.tokens * x.in_features * x.out_features for x in found)
-
-
 def _by_size(
-    site: Site, siblings: Sequence[Site], all_flops: int, options: Options, graphed: bool
+    site: Site, siblings: Sequence[Site], shares: Shares, options: Options, graphed: bool
 ) -> Decision:
     # A thin sibling, such as a LoRA adapter, would gain nothing from riding along.
     large = min(site.in_features, site.out_features) >= MIN_WEIGHT
     if large and (gpu := devices.planning_target(site.device, options.target)):
-        share = _flops(siblings) / all_flops
+        share = shares.of(siblings)
         siblings = [shards.largest_shard(x) for x in siblings if x.out_features >= MIN_WEIGHT]
         prediction = cost.predict(siblings, share, site.recipe(options.recipe), gpu, graphed)
         reason = f"predicted {prediction.speedup:.2f}x on {gpu.name}"

@@ -253,7 +253,7 @@ def _priced(device):
         )
         with torch.device("meta"):
             model = nn.Sequential(nn.Linear(4096, 4096), nn.ReLU()).bfloat16()
-            x = torch.empty(8192, 4096).bfloat16().requires_grad_()
+            x = torch.empty(16384, 4096).bfloat16().requires_grad_()
         parallelize_module(model, mesh["tp"], {"0": ColwiseParallel()})
         speedups.append(fp8inductor.explain(model, x, options={"target": "h100"}).sites[0].speedup)
     return speedups
@@ -263,6 +263,20 @@ def test_the_cost_model_prices_a_shard():
     (whole, eighth), other_rank = ranks.run(_priced, 8, fake_ranks=[0, 7])
     assert eighth < 1 < whole
     assert other_rank == [whole, eighth]
+
+
+def _priced_next_to_a_local_site(device):
+    with torch.device("meta"):
+        members = {name: nn.Linear(1024, 1024) for name in ("sharded", "local")}
+        model = Lambda(lambda s, x, own: (s.sharded(x), s.local(own)), **members)
+        inputs = torch.empty(512, 1024), torch.empty(512 * (1 + dist.get_rank()), 1024)
+    parallelize_module(model, init_device_mesh("cpu", (2,)), {"sharded": ColwiseParallel()})
+    return fp8inductor.explain(model, *inputs, options={"target": "h100"}).sites[0].speedup
+
+
+def test_a_ranks_own_tokens_do_not_sway_the_price_of_a_shard():
+    first, second = ranks.run(_priced_next_to_a_local_site, 2, fake_ranks=[0, 1])
+    assert 0 < first == second
 
 
 def _sharded_head(device):

@@ -11,6 +11,7 @@ import fp8inductor
 from bench.models import ByteLlama
 from fp8inductor import devices
 from fp8inductor.cli import sharding
+from fp8inductor.inspection import stages
 from fp8inductor.inspection.explain import Example, Rehearsal
 from tests.helpers import Lambda
 
@@ -84,6 +85,18 @@ def test_explain_leaves_the_model_and_the_random_state_alone(device):
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert not hasattr(model, "last")
     assert torch.equal(torch.get_rng_state(), random)
+
+
+@pytest.mark.parametrize(("blocks", "gains"), [(1, False), (12, True)])
+def test_skipped_blocks_share_the_time_to_call_their_graph(blocks, gains):
+    with torch.device("meta"):
+        model = Stack(blocks).bfloat16()
+        for layer in model.layers:
+            layer.a, layer.b = (nn.Linear(2048, 2048, dtype=torch.bfloat16) for _ in range(2))
+        x = torch.empty(10240, 2048, dtype=torch.bfloat16, requires_grad=True)
+    rehearsal = Rehearsal(Example(model, [x], {}), {"target": "h100"})
+    assert rehearsal.explain().report.coverage == gains
+    assert bool(stages.record(rehearsal)[0].kernels) == gains
 
 
 TP_PLAN = {f"layers.*.{name}_proj": "colwise" for name in ("q", "k", "v", "gate", "up")} | {
