@@ -11,12 +11,15 @@ from triton.compiler import ASTSource
 
 from bench.models import BLOCKS, LlamaBlock, VitBlock
 from fp8inductor import compat, ops
-from fp8inductor.kernels import codegen, gemms, launch, tiling
+from fp8inductor.kernels import codegen, epilogue, gemms, launch, tiling
+from fp8inductor.kernels.program import Program
 from fp8inductor.passes import graphs
+from fp8inductor.planning import cost
 from fp8inductor.recipes import E4M3, E5M2
 from tests.helpers import Lambda
-from tests.interpreter import SM90
-from tools.tracing import trace
+from tests.interpreter import SM90, compiling
+from tests.training.test_fast_casts import mlp
+from tools.tracing import random_like, trace
 
 MODELS = {
     "llama-8b": BLOCKS["llama-8b"],
@@ -146,3 +149,19 @@ def test_kernels_compile_for_sm90(model, recipe, dynamic):
             # ptxas miscompiles conversions that it folds into one register (codegen._TO_FP8).
             merged_with = re.findall(r"F2FP.SATFINITE\S+ .*, (\S+?) ?;", compiled.asm["sass"])
             assert set(merged_with) == {"RZ"}
+
+
+@pytest.mark.parametrize("activation", ["gelu", "checkpointed"])
+@pytest.mark.slow
+def test_every_epilogue_fits_in_shared_memory(activation, monkeypatch):
+    def operand(node):
+        return random_like(graphs.val(node), "cpu")
+
+    monkeypatch.setattr(cost, "epilogue_pays", lambda *_: True)
+    options = {"policy": "always", "target": "h100", "fast_casts": True}
+    traced = trace(lambda: mlp(activation, "meta"), (2, 72, 96), **options)
+    with compiling() as kernels:
+        for node in (x for graph in traced.graphs for x in graphs.find(graph, ops.gemm_kernel)):
+            args = torch.fx.map_arg(node.args, operand)
+            epilogue.run(epilogue.Gemm(*args[:5]), Program.decode(args[5], ()), *args[6:])
+    assert 0 < max(kernel.metadata.shared for kernel in kernels) <= 227 * 1024
