@@ -13,7 +13,6 @@ from .. import devices, dynamo
 from ..diagnostics import fp8_did_not_run, log, logs
 from ..options import Options, parse
 from ..planning import plan, rules
-from ..planning.heads import reason_by_name
 from ..planning.provenance import unwrapped
 from ..recipes import RECIPES
 from .shards import GlobalAmaxes, Shard
@@ -80,14 +79,15 @@ def _why_not(
         if not isinstance(module, nn.Linear) or attribute != "weight":
             return f"it belongs to a {type(module).__name__}"
         name = names.get(module, "")
-        if pattern := rules.matching(name or attribute, options.exclude):
-            return f"excluded by {pattern!r}"
+        excluded, included, head = rules.by_name(name or attribute, options)
+        if excluded:
+            return f"excluded by {excluded!r}"
         if shard.parameter.dtype == torch.float64 or 0 in shard.parameter.shape:
             return "it is float64 or empty"
-        if rules.matching(name or attribute, options.include):
+        if included:
             continue
-        if reason := reason_by_name(name):
-            return reason
+        if head:
+            return head
         if module.out_features in vocabularies and name.count(".") == 0:
             return "output head: it is as wide as an embedding is long"
         if name.endswith(".gate") and f"{name.removesuffix('gate')}experts" in names.values():

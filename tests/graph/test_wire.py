@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import (
 import fp8inductor
 from bench.models import BLOCKS, LlamaBlock
 from bench.parallel import shard_block
-from fp8inductor import compat
+from fp8inductor import compat, diagnostics
 from fp8inductor.passes import graphs
 from tests.distributed import ranks, test_tp
 from tests.helpers import Lambda, fp8
@@ -335,6 +335,10 @@ def _misuse(device):
         enable(sharded(reshard_after_forward=2), {"strict": True})
     with pytest.warns(match="no weight is gathered in FP8"):
         enable(sharded(), {"exclude": "out"})
+    diagnostics.forget_warnings()
+    adapted = Lambda(None, lm_head=Lambda(None, base_layer=nn.Linear(64, 64)))  # as PEFT leaves it
+    with pytest.warns(match="no weight is gathered in FP8"):
+        enable(fully_shard(adapted, mesh=mesh))
 
     enable(model := sharded(reshard_after_forward=False))
     x = torch.randn(32, 64)
