@@ -27,6 +27,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch.utils._device import DeviceContext
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 __all__ = ["CustomGraphPass", "FakeTensorMode", "FloorDiv", "Max", "OpOverload"]
@@ -172,6 +173,19 @@ def callee(frame: FrameType) -> Any:
 
 def no_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
+
+
+@contextlib.contextmanager
+def without_meta_default() -> Iterator[None]:
+    """Suspends an enclosing ``with torch.device("meta")``."""
+    modes = dynamo_utils.get_torch_function_mode_stack()
+    dynamo_utils.set_torch_function_mode_stack(
+        [x for x in modes if not (isinstance(x, DeviceContext) and x.device.type == "meta")]
+    )
+    try:
+        yield
+    finally:
+        dynamo_utils.set_torch_function_mode_stack(modes)
 
 
 def last_autograd_number() -> int:

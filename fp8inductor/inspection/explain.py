@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from .. import backend, report
+from .. import backend, compat, report
 from ..diagnostics import fp8_did_not_run
 from ..options import parse
 from ..planning.plan import Decision
@@ -34,7 +34,8 @@ def explain(model: nn.Module, *inputs: Any, options: Mapping[str, Any] | None = 
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fp8inductor: explain takes an nn.Module, not {type(model).__name__}")
-    return Rehearsal(Example(model, inputs, {}), options).explain().report
+    with compat.without_meta_default():
+        return Rehearsal(Example(model, inputs, {}), options).explain().report
 
 
 class Example(NamedTuple):

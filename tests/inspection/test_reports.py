@@ -99,6 +99,16 @@ def test_skipped_blocks_share_the_time_to_call_their_graph(blocks, gains):
     assert bool(stages.record(rehearsal)[0].kernels) == gains
 
 
+def test_explain_while_meta_is_the_default_device():
+    def forward(self, x):
+        return self.a(x + torch.ones(64)).unflatten(-1, (2, -1))
+
+    with torch.device("meta"):
+        report = fp8inductor.explain(Lambda(forward, a=nn.Linear(64, 64)), torch.empty(8, 64))
+        assert torch.empty(1).is_meta
+    assert (report.coverage, report.graph_breaks) == (1, ())
+
+
 TP_PLAN = {f"layers.*.{name}_proj": "colwise" for name in ("q", "k", "v", "gate", "up")} | {
     f"layers.*.{name}_proj": "rowwise" for name in ("o", "down")
 }
