@@ -20,7 +20,7 @@ class Gpu:
     launch_seconds: float = 26e-6
     """What one more launch and its allocations take on the CPU."""
     step_seconds: float = 1e-3
-    """What the CPU takes, besides, to run a graph forward and backward."""
+    """What the CPU takes, besides, to run a graph forward and backward. An estimate."""
 
 
 TARGETS = {
