@@ -49,16 +49,25 @@ class Prediction(NamedTuple):
         return self.speedup >= _WORTHWHILE
 
 
-def predict(
-    siblings: Sequence[Site], share: float, recipe: Recipe, gpu: Gpu, graphed: bool
-) -> Prediction:
-    """`share` is their part of the graph's matmul FLOPs, and so of the time to call it.
+class Share(NamedTuple):
+    """How much of the CPU's time some siblings bear."""
 
-    `graphed` says that CUDA graphs take launches off the CPU.
-    """
-    if graphed:
-        gpu = replace(gpu, launch_seconds=0, step_seconds=0)
-    gpu = replace(gpu, step_seconds=share * gpu.step_seconds * (len(siblings[0].roles) > 1))
+    call: float
+    """Of calling their graph."""
+    launches: float
+    """Of their own launches. The rest hides behind the GEMMs of larger sites."""
+
+
+def predict(
+    siblings: Sequence[Site], share: Share, recipe: Recipe, gpu: Gpu, graphed: bool
+) -> Prediction:
+    """`graphed` says that CUDA graphs take launches off the CPU."""
+    share = Share(0, 0) if graphed else share
+    gpu = replace(
+        gpu,
+        launch_seconds=share.launches * gpu.launch_seconds,
+        step_seconds=share.call * gpu.step_seconds if len(siblings[0].roles) > 1 else 0,
+    )
 
     def at(tokens: int) -> Prediction:
         return Prediction(_speedup(siblings, tokens, recipe, gpu))

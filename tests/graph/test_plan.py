@@ -204,6 +204,17 @@ def test_auto_converts_all_of_a_large_block(block):
     assert sites["k_proj"] == sites["q_proj"]  # priced together, as they run together
 
 
+def test_a_small_sites_launches_hide_behind_larger_sites():
+    def build(hidden):
+        return nn.Sequential(nn.Linear(2048, 2048), nn.Linear(2048, hidden))
+
+    next_to_small, next_to_large = (
+        _planned_for_h100(lambda n=hidden: build(n), (6144, 2048), include="1")["0"][0]
+        for hidden in (2048, 65536)
+    )
+    assert (next_to_small, next_to_large) == (False, True)
+
+
 @pytest.mark.parametrize("train", [True, False])
 @pytest.mark.parametrize(("m", "k", "n"), [(1024, 1024, 1024), (1, 4096, 4096)])
 def test_auto_leaves_small_gemms_alone(m, k, n, train):
