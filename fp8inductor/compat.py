@@ -17,6 +17,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import utils as dynamo_utils
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._higher_order_ops.utils import registered_hop_fake_fns
 from torch._inductor import compile_fx, config, decomposition, ir, lowering, pattern_matcher
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -186,6 +187,13 @@ def without_meta_default() -> Iterator[None]:
         yield
     finally:
         dynamo_utils.set_torch_function_mode_stack(modes)
+
+
+def fake_rule(op: Any) -> Callable[..., Any] | None:
+    """A higher-order op's rule for fake tensors, if torch finds it by the mode's exact class."""
+    if not isinstance(op, torch._ops.HigherOrderOperator) or op in registered_hop_fake_fns:
+        return None
+    return op.python_key_table.get(FakeTensorMode)
 
 
 def last_autograd_number() -> int:

@@ -80,6 +80,7 @@ class Rehearsal:
         repeats = self.repeats(keep_ends=True)
         tally = Tally(self._model)
         shortfalls: list[str] = []
+        graphs: list[list[Entry]] = []
 
         def plan_only(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
             decisions = self.decide(module)
@@ -87,7 +88,9 @@ class Rehearsal:
             return functools.partial(run, module, describe(module, decisions, self.options))
 
         def run(module: fx.GraphModule, graph: Any, *inputs: Any) -> Any:
+            before = len(tally.entries)
             tally.ran(graph, inputs)
+            graphs.append(tally.entries[before:])
             return module(*inputs)
 
         torch.compiler.reset()
@@ -106,7 +109,8 @@ class Rehearsal:
 
         # Blocks that are compiled one by one share their graphs, up to dynamo's limit on
         # recompiles. Only the whole stack shows whether they stay under it.
-        if any(names.is_within(f, repeat.original) for f in tally.frames for repeat in repeats):
+        by_block = any(names.is_within(f, x.original) for f in tally.frames for x in repeats)
+        if by_block or not folding.is_faithful(graphs, repeats):
             self.foldable = False
             return self.explain()
         if shortfalls and self.options.strict:

@@ -24,11 +24,15 @@ class CannotInspectError(ValueError):
 class FakeMode(compat.FakeTensorMode):
     """Where a model reads a value, as ``.item()`` and ``nonzero`` do, tensors hold ones."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
         self.guesses = 0
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if rule := compat.fake_rule(func):
+            return rule(self, *args, **(kwargs or {}))
         try:
             return super().dispatch(func, types, args, kwargs)
         except compat.NEEDS_VALUES:

@@ -113,6 +113,20 @@ def skipping(repeats: Sequence[Repeat]) -> Iterator[None]:
                 repeat.module.forward = forward
 
 
+def is_faithful(graphs: Sequence[Sequence[Entry]], repeats: Sequence[Repeat]) -> bool:
+    """Whether each skipped block would have joined its original's graph, with its own weights."""
+    for stack in {names.parent(repeat.name) for repeat in repeats}:
+        if sum(any(names.is_within(x.site.name, stack) for x in graph) for graph in graphs) > 1:
+            return False
+    originals = {repeat.original for repeat in repeats}
+    for entry in (x for graph in graphs for x in graph if x.site.shape):
+        for block in originals:
+            inside = [names.is_within(name, block) for name in (entry.site.name, *entry.weights)]
+            if any(inside) and not (all(inside) and entry.weights):
+                return False
+    return True
+
+
 def copies(model: nn.Module, repeats: Sequence[Repeat]) -> Copies:
     counts = Counter(repeat.original for repeat in repeats)
     return {

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import fp8inductor
 from bench.models import ByteLlama
@@ -97,6 +98,57 @@ def test_skipped_blocks_share_the_time_to_call_their_graph(blocks, gains):
     rehearsal = Rehearsal(Example(model, [x], {}), {"target": "h100"})
     assert rehearsal.explain().report.coverage == gains
     assert bool(stages.record(rehearsal)[0].kernels) == gains
+
+
+def _tied():
+    model = Stack(5)
+    for layer in model.layers:
+        layer.a.weight = model.layers[0].a.weight
+    return model
+
+
+def _shared():
+    model = Stack(5)
+    for layer in model.layers:
+        layer.a = model.layers[0].a
+    return model
+
+
+def _broken_between_blocks():
+    def forward(self, x):
+        for layer in self.layers[:3]:
+            x = layer(x)
+        torch._dynamo.graph_break()
+        for layer in self.layers[3:]:
+            x = layer(x)
+        return x
+
+    return Lambda(forward, layers=Stack(6).layers)
+
+
+def _around(function):
+    return lambda: Stack(5, lambda s, x: s.b(function(s.a, x)))
+
+
+_region = torch.compiler.nested_compile_region(lambda x: x.sin())
+HARD_TO_REHEARSE = {
+    "tied": _tied,
+    "shared": _shared,
+    "broken": _broken_between_blocks,
+    "flex": _around(lambda a, x: flex_attention(a(x), x, x)),
+    "cond": _around(lambda a, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (a(x),))),
+    "region": _around(lambda a, x: _region(_region(a(x)))),
+}
+
+
+@pytest.mark.parametrize("name", HARD_TO_REHEARSE)
+@pytest.mark.filterwarnings("ignore:.*converted nothing", "ignore:flex_attention")
+def test_explain_prices_unusual_stacks_as_a_real_compile_does(name, no_inductor):
+    model, x = HARD_TO_REHEARSE[name](), torch.randn(2, 1, 16, 64)
+    with torch.set_grad_enabled(name != "flex"):  # which has no backward on a CPU
+        planned = fp8inductor.explain(model, x, options={"target": "h100"})
+        real = captured(model, x, target="h100")
+    assert len(real.sites) >= 10 and planned.sites == real.sites and not planned.unreached
 
 
 def test_explain_while_meta_is_the_default_device():
