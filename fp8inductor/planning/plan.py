@@ -88,7 +88,8 @@ def _family(site: Site) -> Hashable:
     if site.is_grouped or site.input is None:  # their GEMMs are never merged
         return (site.node, site.weight_position)
     # Under a TP plan, each of q, k and v may wrap the one input in a DTensor of its own.
-    shared = site.input.args[0] if op_name(site.input) == "from_local" else site.input
+    is_wrapped = op_name(site.input) in ("from_local", "prim from_local")  # the latter in 2.11
+    shared = site.input.args[0] if is_wrapped else site.input
     return (shared, site.tokens, site.in_features, site.stack)
 
 
