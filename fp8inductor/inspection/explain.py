@@ -12,7 +12,7 @@ from ..diagnostics import fp8_did_not_run
 from ..options import parse
 from ..planning.plan import Decision
 from ..planning.shares import Copies
-from . import folding, names
+from . import folding
 from .breaks import BreakLog
 from .census import Census
 from .describe import describe
@@ -80,7 +80,6 @@ class Rehearsal:
         repeats = self.repeats(keep_ends=True)
         tally = Tally(self._model)
         shortfalls: list[str] = []
-        graphs: list[list[Entry]] = []
 
         def plan_only(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
             decisions = self.decide(module)
@@ -88,9 +87,7 @@ class Rehearsal:
             return functools.partial(run, module, describe(module, decisions, self.options))
 
         def run(module: fx.GraphModule, graph: Any, *inputs: Any) -> Any:
-            before = len(tally.entries)
             tally.ran(graph, inputs)
-            graphs.append(tally.entries[before:])
             return module(*inputs)
 
         torch.compiler.reset()
@@ -107,10 +104,7 @@ class Rehearsal:
         finally:
             torch.compiler.reset()
 
-        # Blocks that are compiled one by one share their graphs, up to dynamo's limit on
-        # recompiles. Only the whole stack shows whether they stay under it.
-        by_block = any(names.is_within(f, x.original) for f in tally.frames for x in repeats)
-        if by_block or not folding.is_faithful(graphs, repeats):
+        if not folding.is_faithful(tally, repeats):
             self.foldable = False
             return self.explain()
         if shortfalls and self.options.strict:

@@ -19,7 +19,7 @@ from ..planning.shares import Copies
 from . import names
 from .census import BlockCall, kind_of
 from .eager import tensors_in
-from .tally import Entry
+from .tally import Entry, Tally
 
 
 class Repeat(NamedTuple):
@@ -113,13 +113,17 @@ def skipping(repeats: Sequence[Repeat]) -> Iterator[None]:
                 repeat.module.forward = forward
 
 
-def is_faithful(graphs: Sequence[Sequence[Entry]], repeats: Sequence[Repeat]) -> bool:
+def is_faithful(tally: Tally, repeats: Sequence[Repeat]) -> bool:
     """Whether each skipped block would have joined its original's graph, with its own weights."""
-    for stack in {names.parent(repeat.name) for repeat in repeats}:
-        if sum(any(names.is_within(x.site.name, stack) for x in graph) for graph in graphs) > 1:
-            return False
     originals = {repeat.original for repeat in repeats}
-    for entry in (x for graph in graphs for x in graph if x.site.shape):
+    # Blocks that are compiled one by one share their graphs, up to dynamo's limit on recompiles.
+    # Only the whole stack shows whether they stay under it.
+    if any(names.is_within(frame, block) for frame in tally.frames for block in originals):
+        return False
+    for stack in {names.parent(repeat.name) for repeat in repeats}:
+        if sum(any(names.is_within(x.site.name, stack) for x in run) for run in tally.graphs) > 1:
+            return False
+    for entry in (x for x in tally.entries if x.site.shape):
         for block in originals:
             inside = [names.is_within(name, block) for name in (entry.site.name, *entry.weights)]
             if any(inside) and not (all(inside) and entry.weights):

@@ -48,10 +48,15 @@ def calls_in_progress() -> list[tuple[FrameType, Any]]:
 
 class Tally:
     def __init__(self, model: nn.Module | None) -> None:
-        self.entries: list[Entry] = []
+        self.graphs: list[list[Entry]] = []
+        """The sites of each run of a graph."""
         self.frames: set[str] = set()
         """The modules from which a graph was called."""
         self._names = names.of_modules(model) if model is not None else {}
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for graph in self.graphs for entry in graph]
 
     def ran(self, graph: Sequence[Planned], inputs: Sequence[Any]) -> None:
         stack = [
@@ -61,6 +66,7 @@ class Tally:
         ]
         frame = self._names[stack[0]] if stack else ""
         self.frames.add(frame)
+        self.graphs.append([])
         wanted = {id(inputs[position]) for planned in graph for position in planned.weights}
         found = self._find_parameters(wanted, stack)
         for planned in graph:
@@ -76,7 +82,7 @@ class Tally:
                 name = names.of_site(frame, pairs[0][0]) if pairs else frame or site.name
             renamed = dataclasses.replace(site, name=name)
             full_names = frozenset(full for full, _ in pairs)
-            self.entries.append(Entry(renamed, site.name, full_names, forward_flops))
+            self.graphs[-1].append(Entry(renamed, site.name, full_names, forward_flops))
 
     def _is_known(self, name: str, pairs: Sequence[tuple[str, str]]) -> bool:
         return name in self._names.values() or any(name == full == own for full, own in pairs)
