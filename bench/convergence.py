@@ -1,6 +1,6 @@
 """Trains one model in bf16 and under each recipe, never on the same text twice.
 
-The runs share the GPU, so that they compile side by side.
+The runs share the GPU, so that they compile side by side. Their speeds therefore do not compare.
 """
 
 import argparse
@@ -102,9 +102,7 @@ def main() -> None:
             continue
         done[name] = outcome
         done = {key: done[key] for key in args.runs if key in done}
-        runs = {
-            key: {"held_out_loss": x.held_out_loss, "curve": x.curve} for key, x in done.items()
-        }
+        runs = {key: x._asdict() for key, x in done.items()}
         results = {"device": processes.machine()["card"], "setup": setup._asdict(), "runs": runs}
         (args.out / "convergence.json").write_text(json.dumps(results))
         draw(done, args.out / "convergence.svg")
