@@ -9,7 +9,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.compiler import ASTSource
 
-from bench.models import BLOCKS, LlamaBlock, VitBlock
+from bench.models import BLOCKS, LlamaBlock, Mlp, VitBlock
 from fp8inductor import compat, ops
 from fp8inductor.kernels import codegen, epilogue, gemms, launch, tiling
 from fp8inductor.kernels.program import Program
@@ -165,3 +165,10 @@ def test_every_epilogue_fits_in_shared_memory(activation, monkeypatch):
             args = torch.fx.map_arg(node.args, operand)
             epilogue.run(epilogue.Gemm(*args[:5]), Program.decode(args[5], ()), *args[6:])
     assert 0 < max(kernel.metadata.shared for kernel in kernels) <= 227 * 1024
+
+
+def test_the_threads_share_a_lone_token():
+    """If each thread holds the whole row, code grows with the width and compiling takes minutes."""
+    traced = trace(lambda: Mlp(1024), (1, 1024), policy="always", target="h100")
+    kernels = [compile_for_sm90(*kernel) for kernel in dict(traced.kernels()).items()]
+    assert max(kernel.asm["ptx"].count("\n") for kernel in kernels) < 3000
