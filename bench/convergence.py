@@ -21,7 +21,7 @@ from . import measure, processes
 from .train import SETUPS, Outcome, Setup, train
 
 # The GPU's model has 103M parameters. With a context of 512 its loss has one sudden drop, where
-# the runs part. The short context is meant to avoid that.
+# the runs part. The short context avoids that.
 _SETUPS = {
     "cuda": Setup(8, 1024, 2816, 8, 64, 256, steps=1000, learning_rate=4e-4, held_out_batches=64),
     "cpu": SETUPS["cpu"]._replace(steps=1000, held_out_batches=64),
