@@ -1,9 +1,9 @@
 """How time, kernels and memory are measured."""
 
 import functools
+import random
 import statistics
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -59,14 +59,16 @@ def first_step(step: Step) -> tuple[float, dict[str, bool]]:
 
 
 def interleaved_ms(steps: Mapping[str, Step], rounds: int, repeats: int) -> dict[str, float]:
-    """Median milliseconds per step. The card throttles under load, so contenders take turns."""
+    """Median milliseconds per step. The card throttles under load, so contenders take turns.
+
+    Their order is shuffled, because each leaves the card and the CPU's caches in its own state.
+    """
     times: dict[str, list[float]] = {name: [] for name in steps}
-    names = deque(steps)
+    order = random.Random(0)
     for _ in range(rounds):
-        for name in names:
+        for name in order.sample(list(steps), len(steps)):
             steps[name]()
             times[name].append(elapsed_ms(steps[name], repeats))
-        names.rotate(-1)
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
