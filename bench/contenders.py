@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,14 +26,15 @@ aten = torch.ops.aten
 
 class _Name(NamedTuple):
     base: str
-    switches: list[str]
-    skipped: list[str]
+    switches: tuple[str, ...]
+    skipped: tuple[str, ...]
 
 
 def _parse(name: str) -> _Name:
     base = re.split(r"\+|(?<!^torchao)(?<!^free)-", name)[0]
     changes = name.removeprefix(base)
-    return _Name(base, re.findall(r"\+([^+-]*)", changes), re.findall(r"-([^+-]*)", changes))
+    switches, skipped = (tuple(re.findall(f"[{sign}]([^+-]*)", changes)) for sign in "+-")
+    return _Name(base, switches, skipped)
 
 
 def check(name: str) -> str:
@@ -68,7 +70,10 @@ def compile_as(name: str, model: nn.Module, mesh: Any = None, dynamic: bool = Fa
     return torch.compile(model, dynamic=dynamic, backend=_backend(base, switches, skipped))
 
 
-def _backend(recipe: str, switches: list[str], skipped: list[str]) -> Callable[..., Any]:
+@functools.cache  # blocks share a graph only if they share the backend
+def _backend(
+    recipe: str, switches: tuple[str, ...], skipped: tuple[str, ...]
+) -> Callable[..., Any]:
     options: dict[str, Any] = {"recipe": recipe, "policy": "auto"}
     booleans = [name for name, value in vars(Options()).items() if isinstance(value, bool)]
     for switch in switches:
@@ -93,7 +98,7 @@ def _backend(recipe: str, switches: list[str], skipped: list[str]) -> Callable[.
     return backend
 
 
-def _convert_with_torchao(model: nn.Module, recipe: str, switches: list[str]) -> None:
+def _convert_with_torchao(model: nn.Module, recipe: str, switches: tuple[str, ...]) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     changes = {"emulate": next(model.parameters()).is_cpu} | dict.fromkeys(switches, True)

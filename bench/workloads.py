@@ -1,5 +1,6 @@
 """What `bench.blocks` times: a block or a whole model, in one of its variants."""
 
+import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ from . import contenders, measure, parallel
 from .models import BLOCKS, TINY_BLOCKS, WHOLE_MODELS
 
 MODELS = BLOCKS | TINY_BLOCKS | WHOLE_MODELS
-VARIANTS = ("ragged", "dynamic", "forward")
+VARIANTS = ("ragged", "dynamic", "forward", "stacked")
 
+_STACK = 4
 _GIB = {"llama-70b": 14, "mixtral": 15, "fine-grained": 8, "vit-l": 3, "hf-llama-8b": 25}
 _USUAL_GIB = 5
 
@@ -31,6 +33,11 @@ class Workload(NamedTuple):
         return self.name.split(":")[1:]
 
     @property
+    def layers(self) -> int:
+        """How many copies of the block run in a row, each compiled by itself."""
+        return _STACK if "stacked" in self.variants else 1
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         batch, sequence, dim = MODELS[self.model].input_shape
         batch, sequence = self.batch or batch, sequence // self.tp
@@ -42,7 +49,7 @@ class Workload(NamedTuple):
     def gib(self) -> float:
         """Roughly the most GPU memory that its steps take."""
         growth = self.shape[0] / MODELS[self.model].input_shape[0]
-        return _GIB.get(self.model, _USUAL_GIB) * max(growth, 1)
+        return _GIB.get(self.model, _USUAL_GIB) * max(growth, 1) * self.layers
 
     def check(self) -> None:
         if self.model not in MODELS:
@@ -51,6 +58,8 @@ class Workload(NamedTuple):
             raise ValueError(f"no such variant: {', '.join(unknown)}. Choose from {VARIANTS}")
         if self.tp > 1 and (not self.model.startswith("llama") or "ragged" in self.variants):
             raise ValueError("--tp needs Llama blocks that are not ragged")
+        if self.layers > 1 and self.model in WHOLE_MODELS:
+            raise ValueError("only blocks can be stacked")
 
     def suitable(self, names: list[str]) -> list[str]:
         """Free casts are a reference for plain blocks, and torchao pads only if it is told to."""
@@ -78,11 +87,14 @@ def build(workload: Workload) -> Callable[[str], Contender]:
         else:
             model = model.bfloat16()
             x, grad = (torch.randn(workload.shape, dtype=torch.bfloat16) for _ in range(2))
+    layers = [model, *(copy.deepcopy(model) for _ in range(workload.layers - 1))]
     torch.cuda.empty_cache()
     mesh = parallel.fake_mesh(workload.tp, measure.device()) if workload.tp > 1 else None
 
     def contender(name: str) -> Contender:
-        compiled = contenders.compile_as(name, model, mesh, "dynamic" in workload.variants)
+        dynamic = "dynamic" in workload.variants
+        parts = [contenders.compile_as(name, layer, mesh, dynamic) for layer in layers]
+        compiled = nn.Sequential(*parts) if len(parts) > 1 else parts[0]
         if "forward" in workload.variants:
             return Contender(torch.no_grad()(lambda: compiled(x)), lambda: 0)
         if is_whole:
