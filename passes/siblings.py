@@ -22,7 +22,8 @@ _MAX_SIBLINGS = 4
 _MAX_GEMMS_APART = 3
 """Merging distant GEMMs would keep the operands of the first alive until the last."""
 _LARGE_RESULT = 4 * 132 * 128 * 128
-"""Four waves of tiles on an H100. Weight gradients this large only get slower when merged."""
+"""Four waves of tiles on an H100. Weight gradients this large only get slower when merged, unless
+they are scaled by block, for which cuBLAS picks the same kernel either way."""
 
 
 def merge_forward_gemms(graph: fx.Graph, options: Options) -> int:
@@ -36,7 +37,7 @@ def merge_forward_gemms(graph: fx.Graph, options: Options) -> int:
 
 def merge_grad_weight_gemms(graph: fx.Graph, options: Options) -> int:
     def worthwhile(gemms: Sequence[fx.Node]) -> bool:
-        return min(map(graphs.numel, gemms)) < _LARGE_RESULT
+        return in_blocks(quantize_of(gemms[0], 0)) or min(map(graphs.numel, gemms)) < _LARGE_RESULT
 
     return _merge_on_shared_operand(graph, Role.GRAD_WEIGHT, 1, worthwhile)
 

@@ -245,8 +245,8 @@ def test_defer_scales():
 
 
 def test_siblings_stay_apart_where_merging_costs_more():
-    def gemms(build, shape):
-        return after("merge_grad_weight_gemms", build, shape).count("scaled_mm")
+    def gemms(build, shape, **options):
+        return after("merge_grad_weight_gemms", build, shape, **options).count("scaled_mm")
 
     def attention(s, x):
         return F.scaled_dot_product_attention(*(f(x)[:, None] for f in (s.q, s.k, s.v)))
@@ -255,6 +255,7 @@ def test_siblings_stay_apart_where_merging_costs_more():
     assert gemms(model(attention, q=(64, 64), k=(64, 64), v=(64, 64)), (2, 32, 64)) == 3 + 2
     wide = model(lambda s, x: s.a(x) * s.b(x), a=(4096, 4096), b=(4096, 4096))
     assert gemms(wide, (32, 4096)) == 2 + 2
+    assert gemms(wide, (128, 4096), recipe="blockwise") == 3
 
 
 def test_outline_casts():
