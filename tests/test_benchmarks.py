@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from bench import chart, contenders, measure, processes, sweep
+from bench import chart, contenders, measure, processes, sweep, workloads
 from bench.models import DENSE
 from bench.workloads import Workload
 
@@ -85,6 +85,18 @@ def test_misspelt_contenders_are_refused(name):
 def test_ragged_tokens_are_no_multiple_of_16(block):
     batch, sequence, _ = Workload(f"{block}:ragged").shape
     assert batch * sequence % 16
+
+
+def test_stacked_blocks_share_one_graph_and_no_weights(monkeypatch):
+    def backend(module, inputs, options):
+        graphs.append(module)
+        return module
+
+    graphs = []
+    monkeypatch.setattr(contenders, "fp8", backend)
+    gradients = workloads.build(Workload("llama-tiny:stacked"))("rowwise").step()
+    weights = len(list(workloads.MODELS["llama-tiny"].build().parameters()))
+    assert (len(graphs), len(gradients)) == (1, 1 + 4 * weights)
 
 
 def test_our_gemm_kernels_count_as_gemms():
