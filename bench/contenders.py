@@ -47,7 +47,9 @@ def check(name: str) -> str:
     return name
 
 
-def compile_as(name: str, model: nn.Module, mesh: Any = None, dynamic: bool = False) -> Any:
+def compile_as(
+    name: str, model: nn.Module, mesh: Any = None, dynamic: bool = False, graphed: bool = False
+) -> Any:
     """`name` is one of DEFAULT, or a recipe with changes, as in ``rowwise+always-fuse_norms``.
 
     A minus skips a pass. A plus sets the policy, or switches on a boolean option: one of ours, or
@@ -59,30 +61,28 @@ def compile_as(name: str, model: nn.Module, mesh: Any = None, dynamic: bool = Fa
         _convert_with_torchao(model, base.removeprefix("torchao-"), switches)
     if mesh is not None:
         parallel.shard_block(model, mesh)
-    if base == "bf16":
-        return torch.compile(model, dynamic=dynamic)
+    options: dict[str, Any] = {"triton.cudagraphs": True} if graphed else {}
     if base == "free-casts":
-        options: Any = {"joint_custom_pre_pass": _FreeCasts()}
-        return torch.compile(model, dynamic=dynamic, options=options)
-    if base.startswith("torchao-"):
-        options = {"emulate_precision_casts": base == "torchao-rowwise"}  # as torchtitan sets it
-        return torch.compile(model, dynamic=dynamic, options=options)
-    return torch.compile(model, dynamic=dynamic, backend=_backend(base, switches, skipped))
+        options["joint_custom_pre_pass"] = _FreeCasts()
+    elif base == "torchao-rowwise":
+        options["emulate_precision_casts"] = True  # as torchtitan sets it
+    backend = _backend(base, switches, skipped) if base in RECIPES else "inductor"
+    return torch.compile(model, dynamic=dynamic, backend=backend, options=options)
 
 
 @functools.cache  # blocks share a graph only if they share the backend
 def _backend(
     recipe: str, switches: tuple[str, ...], skipped: tuple[str, ...]
 ) -> Callable[..., Any]:
-    options: dict[str, Any] = {"recipe": recipe, "policy": "auto"}
+    ours: dict[str, Any] = {"recipe": recipe, "policy": "auto"}
     booleans = [name for name, value in vars(Options()).items() if isinstance(value, bool)]
     for switch in switches:
         if switch not in (choices := ["auto", "always", *booleans]):
             raise ValueError(f"no such switch: {switch}. Choose from {choices}")
         if switch in booleans:
-            options[switch] = True
+            ours[switch] = True
         else:
-            options["policy"] = switch
+            ours["policy"] = switch
     known = {p.__name__ for passes in pipeline.STAGES.values() for p in passes}
     if unknown := set(skipped) - known:
         raise ValueError(f"no such pass: {', '.join(unknown)}. Choose from {sorted(known)}")
@@ -91,9 +91,9 @@ def _backend(
         for hook, passes in pipeline.STAGES.items()
     }
 
-    def backend(module: fx.GraphModule, inputs: list[Any]) -> Any:
+    def backend(module: fx.GraphModule, inputs: list[Any], options: Any = None) -> Any:
         with mock.patch.dict(pipeline.STAGES, stages):
-            return fp8(module, inputs, options=options)
+            return fp8(module, inputs, options=ours | (options or {}))
 
     return backend
 

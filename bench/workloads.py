@@ -11,7 +11,7 @@ from . import contenders, measure, parallel
 from .models import BLOCKS, TINY_BLOCKS, WHOLE_MODELS
 
 MODELS = BLOCKS | TINY_BLOCKS | WHOLE_MODELS
-VARIANTS = ("ragged", "dynamic", "forward", "stacked")
+VARIANTS = ("ragged", "dynamic", "forward", "stacked", "graphed")
 
 _STACK = 4
 _GIB = {"llama-70b": 14, "mixtral": 15, "fine-grained": 8, "vit-l": 3, "hf-llama-8b": 25}
@@ -92,9 +92,11 @@ def build(workload: Workload) -> Callable[[str], Contender]:
     mesh = parallel.fake_mesh(workload.tp, measure.device()) if workload.tp > 1 else None
 
     def contender(name: str) -> Contender:
-        dynamic = "dynamic" in workload.variants
-        parts = [contenders.compile_as(name, layer, mesh, dynamic) for layer in layers]
+        dynamic, graphed = (variant in workload.variants for variant in ("dynamic", "graphed"))
+        parts = [contenders.compile_as(name, layer, mesh, dynamic, graphed) for layer in layers]
         compiled = nn.Sequential(*parts) if len(parts) > 1 else parts[0]
+        if graphed:
+            compiled = _marking_steps(compiled)
         if "forward" in workload.variants:
             return Contender(torch.no_grad()(lambda: compiled(x)), lambda: 0)
         if is_whole:
@@ -104,6 +106,13 @@ def build(workload: Workload) -> Callable[[str], Contender]:
         return Contender(step, lambda: measure.saved_bytes(compiled, x))
 
     return contender
+
+
+def _marking_steps(model: nn.Module) -> nn.Module:
+    """Tells CUDA graphs that the results of earlier calls are no longer needed."""
+    outer = nn.Sequential(model)
+    outer.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin())
+    return outer
 
 
 def _optimizing_step(

@@ -356,7 +356,9 @@ def window(tensor: Any, shape: Sequence[Any], strides: Sequence[Any], offset: An
 
 
 def sum_first_dim(tensor: Any, dtype: torch.dtype) -> Any:
-    return lowering.to_dtype(lowering.sum_(tensor, [0]), dtype)
+    """In one launch. Inductor would split so narrow a sum in two."""
+    with config.patch(split_reductions=False):
+        return lowering.to_dtype(lowering.sum_(tensor, [0]), dtype)
 
 
 def launch_triton(kernel: Any, blocks: Any, args: Sequence[Any]) -> None:
