@@ -2,9 +2,9 @@
 
     _scaled_mm(a, b, per_row, per_column)  ->  _scaled_mm(a, b, 1, 1) * per_row * per_column
 
-Without fast accumulation, cuBLAS has few kernels for such scales: under sustained load they are
-15% slower than those for one scale, up to twice as slow on the largest matrices, and never split a
-long contraction. The scales are powers of two and bf16 has fp32's range, so the result is the same.
+Without fast accumulation, cuBLAS has few kernels for such scales. They fall behind those for one
+scale as the contraction grows: by about 5% at 8192, and by 60% at 57344. The scales are powers of
+two and bf16 has fp32's range, so the result is the same.
 """
 
 import torch
@@ -17,8 +17,8 @@ from . import graphs, producers
 from .graphs import arg, aten, val
 from .rewrite import ROLE
 
-_LONG_CONTRACTION = 8192
-"""From here on, the faster GEMM pays for a pass of its own over the result."""
+_SHORT_CONTRACTION = 16384
+"""Up to here, the faster GEMM gains no more than a pass of its own over the result costs."""
 
 
 def defer_scales(graph: fx.Graph, options: Options) -> int:
@@ -46,7 +46,7 @@ def _gains(gemm: fx.Node) -> bool:
     _, _, scale, _, bias, _, _, fast_accum = gemm.args
     if fast_accum or bias is not None or val(scale).dim() == 0:
         return False
-    return compat.hint(val(arg(gemm, 0)).shape[1]) >= _LONG_CONTRACTION or _is_fused_away(gemm)
+    return compat.hint(val(arg(gemm, 0)).shape[1]) > _SHORT_CONTRACTION or _is_fused_away(gemm)
 
 
 def _is_fused_away(node: fx.Node) -> bool:

@@ -11,13 +11,13 @@ import sympy
 from torch import fx
 
 from .. import ops
+from ..kernels import tiling
 from ..kernels.program import Builder, Program
 from ..options import Options
 from . import graphs
 from .graphs import arg
 from .kernel_nodes import (
     emit_kernel,
-    fits_in_one_row_block,
     forwarding,
     inputs_of,
     is_cast,
@@ -95,9 +95,7 @@ def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
     results = replay(first, builder)
     results += replay(second, builder, forwarding(builder, results))
     program, inputs = builder.finish([output for output, _ in results])
-    if program.needs_whole_rows and (
-        program.transposes or not fits_in_one_row_block(program.shape)
-    ):
+    if program.needs_whole_rows and (program.transposes or not tiling.holds_whole_rows(program)):
         return None
     if program.blocked and program.blocked_values > _most_blocks(program):
         return None

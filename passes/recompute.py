@@ -8,12 +8,18 @@ know to be fusible, tells it so. Inductor removes the clone after partitioning.
 
 All that lies between a weight and its cast is recomputed too. A saved copy of a whole weight would
 undo FSDP's resharding.
+
+So are the column amaxes of a very wide activation. Without their accumulators the forward pass can
+cast it in one read, and the activation's backward reads the same matrices anyway.
 """
+
+import operator
 
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import ops
+from ..kernels import tiling
 from ..options import Options
 from ..recipes import Role
 from . import graphs
@@ -34,9 +40,33 @@ def recompute_casts(graph: fx.Graph, options: Options) -> int:
         with graphs.emit_before(cast) as emit:
             cast.update_arg(0, emit(aten.clone.default, source))
         again = [arg(cast, 0), cast, *cast.users]
+        if _has_crowding_amax(cast):
+            again += _find_amax_again(cast)
         while cast.meta[OPERAND] == "weight" and source.target in _COPIES:
             again.append(source)
             source = arg(source, 0)
         for node in again:
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
     return len(casts)
+
+
+def _has_crowding_amax(cast: fx.Node) -> bool:
+    amax = arg(cast, 1)
+    if cast.meta[OPERAND] != "input" or amax is None or amax.target is not operator.getitem:
+        return False
+    source = arg(amax, 0)
+    if source.target is not ops.amax or len(source.args) > 1 or arg(amax, 1) != ops.PER_COLUMN:
+        return False
+    length, step = graphs.shape(arg(cast, 0))[1], graphs.strides(arg(source, 0))[1]
+    is_wide = length.is_number and tiling.MAX_ROW_LENGTH < length <= tiling.MAX_BARE_ROW_LENGTH
+    return bool(is_wide and step == 1)
+
+
+def _find_amax_again(cast: fx.Node) -> list[fx.Node]:
+    """Returns the new nodes."""
+    shared = arg(cast, 1)
+    with graphs.emit_before(cast) as emit:
+        amaxes = emit(ops.amax, arg(cast, 0))
+        cast.update_arg(1, emit.item(amaxes, ops.PER_COLUMN))
+    graphs.erase_unused(shared)
+    return [amaxes, arg(cast, 1)]

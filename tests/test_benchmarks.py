@@ -99,6 +99,18 @@ def test_stacked_blocks_share_one_graph_and_no_weights(monkeypatch):
     assert (len(graphs), len(gradients)) == (1, 1 + 4 * weights)
 
 
+@pytest.mark.parametrize(("variant", "graphed"), [("", None), (":graphed", True)])
+def test_the_graphed_variant_reaches_the_backend(variant, graphed, monkeypatch):
+    def backend(module, inputs, options):
+        seen.append((options["recipe"], options.get("triton.cudagraphs")))
+        return module
+
+    seen = []
+    monkeypatch.setattr(contenders, "fp8", backend)
+    workloads.build(Workload(f"llama-tiny{variant}"))("rowwise").step()
+    assert seen == [("rowwise", graphed)]
+
+
 def test_our_gemm_kernels_count_as_gemms():
     names = ["fp8_gemm_silu", "fp8_quantize", "triton_poi_fused_gemm", "cudnn_sdpa_gemm"]
     assert [*map(measure.category, names)] == ["gemm", "other", "other", "attention"]

@@ -244,6 +244,13 @@ def test_defer_scales():
     )
 
 
+def test_only_a_long_contraction_pays_for_a_pass_over_the_result():
+    def deferred(tokens):
+        return after("defer_scales", linear, (tokens, 64), graph=1).count("f32[]) -> bf16[48,64]")
+
+    assert (deferred(16384), deferred(32768)) == (0, 1)
+
+
 def test_siblings_stay_apart_where_merging_costs_more():
     def gemms(build, shape, **options):
         return after("merge_grad_weight_gemms", build, shape, **options).count("scaled_mm")
@@ -379,6 +386,42 @@ def test_cast_in_one_pass():
 %1 = kernel<amax*2 scale>(bf16[48,64]) -> f32[1,64] e4m3[48,64] f32[48,1]
 %2 = scaled_mm(%0.2, %1.2, %0.3, %1.3, fast_accum) -> bf16[32,48]""",
     )
+
+
+def test_a_very_wide_activation_leaves_its_column_amaxes_to_the_backward():
+    wide = model(lambda s, x: s.b(F.silu(s.a(x))), a=(64, 20480), b=(20480, 48))
+    forward, backward = trace(wide, (32, 64), policy="always").listings["merge_casts"]
+    assert_expected_inline(
+        forward,
+        """\
+%0 = kernel<amax*2 scale>(bf16[32,64]) -> f32[1,64] e4m3[32,64] f32[32,1]
+%1 = kernel<amax*2 scale>(bf16[20480,64]) -> f32[1,64] e4m3[20480,64] f32[20480,1]
+%2 = scaled_mm(%0.2, %1.2, %0.3, %1.3, fast_accum) -> bf16[32,20480]
+%3 = kernel<amax scale>(%2) -> e4m3[32,20480] f32[32,1]
+%4 = kernel<amax*2>(bf16[48,20480]) -> f32[48,1] f32[1,20480]
+%5 = kernel<scale>(bf16[48,20480], %4.0) -> e4m3[48,20480] f32[48,1]
+%6 = scaled_mm(%3.1, %5.0, %3.2, %5.1, fast_accum) -> bf16[32,48]""",
+    )
+    assert_expected_inline(
+        backward,
+        """\
+%0 = kernel<amax*2>(bf16[32,48]) -> f32[1,48] f32[32,1]
+%1 = kernel<scale*2>(bf16[32,48], %0.0, %0.1) -> e4m3[48,32] f32[48,1] e4m3[32,48] f32[32,1]
+%2 = kernel<scale>(bf16[48,20480], f32[1,20480]) -> e4m3[20480,48] f32[20480,1]  # MUST_RECOMPUTE
+%3 = scaled_mm(%1.2, %2.0, f32[]) -> bf16[32,20480]
+%4 = kernel<amax*3>(bf16[32,20480], %3, %1.3, %2.1) -> f32[1,20480] f32[1,20480] f32[32,1]
+%5 = kernel<scale>(bf16[32,64], f32[1,64]) -> e4m3[64,32] f32[64,1]  # MUST_RECOMPUTE
+%6 = kernel<scale*3>(bf16[32,20480], %4.0, %3, %1.3, %2.1, %4.1, %4.2) -> e4m3[20480,32] f32[20480,1] e4m3[20480,32] f32[20480,1] e4m3[32,20480] f32[32,1]
+%7 = scaled_mm(%1.0, %6.0, %1.1, %6.1) -> bf16[48,20480]
+%8 = scaled_mm(%6.2, %5.0, %6.3, %5.1) -> bf16[20480,64]
+%9 = kernel<scale>(bf16[20480,64], f32[1,64]) -> e4m3[64,20480] f32[64,1]  # MUST_RECOMPUTE
+%10 = scaled_mm(%6.4, %9.0, f32[]) -> bf16[32,64]""",
+    )
+
+
+def test_a_row_that_no_block_can_hold_takes_two_passes():
+    listing = after("merge_casts", model(lambda s, x: s.a(x), a=(32784, 48)), (32, 32784))
+    assert listing.count("kernel<amax*2>") == listing.count("kernel<scale>") == 2
 
 
 def test_merge_casts():

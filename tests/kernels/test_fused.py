@@ -52,6 +52,18 @@ def test_every_kernel_of_a_block(device, block, recipe):
             assert_within_one_step(actual, expected)
 
 
+@pytest.mark.parametrize("width", [16500, 32768])
+def test_a_very_wide_row_is_cast_in_one_pass(device, width):
+    def build():
+        return Lambda(lambda s, x: s.a(F.silu(x)), a=nn.Linear(width, 16))
+
+    kernels = trace(build, (5, width), policy="always").kernels()
+    ((program, inputs),) = (kernel for kernel in kernels if kernel[0].needs_whole_rows)
+    inputs = [random_like(x, device) for x in inputs]
+    for actual, expected in kernel_and_twin(concrete(program), inputs):
+        assert_within_one_step(actual, expected)
+
+
 def test_every_kernel_of_an_expert_layer(device):
     kernels = dict(trace(lambda: ExpertLayer(72, 40, 4, 2), (1, 25, 72), policy="always").kernels())
     assert kernels

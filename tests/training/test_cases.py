@@ -36,6 +36,17 @@ def test_token_counts(device, recipe, tokens):
     )
 
 
+@pytest.mark.parametrize(("hidden", "checkpointed"), [(28672, False), (16500, True)])
+def test_very_wide_layers(device, hidden, checkpointed):
+    def mlp(s, x):
+        return s.down(F.silu(s.gate(x)) * s.up(x))
+
+    run = functools.partial(checkpoint, mlp, use_reentrant=False) if checkpointed else mlp
+    sizes = {"gate": (32, hidden), "up": (32, hidden), "down": (hidden, 32)}
+    model = Lambda(run, **{name: nn.Linear(*size) for name, size in sizes.items()})
+    assert_close(model.to(device), torch.randn(48, 32, device=device), limit=0.09)
+
+
 @pytest.mark.parametrize("dynamic", [True, None])
 def test_dynamic_token_counts_take_at_most_two_compiles(device, dynamic):
     model = nn.Linear(64, 128).to(device)
