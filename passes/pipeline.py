@@ -22,6 +22,7 @@ from .norms import fuse_norms
 from .one_pass import cast_in_one_pass
 from .outline import outline_casts
 from .recompute import recompute_casts
+from .regions import copy_region_slices
 from .reuse_fp8 import reuse_fp8
 from .rewrite import rewrite_gemms
 from .share import share_casts
@@ -64,5 +65,6 @@ STAGES: dict[str, list[Pass]] = {
         fuse_epilogues,
         lower,
         pool_accumulators,
+        copy_region_slices,
     ],
 }

@@ -165,6 +165,24 @@ def test_nested_compile_region(device):
     assert min(found["input"], found["linear.weight"]) > 0.01
 
 
+@torch.compiler.nested_compile_region
+def _siblings_in_nested_region(self, x):
+    return self.a(x), self.b(x)
+
+
+@pytest.mark.parametrize("tokens", [48, 1])
+def test_a_nested_region_called_twice_with_the_same_weights(device, tokens):
+    """The outer graph adds up the two calls' gradients, which are slices of merged GEMMs."""
+
+    def twice(s, x):
+        a, b = _siblings_in_nested_region(s, x)
+        a, b = _siblings_in_nested_region(s, a + b)
+        return a + 2 * b
+
+    model = Lambda(twice, **{name: nn.Linear(64, 64, bias=False) for name in "ab"})
+    assert_close(model.to(device), torch.randn(tokens, 64, device=device), limit=0.1)
+
+
 def test_dropout_ahead_of_a_site_keeps_one_mask(device):
     linear = nn.Linear(64, 64, bias=False)
     nn.init.eye_(linear.weight)
