@@ -64,8 +64,8 @@ def compile_as(
     options: dict[str, Any] = {"triton.cudagraphs": True} if graphed else {}
     if base == "free-casts":
         options["joint_custom_pre_pass"] = _FreeCasts()
-    elif base == "torchao-rowwise":
-        options["emulate_precision_casts"] = True  # as torchtitan sets it
+    elif base.startswith("torchao-"):
+        options["emulate_precision_casts"] = base == "torchao-rowwise"  # as torchtitan sets it
     backend = _backend(base, switches, skipped) if base in RECIPES else "inductor"
     return torch.compile(model, dynamic=dynamic, backend=backend, options=options)
 

@@ -10,7 +10,8 @@ All that lies between a weight and its cast is recomputed too. A saved copy of a
 undo FSDP's resharding.
 
 So are the column amaxes of a very wide activation. Without their accumulators the forward pass can
-cast it in one read, and the activation's backward reads the same matrices anyway.
+cast it in one read. The backward pass makes up that read, unless it has one of the same matrices to
+share, as behind a SwiGLU or GELU.
 """
 
 import operator

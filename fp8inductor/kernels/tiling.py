@@ -52,7 +52,7 @@ def _reduces_rows(program: Program) -> bool:
 def holds_whole_rows(program: Program) -> bool:
     """Whether a block has the registers to take a whole row at once."""
     matrices = {output.value for output in program.outputs if len(program.spans[output.value]) > 1}
-    is_bare = not _reduces_rows(program) and len(matrices) == 1 and len(program.matrix_loads) <= 2
+    is_bare = not _reduces_rows(program) and len(matrices) == 1 and len(program.matrix_loads) <= 4
     length, most = program.shape[COL], MAX_BARE_ROW_LENGTH if is_bare else MAX_ROW_LENGTH
     return bool(sympy.sympify(length).is_number and length <= most)
 
