@@ -66,9 +66,9 @@ def forwarding(builder: Builder, results: Results) -> Callable[[fx.Node, Index],
     return load
 
 
-def fits_in_one_row_block(shape: Sequence[Size]) -> bool:
+def fits_in_one_row_block(shape: Sequence[Size], most: int = tiling.MAX_ROW_LENGTH) -> bool:
     length = sympy.sympify(shape[COL])
-    return bool(length.is_number and length <= tiling.MAX_ROW_LENGTH)
+    return bool(length.is_number and length <= most)
 
 
 def emit_kernel(before: fx.Node, builder: Builder, results: Results) -> fx.Node:

@@ -18,6 +18,7 @@ from . import graphs
 from .graphs import arg
 from .kernel_nodes import (
     emit_kernel,
+    fits_in_one_row_block,
     forwarding,
     inputs_of,
     is_cast,
@@ -28,6 +29,7 @@ from .kernel_nodes import (
 )
 
 _MAX_OUTPUTS = 12
+_MAX_BARE_LOADS = 4
 _SMALL_MATRIX = 2**22
 _MAX_OVERTAKING_GEMMS = 1
 """What waits for the first kernel keeps its operands alive, so it should not wait for long."""
@@ -80,6 +82,15 @@ def _most_blocks(program: Program) -> int:
     return 3 if program.has_only_strips else 2
 
 
+def _holds_whole_rows(program: Program) -> bool:
+    """A block has registers for a longer row if it writes one matrix and accumulates nothing."""
+    written = {output.value for output in program.outputs if len(program.spans[output.value]) > 1}
+    is_light = len(written) == 1 and len(program.matrix_loads) <= _MAX_BARE_LOADS
+    if is_light and not program.reduces_rows:
+        return fits_in_one_row_block(program.shape, tiling.MAX_BARE_ROW_LENGTH)
+    return fits_in_one_row_block(program.shape)
+
+
 def _matrices(node: fx.Node) -> list[Hashable]:
     program = program_of(node)
     return [(program.shape, *load) for load in matrix_loads(program, inputs_of(node))]
@@ -95,7 +106,7 @@ def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
     results = replay(first, builder)
     results += replay(second, builder, forwarding(builder, results))
     program, inputs = builder.finish([output for output, _ in results])
-    if program.needs_whole_rows and (program.transposes or not tiling.holds_whole_rows(program)):
+    if program.needs_whole_rows and (program.transposes or not _holds_whole_rows(program)):
         return None
     if program.blocked and program.blocked_values > _most_blocks(program):
         return None

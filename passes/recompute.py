@@ -9,9 +9,9 @@ know to be fusible, tells it so. Inductor removes the clone after partitioning.
 All that lies between a weight and its cast is recomputed too. A saved copy of a whole weight would
 undo FSDP's resharding.
 
-So are the column amaxes of a very wide activation. Without their accumulators the forward pass can
-cast it in one read. The backward pass makes up that read, unless it has one of the same matrices to
-share, as behind a SwiGLU or GELU.
+A very wide activation's column amaxes are left to the backward pass, because without their
+accumulators the forward pass can cast it in one read. The backward pass makes up that read, unless
+it reads the same matrices anyway, as behind a SwiGLU or GELU.
 """
 
 import operator

@@ -38,6 +38,10 @@ class Value(NamedTuple):
     args: tuple[int, ...] = ()
     attr: Any = None
 
+    @property
+    def reduces_rows(self) -> bool:
+        return self.op in REDUCTIONS and indexing.ROW in self.attr
+
 
 class Output(NamedTuple):
     """A new contiguous tensor that holds a value."""
@@ -104,6 +108,10 @@ class Program:
             for value, span in zip(self.values, self.spans, strict=True)
             if value.op == "load" and len(span) == len(AXES)
         ]
+
+    @cached_property
+    def reduces_rows(self) -> bool:
+        return any(value.reduces_rows for value in self.values)
 
     @cached_property
     def needs_whole_rows(self) -> bool:
@@ -224,8 +232,7 @@ class Builder:
         return self.add("sigmoid", *negated.args)
 
     def reduces_rows(self, position: int) -> bool:
-        op, _, attr = list(self._positions)[position]
-        return op in REDUCTIONS and indexing.ROW in attr
+        return list(self._positions)[position].reduces_rows
 
     def replay(
         self,

@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from .indexing import COL, ROW
-from .program import BLOCK, REDUCTIONS, Program
+from .program import BLOCK, Program
 
 MAX_ROW_LENGTH = 16384
 """The longest row that a block can hold in registers next to its column accumulators."""
@@ -45,18 +45,6 @@ class Tiling(NamedTuple):
         return 32 * self.warps * self.vector // self.cols
 
 
-def _reduces_rows(program: Program) -> bool:
-    return any(value.op in REDUCTIONS and ROW in value.attr for value in program.values)
-
-
-def holds_whole_rows(program: Program) -> bool:
-    """Whether a block has the registers to take a whole row at once."""
-    matrices = {output.value for output in program.outputs if len(program.spans[output.value]) > 1}
-    is_bare = not _reduces_rows(program) and len(matrices) == 1 and len(program.matrix_loads) <= 4
-    length, most = program.shape[COL], MAX_BARE_ROW_LENGTH if is_bare else MAX_ROW_LENGTH
-    return bool(sympy.sympify(length).is_number and length <= most)
-
-
 def _power_of_two_above(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
@@ -86,7 +74,6 @@ def choose(
     """Pick tiles from the program's structure. For a symbolic width, `cols` is a hint."""
     width = _power_of_two_above(max(cols, 16))
     loaded = [dtypes[position].itemsize for position, _ in program.matrix_loads]
-    reduces_rows = _reduces_rows(program)
     warps_per_sm = 32
     if program.needs_whole_rows:
         tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), 32))
@@ -96,9 +83,9 @@ def choose(
     elif program.transposes:
         tile = Tiling(32 if len(loaded) > 1 else 64, 128, vector=8)
     else:
-        width = min(width, 1024 if reduces_rows else 256)
+        width = min(width, 1024 if program.reduces_rows else 256)
         tile = Tiling(2048 // width, width)
-    if not reduces_rows:
+    if not program.reduces_rows:
         return tile
 
     # A column's result costs a block an atomic or a partial sum: spread that over many rows.
