@@ -10,7 +10,7 @@ from . import compat, diagnostics, report, tags
 from .inspection import capture
 from .options import Options, parse
 from .passes import hooks
-from .planning import plan
+from .planning import marks, plan
 from .planning.shares import Copies
 
 
@@ -86,7 +86,7 @@ def carry_out(
 ) -> Any:
     if not any(decision.converted for decision in decisions):
         return compat.run_inductor(module, example_inputs, patches)
-    plan.mark(module, decisions)
+    marks.mark(module, decisions)
     patches = hooks.install(patches, options, [decision.converted for decision in decisions])
     with compat.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
         return compat.run_inductor(module, example_inputs, patches)

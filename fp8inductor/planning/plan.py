@@ -1,18 +1,17 @@
-"""Gives every site a decision and a reason, and marks the converted ones in the graph."""
+"""Gives every site a decision and a reason."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import fx
 
-from .. import devices, foreign, tags
+from .. import devices, foreign
 from ..diagnostics import warn_once
 from ..distributed.gathered import GatheredWeight
 from ..options import Options
 from ..recipes import RECIPES
-from . import buckets, cost, probe, rules, shards, sites
+from . import buckets, cost, rules, shards, sites
 from .heads import Heads
 from .provenance import Provenance, op_name
 from .shares import Copies, Shares
@@ -150,25 +149,3 @@ def _by_size(
     comparison = "at least" if large else "smaller than"
     reason = f"the weight is {comparison} {MIN_WEIGHT} by {MIN_WEIGHT}"
     return Decision(site, large, reason, "" if large else "policy")
-
-
-def mark(module: fx.GraphModule, decisions: Sequence[Decision]) -> None:
-    # A site that is left alone counts too: where its shard is empty, it no longer reads its input.
-    weighted = [x.site for x in decisions if x.site.weight_position is not None]
-    alike = not any(map(shards.has_empty_shard, weighted))
-    for number, (site, converted, *_) in enumerate(decisions):
-        if not converted:
-            continue
-        assert site.weight_position is not None
-        node, weight = site.node, site.weight
-        with node.graph.inserting_before(node):
-            alias = node.graph.call_function(torch.ops.aten.alias.default, (weight,))
-        alias.meta["example_value"] = weight.meta["example_value"]
-        tags.put(alias, tags.WEIGHT, f"{site.label}#{number}")
-        tags.put(node, tags.MATMUL, str(number))
-        if alike and shards.is_distributed(site):
-            tags.put(node, tags.SAME_ON_ALL_RANKS, "yes")
-        probe.replace_argument(node, site.weight_position, alias)
-    for graph_module in module.modules():
-        if isinstance(graph_module, fx.GraphModule):
-            graph_module.recompile()
