@@ -1,7 +1,6 @@
 """Chooses the weights that FSDP2 gathers in FP8."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from ..options import Options, parse
 from ..planning import plan, rules
 from ..planning.provenance import unwrapped
 from ..recipes import RECIPES
-from .shards import GlobalAmaxes, Shard
+from .shards import Shard
 
 
 def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = None) -> None:
@@ -52,9 +51,8 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
         message = "no weight is gathered in FP8. TORCH_LOGS=fp8inductor gives the reasons"
         fp8_did_not_run(message, strict=settings.strict)
 
-    amaxes: dict[Any, GlobalAmaxes] = defaultdict(GlobalAmaxes)
     for shard, reason in reasons.items():
-        shard.gather_in(None if reason else recipe, amaxes[shard.group])
+        shard.gather_in(None if reason else recipe)
         if shard.parameter.dim() == 2 and logs(logging.INFO):
             module, attribute = shard.owners[0]
             name = f"{names.get(module, '')}.{attribute}".lstrip(".")

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_param
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from .. import ops
@@ -21,6 +22,9 @@ from ..kernels import casts
 from ..kernels.program import Builder, Program
 from ..recipes import E4M3, Recipe
 from .gathered import GatheredWeight
+
+_ALIGNMENT = 16
+"""NCCL leaves its fast path if a rank's message is no multiple of this many bytes."""
 
 
 class _GatheredInFp8(FSDPParam):
@@ -34,10 +38,9 @@ class _GatheredInFp8(FSDPParam):
 class Shard:
     """One parameter that FSDP2 manages."""
 
-    def __init__(self, record: Any) -> None:
-        self._record = record
+    def __init__(self, record: Any, message: "_Message") -> None:
+        self._record, self._message = record, message
         self._recipe: Recipe
-        self._amaxes: GlobalAmaxes | None = None
 
     @classmethod
     def all_in(cls, model: nn.Module) -> Iterator["Shard"]:
@@ -45,7 +48,7 @@ class Shard:
         for state in states.values():
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             for group in filter(None, groups):
-                yield from map(cls, group.fsdp_params)
+                yield from _Message(group).shards
 
     @property
     def owners(self) -> list[tuple[nn.Module, str]]:
@@ -79,24 +82,38 @@ class Shard:
             return "it is a tensor subclass"
         return None
 
-    def gather_in(self, recipe: Recipe | None, amaxes: "GlobalAmaxes") -> None:
+    @property
+    def in_fp8(self) -> bool:
+        return isinstance(self._record, _GatheredInFp8)
+
+    @property
+    def nbytes(self) -> int:
+        """Its part of a rank's message."""
+        if self.in_fp8:
+            scales = self.size()[0] if self._recipe.per_slice else 1
+            return self.size().numel() + scales * torch.float32.itemsize
+        return self.size().numel() * (self._record.param_dtype or self.parameter.dtype).itemsize
+
+    def gather_in(self, recipe: Recipe | None) -> None:
         """With no recipe, in high precision."""
         if recipe is not None:
             self._recipe = recipe
-            self._amaxes = None if recipe.per_slice else amaxes.add(self)
             self._record.__class__, self._record.fp8_shard = _GatheredInFp8, self
-        elif self._record.__class__ is _GatheredInFp8:
+        elif self.in_fp8:
             self._record.__class__ = FSDPParam
         self._record._init_extensions()
 
-    def _run(self, program: Any, *others: Tensor) -> list[Tensor]:
-        record = self._record
-        padded = record._sharded_param_data.detach().view(self.size()).to(record.device)
-        dtype = record.mp_policy.param_dtype or padded.dtype
-        return ops.run(program(padded.shape, dtype, self._recipe), [padded, *others])
+    def on_device(self) -> Tensor:
+        """The padded shard, which under CPU offload is a copy."""
+        padded = self._record._sharded_param_data.detach().view(self.size())
+        return padded.to(self._record.device, non_blocking=True)
 
-    def amax(self) -> Tensor:
-        return self._run(_amax_program)[0]
+    def amax(self, padded: Tensor) -> Tensor:
+        return self._run(_amax_program, padded)[0]
+
+    def _run(self, program: Any, padded: Tensor, *others: Tensor) -> list[Tensor]:
+        dtype = self._record.mp_policy.param_dtype or padded.dtype
+        return ops.run(program(padded.shape, dtype, self._recipe), [padded, *others])
 
     # What FSDP2 calls on a local tensor.
 
@@ -109,18 +126,26 @@ class Shard:
     def fsdp_pre_all_gather(
         self, mesh: Any, shape: Any, strides: Any, module: Any, policy: Any
     ) -> tuple[Sequence[Any], None]:
-        amax = self.amax() if self._amaxes is None else self._amaxes.of(self)
-        data, scale = self._run(_cast_program, amax)
-        return (data[:, : self.size()[1]].contiguous(), _of_own_shape(scale.view(-1))), None
+        if self._recipe.per_slice:
+            padded = self.on_device()
+            amax = self.amax(padded)
+        else:
+            padded, amax = self._message.with_global_amax(self)
+        data, scale = self._run(_cast_program, padded, amax)
+        parts = [data[:, : self.size()[1]].contiguous(), _of_own_shape(scale.view(-1))]
+        if padding := self._message.padding_after(self):
+            parts.append(_of_own_shape(data.new_empty(padding, dtype=torch.uint8)))
+        return tuple(parts), None
 
     def fsdp_post_all_gather(
         self, gathered: Sequence[Tensor], metadata: None, dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, list[Tensor]] | None:
         if out is not None:  # it is made of views of `gathered`, which FSDP2 has filled again
             return None
-        rows, (data, scales) = self._record._orig_size[0], gathered
+        rows, (data, scales, *_) = self._record._orig_size[0], gathered
         scale = scales[:rows, None] if self._recipe.per_slice else scales[0]
-        return GatheredWeight(data[:rows].detach(), scale.detach(), dtype), []
+        weight = GatheredWeight(data[:rows].detach(), scale.detach(), dtype, self._message.in_pass)
+        return weight, []
 
 
 def _of_own_shape(x: Tensor) -> Any:
@@ -133,38 +158,37 @@ def _state(module: nn.Module) -> Any:
     return module._get_fsdp_state() if isinstance(module, FSDPModule) else None
 
 
-class GlobalAmaxes:
-    """The amaxes of whole weights, for recipes with one scale each, from one all-reduce.
+class _Message:
+    """The parameters that FSDP2 gathers in one collective."""
 
-    Nothing says when weights change. But a weight that changed has had a forward pass, so the
-    amaxes are found anew whenever a weight comes up for its second forward pass. A layer that runs
-    twice in a pass does so in mid-step, hence also at the weight that the first pass began with.
-    """
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.shards = [Shard(record, self) for record in group.fsdp_params]
+        self._waiting: dict[Shard, tuple[Tensor, Tensor]] = {}
 
-    def __init__(self) -> None:
-        self._shards: list[Shard] = []
-        self._amaxes: dict[Shard, Tensor] = {}
-        self._used: set[Shard] = set()
-        self._first: Shard | None = None
+    def in_pass(self) -> bool:
+        """Whether the forward or backward pass of their module is running."""
+        return self._group._training_state != TrainingState.IDLE
 
-    def add(self, shard: Shard) -> "GlobalAmaxes":
-        self._shards.append(shard)
-        return self
+    def with_global_amax(self, shard: Shard) -> tuple[Tensor, Tensor]:
+        """The padded shard and the amax of its whole weight. One all-reduce serves the message.
 
-    def of(self, shard: Shard) -> Tensor:
-        if torch._C._current_graph_task_id() == -1:  # not in a backward pass
-            self._first = self._first or shard
-            if shard in self._used or shard is self._first:
-                self._refresh()
-            self._used.add(shard)
-        return self._amaxes[shard]
+        No amax is kept for a later gather. A write through ``.data`` leaves no trace, and one that
+        a single rank makes must not change which collectives that rank runs.
+        """
+        if shard not in self._waiting:
+            padded = {x: x.on_device() for x in self.shards if x.in_fp8}
+            amaxes = torch.stack([x.amax(data) for x, data in padded.items()])
+            # As integers they are in the same order, and no backend can drop a NaN.
+            dist.all_reduce(amaxes.view(torch.int32), dist.ReduceOp.MAX, shard.group)
+            self._waiting = {x: (padded[x], amax) for x, amax in zip(padded, amaxes, strict=True)}
+        return self._waiting.pop(shard)
 
-    def _refresh(self) -> None:
-        self._used.clear()
-        amaxes = torch.stack([shard.amax() for shard in self._shards])
-        # As integers they are in the same order, and no backend can drop a NaN.
-        dist.all_reduce(amaxes.view(torch.int32), dist.ReduceOp.MAX, self._shards[0].group)
-        self._amaxes = dict(zip(self._shards, amaxes, strict=True))
+    def padding_after(self, shard: Shard) -> int:
+        """In bytes. The last shard in FP8 pads for all."""
+        if shard is not next(x for x in reversed(self.shards) if x.in_fp8):
+            return 0
+        return -sum(x.nbytes for x in self.shards) % _ALIGNMENT
 
 
 def _rounded(program: Program, dtype: torch.dtype, outputs: slice) -> Program:

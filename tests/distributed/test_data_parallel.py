@@ -71,14 +71,15 @@ def _gathers(device, recipe):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "all_reduces"), [("rowwise", 0), ("tensorwise", 2), ("blockwise", 0)]
+    ("recipe", "all_reduces"), [("rowwise", 0), ("tensorwise", 4), ("blockwise", 0)]
 )
 def test_fp8_all_gather_of_uneven_shards_in_mixed_precision(device, recipe, all_reduces):
     for worst, reduces, gathers in ranks.run(_gathers, 3, recipe, device=device):
         assert worst < 1e-3
-        assert reduces == all_reduces  # in two steps
+        assert reduces == all_reduces  # one for each gather
         scales = 1 if recipe == "tensorwise" else 43
-        assert gathers == [3 * (43 * 64 + 4 * scales + 43 * 2)] * 4
+        message = 43 * 64 + 4 * scales + 43 * 2
+        assert gathers == [3 * (message + -message % 16)] * 4
 
 
 def _odd_ones(device):

@@ -93,7 +93,7 @@ def test_more_ranks_than_rows():
     full, empty = ranks.run(_more_ranks_than_rows, 1024, fake_ranks=[5, 1000])
     for sites, gathers, *_ in (full, empty):
         assert sites == [(True, "its weight is gathered in FP8")]
-        assert gathers[0] == 1024 * (5120 + 4)
+        assert gathers[0] == 1024 * (5120 + 16)
     assert 0.01 < (full[2] - full[3]).norm() / full[2].norm() < 0.1
     assert not empty[2].any()
     assert (full[4], empty[4]) == ((1, 5120), (0, 5120))
