@@ -1,4 +1,4 @@
-"""Turns the FP8 settings of accelerate and torchtune into the backend's options."""
+"""Turns the FP8 settings of accelerate, axolotl and torchtune into the backend's options."""
 
 import os
 import warnings
@@ -18,6 +18,8 @@ _DELAYED_SCALING = {
 }
 _OVERRIDES = {"override_linear_precision", "override_fprop", "override_dgrad", "override_wgrad"}
 _TORCHAO = {"backend", "pad_inner_dim", "enable_fsdp_float8_all_gather"}
+_TORCHAO_RECIPES = ["tensorwise", "rowwise", "rowwise_with_gw_hp"]
+_SWITCHES = "`mixed_precision: fp8`, `fp8: true` or `enable_fp8_training: true`"
 
 
 class Loaded(NamedTuple):
@@ -26,10 +28,10 @@ class Loaded(NamedTuple):
 
 
 def load_options(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The options that an accelerate or torchtune config asks for.
+    """The options that an accelerate, axolotl or torchtune config asks for.
 
     It warns of each FP8 setting that has no equivalent. If the file switches FP8 off, it warns and
-    returns options that convert nothing. A malformed file raises a ValueError.
+    returns options that convert nothing. A malformed file, or another tool's, raises a ValueError.
     """
     options, remarks = read(path)
     for remark in remarks:
@@ -44,26 +46,51 @@ def read(path: str | os.PathLike[str]) -> Loaded:
         return _torchtune(file)
     if precision and precision.choice(["fp8", "bf16", "fp16", "no", "false"]) == "fp8":
         return _accelerate(file)
-    if cause := switch or precision:
+    if "fp8" in file and file["fp8"].flag:
+        return _axolotl(file)
+    if cause := switch or file.get("fp8") or precision:
         why = f"{cause.place} is {cause.text}"
+    elif _is_known_format(file):
+        why = f"{os.fspath(path)} has no {_SWITCHES}"
     else:
-        why = f"{os.fspath(path)} has no `mixed_precision: fp8` or `enable_fp8_training: true`"
+        raise ValueError(
+            f"fp8inductor: {os.fspath(path)} is not a config of accelerate, axolotl or torchtune, "
+            f"which switch FP8 on with {_SWITCHES}. Pass the options as a dict instead"
+        )
     return Loaded({"exclude": ["*"]}, [f"{why}, so FP8 is switched off: nothing is converted"])
+
+
+def _is_known_format(file: dict[str, Setting]) -> bool:
+    """By the keys that each tool's files have whether or not they mention FP8."""
+    is_accelerate = "compute_environment" in file or "distributed_type" in file
+    model = file.get("model")
+    is_torchtune = model is not None and model.is_mapping and "_component_" in model.members()
+    return is_accelerate or is_torchtune or "base_model" in file
 
 
 def _torchtune(file: dict[str, Setting]) -> Loaded:
     """It gathers weights in FP8 only if no recipe is named."""
     named = file.get("fp8_recipe_name")
-    recipe = (
-        named.choice(["tensorwise", "rowwise", "rowwise_with_gw_hp"]) if named else "tensorwise"
-    )
-    remarks = [
-        _no_equivalent(setting, f"the {recipe} recipe runs as it is")
-        for key, setting in file.items()
-        if ("fp8" in key or "float8" in key)
-        and key not in ("enable_fp8_training", "fp8_recipe_name")
-    ]
-    return Loaded({"recipe": recipe, "fp8_all_gather": named is None}, remarks)
+    recipe = named.choice(_TORCHAO_RECIPES) if named else "tensorwise"
+    unread = _other_fp8_settings(file, "enable_fp8_training", "fp8_recipe_name")
+    return _with_recipe(recipe, named is None, unread)
+
+
+def _axolotl(file: dict[str, Setting]) -> Loaded:
+    section = file["fp8_config"].members() if "fp8_config" in file else {}
+    named, gather = section.pop("recipe", None), file.get("fp8_enable_fsdp_float8_all_gather")
+    recipe = named.choice(_TORCHAO_RECIPES) if named else "tensorwise"
+    unread = _other_fp8_settings(file, "fp8", "fp8_config", "fp8_enable_fsdp_float8_all_gather")
+    return _with_recipe(recipe, gather.flag if gather else False, [*unread, *section.values()])
+
+
+def _other_fp8_settings(file: dict[str, Setting], *known: str) -> list[Setting]:
+    return [file[key] for key in file if ("fp8" in key or "float8" in key) and key not in known]
+
+
+def _with_recipe(recipe: str, gather: bool, unread: list[Setting]) -> Loaded:
+    remarks = [_no_equivalent(setting, f"the {recipe} recipe runs as it is") for setting in unread]
+    return Loaded({"recipe": recipe, "fp8_all_gather": gather}, remarks)
 
 
 def _accelerate(file: dict[str, Setting]) -> Loaded:

@@ -6,13 +6,15 @@ A file is parsed but never constructed, so its tags run nothing and its aliases 
 import codecs
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
 from ..options import BOOLEANS
 
 _MAX_BYTES = 256 * 1024
+_MAX_DEPTH = 32
+_MAX_COLLECTIONS = 10_000
 _NOTHING = ("", "~", "null", "none")
 
 
@@ -27,6 +29,10 @@ class Setting(NamedTuple):
     @property
     def is_empty(self) -> bool:
         return isinstance(self.node, yaml.ScalarNode) and self.text in _NOTHING
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.node, yaml.MappingNode)
 
     @property
     def text(self) -> str:
@@ -54,7 +60,7 @@ class Setting(NamedTuple):
 
     def members(self) -> dict[str, "Setting"]:
         """By their keys in lower case, without the empty ones."""
-        if not isinstance(self.node, yaml.MappingNode):
+        if not self.is_mapping:
             raise self.error("must hold `key: value` lines")
         found: dict[str, Setting] = {}
         for key, value in _pairs(self.node):
@@ -94,6 +100,26 @@ def of_environment(prefix: str) -> dict[str, Setting]:
     return {key: setting for key, setting in found.items() if not setting.is_empty}
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML's time for each token grows with the depth, and it recurses once for each level."""
+
+    _depth = _collections = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()
+        self._collections += isinstance(event, yaml.CollectionStartEvent)
+        if self._depth > _MAX_DEPTH:
+            problem = f"it is nested more than {_MAX_DEPTH} levels deep"
+        elif self._collections > _MAX_COLLECTIONS:
+            problem = f"it has more than {_MAX_COLLECTIONS} lists and mappings"
+        else:
+            self._depth += 1
+            node = super().compose_node(parent, index)
+            self._depth -= 1
+            return node
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+
+
 def of_file(path: str | os.PathLike[str]) -> dict[str, Setting]:
     name = os.fspath(path)
 
@@ -111,7 +137,7 @@ def of_file(path: str | os.PathLike[str]) -> dict[str, Setting]:
     if text.lstrip().startswith("{"):  # accelerate also writes JSON, which allows tabs
         text = text.replace("\t", " ")
     try:
-        loader = yaml.SafeLoader(text)
+        loader = _Loader(text)
         loader.name = name
         root = loader.get_single_node()
     except yaml.reader.ReaderError as problem:
@@ -122,8 +148,8 @@ def of_file(path: str | os.PathLike[str]) -> dict[str, Setting]:
         context = f" ({problem.context}, from line {start.line + 1})" if start else ""
         line = problem.problem_mark.line if problem.problem_mark else 0
         raise error(line, f"malformed YAML: {problem.problem}{context}") from None
-    except RecursionError:
-        raise error(loader.line, "malformed YAML: it is nested too deeply") from None
+    except (OverflowError, ValueError):  # PyYAML passes these on from `chr` and `int`
+        raise error(loader.line, "malformed YAML: an escape or a number is out of range") from None
     if root is None:
         raise error(0, "the file is empty")
     return Setting(f"{name}, line {root.start_mark.line + 1}: the file", root).members()

@@ -59,6 +59,9 @@ def load(tmp_path, monkeypatch):
         ("enable_fp8_training: True\nfp8_recipe_name: null", options(gather=True)),
         ("enable_fp8_training: True\nfp8_recipe_name: tensorwise", options()),
         ("enable_fp8_training: True\nfp8_recipe_name: rowwise\nout: ${dir}/x", options("rowwise")),
+        ("base_model: a/b\nbf16: auto\nfp8: true", options()),
+        ("fp8: true\nfp8_enable_fsdp_float8_all_gather: true", options(gather=True)),
+        ("fp8: true\nfp8_config:\n  recipe: rowwise", options("rowwise")),
     ],
 )
 def test_each_tools_defaults(load, content, expected):
@@ -107,12 +110,32 @@ def test_accelerates_variables_win(load, monkeypatch):
 
 @pytest.mark.parametrize(
     "content",
-    ["mixed_precision: 'no'", TORCHAO.replace(": fp8", ": bf16"), "enable_fp8_training: 0", "a: 1"],
+    [
+        "mixed_precision: 'no'",
+        TORCHAO.replace(": fp8", ": bf16"),
+        "enable_fp8_training: 0",
+        "fp8: false",
+        "distributed_type: FSDP",
+        "base_model: a/b",
+        "model: {_component_: torchtune.models.llama3.llama3_8b}",
+    ],
 )
 def test_a_file_with_fp8_off_says_so(load, content):
     loaded, (message,) = load(content)
     assert loaded == {"exclude": ["*"]}
     assert "config.yaml" in message and "switched off" in message
+
+
+def test_axolotls_settings_without_an_equivalent_are_named(load):
+    loaded, said = load("fp8: true\nfp8_backend: te\nfp8_config: {margin: 1}")
+    assert loaded == options()
+    assert "line 2: fp8_backend has no" in said[0] and "line 3: margin has no" in said[1]
+
+
+@pytest.mark.parametrize("content", ["a: 1", "model: {fp8: hybrid}", "model: a\nprecision: fp8"])
+def test_another_tools_file_is_refused(load, content):
+    with pytest.raises(ValueError, match=r"config\.yaml is not a config of accelerate, axolotl"):
+        load(content)
 
 
 @pytest.mark.parametrize(
@@ -129,12 +152,34 @@ def test_a_file_with_fp8_off_says_so(load, content):
         (b"a: 1\n\0\1", "line 2: this is not text"),
         ("a: " + "[" * 2000, "line 1: malformed YAML"),
         ("a: 1\n" * 10**6, r"line \d+: the file is too large"),
+        ("fp8: hybrid", "line 1: fp8 must be true or false"),
+        ('a: 1\nb: "\\UFFFFFFFF"', "line 2: malformed YAML: an escape"),
+        ('a: "\\U00110000"', "line 1: malformed YAML: an escape"),
+        (f"%YAML 1.{'1' * 5000}\n---\na: 1", "line 1: malformed YAML"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_a_bad_file_is_named_with_its_line(load, content, message):
     with pytest.raises(ValueError, match=f"config.yaml, {message}"):
         load(content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a: [" + ("[" * 300 + "]" * 300 + ",") * 400 + "]",
+        "a: [" + ("[" * 30 + "]" * 30 + ",") * 4000 + "]",
+        "a: [" + ("{a: " * 200 + "}" * 200 + ",") * 240 + "]",
+        "".join(" " * depth + "a:\n" for depth in range(200)),
+        "a:\n" + ("- " * 200 + "\n") * 600,
+    ],
+    ids=["deep", "many", "braces", "indentation", "dashes"],
+)
+def test_nesting_is_refused_quickly(load, content):
+    start = time.process_time()
+    with pytest.raises(ValueError, match=r"config\.yaml, line \d+: malformed YAML: .* more than"):
+        load(content)
+    assert time.process_time() - start < 3
 
 
 def test_aliases_are_not_expanded(load):
