@@ -1,8 +1,10 @@
 """Dynamo's private interfaces: its guards, its frames, and how a module is compiled in place."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
+import threading
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -90,6 +92,9 @@ def caller() -> Any:
 
 def tracing_checkpoints() -> Any:
     """Without this, a side effect in a checkpointed function keeps all of it out of the graph."""
+    if config.skip_fwd_side_effects_in_bwd_under_checkpoint:
+        # A patch would write back the value that `divert_inductor` forces, and so outlast it.
+        return contextlib.nullcontext()
     return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 
 
@@ -143,23 +148,63 @@ class _Diverted(_Inductor):
         )
 
 
-def divert_inductor(compiler: Compiler, undo: contextlib.ExitStack) -> None:
-    """Send the graphs of ``backend="inductor"`` to `compiler`, until `undo` is closed."""
-    stale = []
+@dataclasses.dataclass(eq=False)
+class _Diversion:
+    compiler: Compiler
+    has_unguarded_graphs: bool = False
 
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        _INDUCTORS_INIT(self, *args, **kwargs)
-        if type(self) is _Inductor:  # AOTInductor's is a subclass
-            self.__class__ = _Diverted
-            vars(self)["compiler"] = compiler
 
-    def call(self: Any, module: Any, inputs: Any, **kwargs: Any) -> Any:
-        if type(self) is not _Inductor:
-            return _INDUCTORS_CALL(self, module, inputs, **kwargs)
-        stale.append(self)
-        return compiler(module, inputs, self.config | (kwargs.get("config_patches") or {}))
+_diversions: list[_Diversion] = []
+"""The open ones. The last is in force."""
+_patches = contextlib.ExitStack()
+_lock = threading.Lock()
 
+
+def divert_inductor(compiler: Compiler) -> contextlib.ExitStack:
+    """Send the graphs of ``backend="inductor"`` to `compiler`, until the result is closed.
+
+    Checkpoints are traced as under `tracing_checkpoints`. Both hold for every thread, and
+    diversions may be closed in any order.
+    """
+    diversion = _Diversion(compiler)
+    with _lock:
+        if not _diversions:
+            # `config.patch` holds for one thread only, in some versions of torch.
+            entry = config._config["skip_fwd_side_effects_in_bwd_under_checkpoint"]  # type: ignore[attr-defined]
+            _patches.enter_context(mock.patch.object(entry, "env_value_force", True))
+            _patches.enter_context(mock.patch.multiple(_Inductor, __init__=_init, __call__=_call))
+        _diversions.append(diversion)
     # What was compiled on one side of the switch carries no guard against the other.
     torch.compiler.reset()
-    undo.callback(lambda: torch.compiler.reset() if stale else None)
-    undo.enter_context(mock.patch.multiple(_Inductor, __init__=init, __call__=call))
+    undo = contextlib.ExitStack()
+    undo.callback(_close, diversion)
+    return undo
+
+
+def _close(diversion: _Diversion) -> None:
+    with _lock:
+        _diversions.remove(diversion)
+        if not _diversions:
+            _patches.close()
+    if diversion.has_unguarded_graphs:
+        torch.compiler.reset()
+
+
+def _in_force(backend: Any) -> _Diversion | None:
+    with _lock:
+        # AOTInductor's wrapper is a subclass.
+        return _diversions[-1] if _diversions and type(backend) is _Inductor else None
+
+
+def _init(self: Any, *args: Any, **kwargs: Any) -> None:
+    _INDUCTORS_INIT(self, *args, **kwargs)
+    if diversion := _in_force(self):
+        self.__class__ = _Diverted
+        vars(self)["compiler"] = diversion.compiler
+
+
+def _call(self: Any, module: Any, inputs: Any, **kwargs: Any) -> Any:
+    if not (diversion := _in_force(self)):
+        return _INDUCTORS_CALL(self, module, inputs, **kwargs)
+    diversion.has_unguarded_graphs = True
+    return diversion.compiler(module, inputs, self.config | (kwargs.get("config_patches") or {}))

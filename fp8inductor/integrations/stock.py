@@ -17,11 +17,7 @@ def enable(options: Mapping[str, Any] | None = None) -> contextlib.AbstractConte
     It lasts for the process or, in a ``with`` statement, to the end of the block. What
     ``torch.compile`` returned in the meantime stays in FP8. It calls ``torch.compiler.reset()``.
     """
-    compiler = _Compiler(*parse(options))
-    undo = contextlib.ExitStack()
-    dynamo.divert_inductor(compiler, undo)
-    undo.enter_context(dynamo.tracing_checkpoints())
-    return undo
+    return dynamo.divert_inductor(_Compiler(*parse(options)))
 
 
 @dataclasses.dataclass

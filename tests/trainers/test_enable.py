@@ -1,3 +1,7 @@
+import contextlib
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -5,7 +9,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import fp8inductor
 from tests.helpers import Lambda, assert_close, error, fp8
-from tests.trainers.models import in_fp8
+from tests.trainers.models import checkpointed, in_fp8, linears, llama, tokens
 
 
 def layer():
@@ -45,6 +49,42 @@ def test_blocks_nest_and_other_backends_are_untouched(no_inductor):
             assert in_fp8(torch.compile(model), x) == set()
         assert in_fp8(torch.compile(model, backend="eager"), x) == set()
         assert in_fp8(torch.compile(model), x) == {"a"}
+
+
+def _torchs_state():
+    wrapper = torch._TorchCompileInductorWrapper
+    skips = torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
+    return wrapper.__init__, wrapper.__call__, skips
+
+
+@pytest.mark.parametrize("order", itertools.permutations("abc"), ids="".join)
+def test_closing_in_any_order(no_inductor, order):
+    model = Lambda(lambda s, x: s.c(s.b(s.a(x))), **{name: nn.Linear(64, 64) for name in "abc"})
+    before, x = _torchs_state(), torch.randn(8, 64)
+    with contextlib.ExitStack() as stack:
+        scopes = {n: stack.enter_context(fp8inductor.enable({"exclude": [n]})) for n in "abc"}
+        for name in order:
+            torch.compiler.reset()
+            assert in_fp8(torch.compile(model), x) == set("abc") - {max(scopes)}
+            scopes.pop(name).close()
+    assert _torchs_state() == before
+
+
+def test_a_prepared_model_does_not_prolong_it(no_inductor):
+    before = _torchs_state()
+    with fp8inductor.enable():
+        fp8inductor.prepare(layer())(torch.randn(8, 64))
+    assert _torchs_state() == before
+
+
+def test_other_threads_get_all_of_it(no_inductor):
+    model, before = checkpointed(llama()), _torchs_state()
+    with ThreadPoolExecutor(1) as thread:
+        scope = fp8inductor.enable()
+        names = thread.submit(lambda: in_fp8(torch.compile(model), tokens())).result()
+        thread.submit(scope.close).result()
+        assert thread.submit(_torchs_state).result() == _torchs_state() == before
+    assert names == linears(model, "layers")
 
 
 def test_inductors_options_reach_it(monkeypatch):
