@@ -19,6 +19,7 @@ from ..inspection import names
 from ..options import Options, parse
 from ..planning import plan, rules
 from . import blocks, huggingface
+from .uncalled import UncalledLinears
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -64,14 +65,18 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
     _warn_of_unreached_weights(model, regions, by_name, settings)
 
     compiler = _Compiler(settings, patches)
-    calls = {region: _compiled(region, compiler, len(regions)) for region in regions}
-    root = calls.get(model) or dynamo.plain_call(model)
+    uncalled = _included_linears(model, regions, by_name, settings)
+    calls = {
+        region: uncalled.watching_region(region, _compiled(region, compiler, len(regions)))
+        for region in regions
+    }
+    root = uncalled.watching_model(calls.get(model) or dynamo.plain_call(model))
     if settings.fp8_all_gather:
         exclude = [*settings.exclude, *map(glob.escape, left_out)]
         root = _gathering_in_fp8(model, root, {**(options or {}), "exclude": exclude})
-    calls[model] = _without_replicas(_expecting_graphs(root, _OVERRULED, settings.strict))
+    calls[model] = _expecting_graphs(root, _OVERRULED, settings.strict)
     for module, call in calls.items():
-        dynamo.replace_call(module, call)
+        _replace_call(module, call)
     return model
 
 
@@ -96,8 +101,26 @@ def _choose_regions(
             message = _SKIPPED if module in inside else _OUTSIDE
             folded = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
             call = _expecting_graphs(call, message.format(name=folded), options.strict)
-        dynamo.replace_call(module, call)
+        _replace_call(module, call)
     return regions, left_out
+
+
+def _included_linears(
+    model: nn.Module,
+    regions: Sequence[nn.Module],
+    by_name: Mapping[str, rules.Rule],
+    options: Options,
+) -> UncalledLinears:
+    """Watches the linears that are compiled on their own."""
+    in_blocks = _modules_in([region for region in regions if not blocks.is_linear(region)])
+    outside = {
+        module: name
+        for module, name in names.of_modules(model).items()
+        if blocks.is_linear(module) and module not in in_blocks and module is not model
+    }
+    heads = [module for module, name in outside.items() if name in by_name and by_name[name].head]
+    included = {module: name for module, name in outside.items() if module in regions}
+    return UncalledLinears(included, heads[0] if len(heads) == 1 else None, options.strict)
 
 
 def _modules_in(regions: Sequence[nn.Module]) -> set[nn.Module]:
@@ -118,7 +141,7 @@ def _warn_of_unreached_weights(
 
 
 def _warn_of_idle_patterns(model: nn.Module, options: Options) -> None:
-    sites = [name for name, module, own in rules.weights(model) if getattr(module, own).dim() > 1]
+    sites = rules.site_names(model)
     for option, patterns in (("include", options.include), ("exclude", options.exclude)):
         for pattern in patterns:
             if not any(rules.matching(name, [pattern]) for name in sites):
@@ -160,38 +183,54 @@ def _compiled(region: nn.Module, compiler: _Compiler, count: int) -> Callable[..
     call = dynamo.plain_call(region)
     if dynamo.is_stock(region):
         call = dynamo.in_own_frame(_call, region)
-    compiled = torch.compile(call, backend=compiler)
+    compiled = _compile(call, compiler, count)
+    checkpointed = _compile(_apply, compiler, count)
 
-    # Blocks share their code, and with it one recompile limit. Yet each may need graphs of its own:
-    # for its patterns, or for its index into a key-value cache.
     @dynamo.untraced
     def run(*args: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, torch.Tensor) and x.is_nested for x in args):  # guards would abort
             fp8_did_not_run(_NESTED, strict=compiler.options.strict)
             return dynamo.plain_call(region)(*args, **kwargs)
         with (
-            dynamo.multiplied_recompile_limits(count),
-            dynamo.tracing_checkpoints(),
             huggingface.traceable_output_hooks(region),
+            huggingface.compiling_inside_checkpoint(region, checkpointed),
         ):
             return compiled(*args, **kwargs)
 
     return run
 
 
-def _without_replicas(call: Callable[..., Any]) -> Callable[..., Any]:
-    """A replica shares this call, and would run the original's weights."""
+def _compile(call: Callable[..., Any], compiler: _Compiler, count: int) -> Callable[..., Any]:
+    compiled = torch.compile(call, backend=compiler)
 
+    # Blocks share their code, and with it one recompile limit. Yet each may need graphs of its own:
+    # for its patterns, or for its index into a key-value cache.
     @dynamo.untraced
     def run(*args: Any, **kwargs: Any) -> Any:
-        if getattr(dynamo.caller(), "_is_replica", False):
+        with dynamo.multiplied_recompile_limits(count), dynamo.tracing_checkpoints():
+            return compiled(*args, **kwargs)
+
+    return run
+
+
+def _replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    @dynamo.untraced
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():  # it runs no backend, so no warning would be true
+            return dynamo.plain_call(module)(*args, **kwargs)
+        if getattr(dynamo.caller(), "_is_replica", False):  # it would run the original's weights
             raise RuntimeError(
                 "fp8inductor: a prepared model cannot run under nn.DataParallel. Start one process "
                 "for each GPU, with torchrun or accelerate launch"
             )
         return call(*args, **kwargs)
 
-    return run
+    dynamo.replace_call(module, run)
+
+
+@dynamo.untraced
+def _apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -29,9 +29,9 @@ def linears(model, within=""):
     return {n for n, m in model.named_modules() if isinstance(m, kinds) and within in n}
 
 
-def checkpointed(model):
+def checkpointed(model, **settings):
     newer = getattr(model, "activation_checkpointing_enable", None)
-    (newer or model.gradient_checkpointing_enable)()
+    (newer or model.gradient_checkpointing_enable)(settings or None)
     return model.train()
 
 

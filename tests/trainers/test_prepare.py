@@ -1,14 +1,17 @@
 import copy
+import functools
 import pickle
 
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import fp8inductor
@@ -122,6 +125,61 @@ def test_an_included_weight_that_is_not_reached_is_named():
         fp8inductor.prepare(model, {"include": ["mixer"], "strict": True})
 
 
+def _fused_loss(hidden, weight, x):
+    return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1), x.flatten())
+
+
+def _loss_from_the_weight(model, x, loss=_fused_loss):
+    return loss(model.model(x).last_hidden_state, model.lm_head.weight, x)
+
+
+@pytest.mark.parametrize("head", ["trained", "tied", "frozen"])
+def test_an_included_head_that_the_loss_goes_around_is_named(no_inductor, head):
+    model = llama(tie_word_embeddings=head == "tied")
+    model.lm_head.requires_grad_(head != "frozen")
+    fp8inductor.prepare(model, {"include": ["lm_head"], "strict": True})
+    with torch.no_grad():
+        model(tokens())  # an evaluation that calls the head says nothing about training
+    with pytest.raises(Fp8DidNotRunError, match="lm_head is included, but the step never called"):
+        _loss_from_the_weight(model, tokens()).backward()
+
+
+def test_a_forward_that_goes_around_its_head_is_named_at_once(no_inductor):
+    model = llama()
+    model.forward = lambda x: {"loss": _loss_from_the_weight(model, x)}
+    with our_warnings() as said, torch.no_grad():
+        fp8inductor.prepare(model, {"include": ["lm_head"]})(tokens())
+    (message,) = said
+    assert "lm_head is included, but the step never called" in message
+
+
+def test_an_included_linear_may_run_late_or_sit_out(no_inductor):
+    def run(step):
+        torch.compiler.reset()
+        model = stack(2)
+        model.lm_head, model.spare = nn.Linear(64, 96), nn.Linear(64, 64)
+        fp8inductor.prepare(model, {"include": ["lm_head", "spare"], "strict": True})
+        return in_fp8(lambda: step(model, model(torch.randn(8, 64))).sum().backward())
+
+    assert len(run(lambda model, hidden: model.lm_head(hidden))) == 5
+    loss = fp8(lambda x, weight: F.linear(x, weight))
+    assert len(run(lambda model, hidden: loss(hidden, model.lm_head.weight))) == 5
+    with pytest.raises(Fp8DidNotRunError, match="spare is included"):
+        run(lambda model, hidden: model.lm_head(hidden @ model.spare.weight))
+
+
+@pytest.mark.parametrize("strict_export", [False, True])
+@pytest.mark.parametrize("build", [lambda: stack(2, extra=nn.Linear(64, 64)), Block])
+def test_export_gives_the_plain_model(no_inductor, build, strict_export):
+    plain, x = build(), torch.randn(8, 64)
+    model = fp8inductor.prepare(copy.deepcopy(plain), {"include": ["*"], "strict": True})
+    with our_warnings() as said:
+        exported = torch.export.export(model, (x,), strict=strict_export)
+    assert torch.equal(exported.module()(x), plain(x))
+    assert said == []
+    assert in_fp8(model, x) == linears(model)
+
+
 def test_a_replica_does_not_run_the_originals_weights():
     replica = fp8inductor.prepare(stack())._replicate_for_data_parallel()
     with pytest.raises(RuntimeError, match="DataParallel"):
@@ -193,7 +251,55 @@ def test_gradient_checkpointing_hides_no_layer(no_inductor, route):
     assert names == linears(model, "layers")
 
 
-def test_checkpointed_layers_still_give_their_router_logits(no_inductor):
+@pytest.fixture
+def uncompiled_attention(monkeypatch):
+    functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    monkeypatch.setitem(functions, "sdpa", torch.compiler.disable(functions["sdpa"]))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_around_a_graph_break(no_inductor, uncompiled_attention, reentrant):
+    model = checkpointed(llama(), use_reentrant=reentrant)
+    fp8inductor.prepare(model, {"exclude": ["*.1.mlp.up_proj"], "strict": True})
+    names = in_fp8(lambda: model(tokens()).logits.sum().backward())  # strict holds in backward too
+    in_forward = {name for name in names if name.startswith("model.")}
+    assert in_forward == linears(model, "layers") - {"model.layers.1.mlp.up_proj"}
+
+
+class BrokenLayer(transformers.GradientCheckpointingLayer):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(64, 64)
+
+    def forward(self, x):
+        return torch.compiler.disable(torch.tanh)(self.linear(x.flatten(0, 1)).view_as(x).sin())
+
+
+@pytest.mark.interpreted
+def test_a_checkpoint_with_a_graph_break_saves_memory_and_changes_no_gradient():
+    def step(checkpoints):
+        """Two lengths before one backward pass, so that a dynamic graph comes in between."""
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model, saved = nn.Sequential(BrokenLayer(), BrokenLayer()), []
+        for layer in model:
+            layer.gradient_checkpointing = checkpoints
+            layer._gradient_checkpointing_func = functools.partial(checkpoint, use_reentrant=False)
+        fp8inductor.prepare(model, {"policy": "always", "strict": True})
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            outputs = [model(torch.randn(2, n, 64, requires_grad=True)) for n in (16, 9)]
+        torch.autograd.backward(outputs, [torch.randn_like(y) for y in outputs])
+        return [p.grad for p in model.parameters()], sum(x.nbytes for x in saved)
+
+    (actual, saved), (expected, saved_without) = step(True), step(False)
+    torch.testing.assert_close(actual, expected)
+    assert saved < saved_without / 2
+
+
+@pytest.mark.parametrize("graph_break", [False, True])
+def test_checkpointed_layers_still_give_their_router_logits(no_inductor, request, graph_break):
+    if graph_break:
+        request.getfixturevalue("uncompiled_attention")
     config = transformers.MixtralConfig(**SIZES, num_key_value_heads=2, use_cache=False)
     plain, x = checkpointed(transformers.MixtralForCausalLM(config).bfloat16()), tokens()
     model, gradients = fp8inductor.prepare(copy.deepcopy(plain), {"strict": True}), []
