@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+import weakref
+from collections.abc import Hashable
 
 import torch.distributed as dist
 
@@ -12,6 +14,9 @@ if log.handlers:  # TORCH_LOGS added one, and the root logger's would print each
     log.propagate = False
 
 _said: set[str] = set()
+
+converted_by_auto = weakref.WeakKeyDictionary[object, set[Hashable]]()
+"""For each module or compiled function, the sites that policy "auto" has converted in it."""
 
 
 class Fp8DidNotRunError(RuntimeError):
@@ -39,3 +44,4 @@ def fp8_did_not_run(message: str, *, strict: bool) -> None:
 
 def forget_warnings() -> None:
     _said.clear()
+    converted_by_auto.clear()

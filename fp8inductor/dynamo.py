@@ -7,43 +7,16 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
 from torch import fx, nn
-from torch._dynamo import config, eval_frame, guards
-from torch._dynamo.source import AttrSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo import config, eval_frame
 
 from . import compat
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-class Owner(NamedTuple):
-    """The module that a graph's input is a parameter of, while that graph is being compiled."""
-
-    module: nn.Module
-    attribute: str
-    source: Any
-
-    def read_guarded(self, name: str) -> str:
-        """An attribute of the module. The graph will serve only modules where it is the same."""
-        source = AttrSource(self.source, name)
-        guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
-        return getattr(self.module, name)
-
-
-def owner_of(placeholder: fx.Node) -> Owner | None:
-    source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    attribute = getattr(source, "index", None) or getattr(source, "member", None)
-    frame = InstructionTranslator.current_tx().output.root_tx
-    scope = {"L": frame.f_locals, "G": frame.f_globals, **guards._get_closure_vars()}
-    while source := getattr(source, "base", None):
-        if isinstance(value := source.get_value(scope, {}, {}), nn.Module):
-            return Owner(value, str(attribute), source)
-    return None
 
 
 def has_fsdp_weights(graph: fx.GraphModule) -> bool:

@@ -2,14 +2,16 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from torch import fx
+from torch import fx, nn
 
-from . import compat, dynamo, foreign
-from .diagnostics import fp8_did_not_run, log, logs, warn_once
+from . import compat, dynamo, foreign, sources
+from .diagnostics import converted_by_auto, fp8_did_not_run, log, logs, warn_once
 from .inspection.describe import describe
 from .inspection.records import Report
+from .inspection.tally import calls_in_progress
 from .options import Options
 from .planning.plan import GATHERED, Decision
 
@@ -17,6 +19,14 @@ _CHECKPOINTS = (
     "checkpointed layers have side effects, so dynamo leaves them out and they run in high "
     "precision. Use fp8inductor.prepare(model), or set "
     "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True"
+)
+_FLAT_PARAMETERS = (
+    "dynamo does not compile the modules under FSDP1 with use_orig_params=False, so they run in "
+    "high precision. Set use_orig_params=True"
+)
+_FEW_TOKENS = (
+    "a batch has too few tokens to gain from FP8, so policy='auto' runs it in high precision. "
+    "Larger batches still run in FP8"
 )
 
 dropped_checkpoints = dynamo.DroppedCheckpoints()
@@ -73,19 +83,73 @@ def shortfalls(decisions: Sequence[Decision]) -> Iterator[str]:
     for decision in left_alone("device"):
         yield f"{decision.reason}: compiling with plain Inductor"
     for reason in dict.fromkeys(decision.reason for decision in left_alone("unsupported")):
-        labels = [d.site.label for d in left_alone("unsupported") if d.reason == reason]
-        others = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
-        yield f"{labels[0]}{others} will not run in FP8: {reason}"
+        alike = [decision for decision in left_alone("unsupported") if decision.reason == reason]
+        yield f"{_listed(alike)} will not run in FP8: {reason}"
     if left_alone("policy") and not any(decision.converted for decision in decisions):
-        yield (
-            "policy='auto' converted nothing in a graph, because its matmuls are too small to gain "
-            "from FP8. TORCH_LOGS=fp8inductor gives the reasons; policy='always' converts them"
+        yield _nothing_converted(decisions)
+
+
+def _listed(decisions: Sequence[Decision]) -> str:
+    others = f" and {len(decisions) - 1} more" if len(decisions) > 1 else ""
+    return decisions[0].site.label + others
+
+
+def _nothing_converted(decisions: Sequence[Decision]) -> str:
+    """Size is blamed only for the matmuls that were judged by it. It names no site, so that the
+    graphs of one model share one warning."""
+    weighted = [x for x in decisions if x.site.weight_position is not None or x.site.unsupported]
+    others = sorted({x.reason for x in weighted if x.cause != "policy"})
+    rest = f", apart from those left for other reasons ({'; '.join(others)})" if others else ""
+    message = (
+        "policy='auto' converted nothing in a graph, because the matmuls in that graph are too "
+        f"small to gain from FP8{rest}. TORCH_LOGS=fp8inductor gives the reasons; policy='always' "
+        "converts the small ones"
+    )
+    if all(x.speedup is None for x in weighted if x.cause == "policy"):  # as adapters are
+        message += (
+            ". If the model has larger linears that are in no graph, dynamo did not compile them: "
+            "fp8inductor.explain lists those"
         )
+    return message
+
+
+def _converted_before(
+    module: fx.GraphModule, decisions: Sequence[Decision], callers: Sequence[object]
+) -> bool:
+    """Whether "auto" has converted one of these sites in this model, at another token count.
+
+    Blocks share graphs, so a site goes by its code and sizes. A model goes by the modules that are
+    being called and those whose weights the graph takes.
+    """
+
+    def key(decision: Decision) -> Hashable:
+        site = decision.site
+        return (site.source_line, site.in_features, site.out_features, site.stack)
+
+    priced = [decision for decision in decisions if decision.speedup is not None]
+    if not priced:
+        return False
+    owners = filter(None, map(sources.owner_of, module.graph.find_nodes(op="placeholder")))
+    modules = {owner.module for owner in owners} | {x for x in callers if isinstance(x, nn.Module)}
+    functions = {x for x in callers if isinstance(x, types.FunctionType)}
+    converted, before = {key(x) for x in priced if x.converted}, set[Hashable]()
+    for holder in modules or functions:
+        before |= converted_by_auto.get(holder, set())
+        converted_by_auto.setdefault(holder, set()).update(converted)
+    return not before.isdisjoint(map(key, priced))
 
 
 def warn(module: fx.GraphModule, decisions: Sequence[Decision], options: Options) -> None:
+    callers = [called for _, called in calls_in_progress()]
+    # A short last batch must not end a run that is otherwise in FP8.
+    if _converted_before(module, decisions, callers) and not any(x.converted for x in decisions):
+        if any(decision.cause == "policy" for decision in decisions):
+            warn_once(_FEW_TOKENS)
+        decisions = [decision for decision in decisions if decision.cause != "policy"]
     for message in shortfalls(decisions):
         fp8_did_not_run(message, strict=options.strict)
+    if any(isinstance(x, nn.Module) and sources.is_untraceable_fsdp(x) for x in callers):
+        fp8_did_not_run(_FLAT_PARAMETERS, strict=options.strict)
     if dropped_checkpoints.any_new():
         fp8_did_not_run(_CHECKPOINTS, strict=options.strict)
     converted = [decision.site for decision in decisions if decision.converted]

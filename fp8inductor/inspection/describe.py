@@ -58,11 +58,9 @@ def describe(
     described = []
     for decision in decisions:
         site = decision.site
-        operands = site.node.all_input_nodes if site.weight_position is None else [site.weight]
         weights = {
             positions[parameter]: dotted_name(compat.source_of(parameter))
-            for operand in operands
-            for parameter in provenance.parameters(operand)
+            for parameter in site.parameters(provenance)
         }
         flops = _forward_flops(site)
         tokens = compat.expression(site.symbolic_tokens if site.tokens * site.in_features else 0)
@@ -113,6 +111,8 @@ def grouped_flops(a: torch.Tensor, b: torch.Tensor) -> int:
 
 
 def _forward_flops(site: Site) -> int:
+    if site.hidden_weight:
+        return 2 * site.tokens * site.in_features * site.out_features
     if "grouped_mm" in op_name(site.node):
         return grouped_flops(*_tensors(site.node)[:2])
     try:

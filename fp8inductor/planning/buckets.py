@@ -36,4 +36,5 @@ class Piece:
         if node is None or node.target != site.node.target:
             return None
         inputs = dict(zip(site.node.all_input_nodes, node.all_input_nodes, strict=True))
-        return replace(site, node=node, input=site.input and inputs[site.input])
+        x, hidden = (old and inputs[old] for old in (site.input, site.hidden_weight))
+        return replace(site, node=node, input=x, hidden_weight=hidden)

@@ -1,27 +1,17 @@
 """Recognises output heads and MoE routers, whose results are too sensitive for FP8."""
 
+import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
-from .provenance import Provenance, op_name, tensor_inputs
+from .logits import LOSS, Logits
+from .provenance import Provenance, op_name, tensor_inputs, value_of
 from .sites import Site
 
 TIED = "output head: its weight is tied to an embedding"
+_FUSED = "output head: it is fused with a loss"
 _HEAD_NAMES = {"lm_head", "embed_out", "output_layer", "classifier", "head", "score"}
 _HEAD_PATHS = ("predictions.decoder", "lm_head.decoder")
-_CONSUMERS = {
-    "cross_entropy": "output head: it feeds a cross-entropy",
-    "cross_entropy_loss": "output head: it feeds a cross-entropy",
-    "nll_loss": "output head: it feeds a cross-entropy",
-    "topk": "router: it feeds a top-k",
-}
-# What logits pass through on their way: reshaping, casts, temperature, soft caps, softmax and TP.
-_KEEPS_LOGITS = {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute"),
-    *("t", "getitem", "contiguous", "clone", "chunk", "split", "narrow", "detach"),
-    *("to", "float", "type", "type_as", "mul", "div", "truediv", "add", "sub", "tanh"),
-    *("softmax", "log_softmax", "sigmoid"),
-    *("redistribute", "prim_redistribute", "to_local", "prim_to_local", "full_tensor"),
-}
 
 
 def reason_by_name(name: str) -> str | None:
@@ -32,7 +22,7 @@ def reason_by_name(name: str) -> str | None:
 
 
 class Heads:
-    def __init__(self, provenance: Provenance) -> None:
+    def __init__(self, provenance: Provenance, sites: list[Site]) -> None:
         self._provenance = provenance
         self._embeddings = {
             parameter
@@ -41,27 +31,44 @@ class Heads:
             for operand in node.all_input_nodes
             for parameter in provenance.parameters(operand)
         }
+        self._logits = Logits(provenance)
+        # A fused loss multiplies by its head's weight again, to get the input's gradient.
+        self._fused = {
+            parameter
+            for site in sites
+            if site.unsupported and self._logits.consumer(site.node, site.out_features) == LOSS
+            for parameter in site.parameters(provenance)
+        }
 
     def reason(self, site: Site) -> str | None:
         """What the graph shows, whatever the site is called."""
-        if self._provenance.parameters(site.weight) & self._embeddings:
+        parameters = site.parameters(self._provenance)
+        if parameters & self._embeddings:
             return TIED
-        return self._consumer(site.node)
+        if site.unsupported and (parameters & self._fused or self._is_in_a_loss(site.node)):
+            return _FUSED
+        return self._logits.consumer(site.node, site.out_features)
 
-    def _consumer(self, start: fx.Node) -> str | None:
-        logits, pending = {start}, [start]
-        while pending:
-            node = pending.pop()
-            following = list(self._provenance.continues_as.get(node, ()))
-            for user in node.users:
-                if op_name(user) in _CONSUMERS and tensor_inputs(user)[:1] == [node]:
-                    return _CONSUMERS[op_name(user)]
-                if op_name(user) in _KEEPS_LOGITS and not any(
-                    self._provenance.is_activation(x)
-                    for x in tensor_inputs(user)
-                    if x not in logits
-                ):
-                    following.append(user)
-            pending += [user for user in following if user not in logits]
-            logits.update(following)
-        return None
+    def _is_in_a_loss(self, node: fx.Node) -> bool:
+        """Whether the call takes one weight matrix and labels, and gives a loss or one per token.
+
+        That is all that can be seen of a loss whose softmax is in a kernel of its own.
+        """
+        if "cross_entropy" in op_name(node):
+            return True
+        call = self._provenance.callers.get(node.graph)
+        if call is None or op_name(call) != "autograd_function_apply":
+            call = node
+        inputs = {x: value_of(x) for x in tensor_inputs(call)}
+        tensors = {x: value for x, value in inputs.items() if isinstance(value, torch.Tensor)}
+        matrices = [x for x in tensors if self._provenance.parameters(x) and tensors[x].dim() > 1]
+        labels = [x.dim() for x in tensors.values() if x.dtype in (torch.int32, torch.int64)]
+        results = [x.dim() for x in tree_leaves(value_of(call)) if isinstance(x, torch.Tensor)]
+        data = [
+            value.dim()
+            for x, value in tensors.items()
+            if self._provenance.is_activation(x) and value.is_floating_point()
+        ]
+        if len(matrices) != 1 or not (labels and results and data):
+            return False
+        return results[0] < max(data) and results[0] <= max(labels)

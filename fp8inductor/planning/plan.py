@@ -53,10 +53,10 @@ def _decide(
     module: fx.GraphModule, options: Options, graphed: bool, stamped: bool, copies: Copies
 ) -> list[Decision]:
     provenance = Provenance(module)
-    heads = Heads(provenance)
     found = list(sites.find(provenance))
     if any(site.obstacle == foreign.REASON for site in found):
         return [Decision(site, False, foreign.REASON, "foreign") for site in found]
+    heads = Heads(provenance, found)
     ruled = [_by_rule(site, heads, provenance, options, stamped) for site in found]
     siblings: dict[Hashable, list[Site]] = defaultdict(list)
     for site, decision in zip(found, ruled, strict=True):
@@ -96,8 +96,8 @@ def _by_rule(
     site: Site, heads: Heads, provenance: Provenance, options: Options, stamped: bool
 ) -> Decision | None:
     rule = rules.stamped(site, provenance) if stamped else None
-    excluded, included, head = rule or rules.by_name(site.name or site.weight_name, options)
-    if not site.obstacle:
+    excluded, included, head = rule or rules.unstamped(site, provenance, options)
+    if not site.obstacle or site.unsupported:
         head = head or heads.reason(site)
     if not site.obstacle and (weight := shards.gathered_in_fp8(site, provenance)) is not None:
         objection = f"excluded by {excluded!r}" if excluded else not included and head
@@ -105,6 +105,8 @@ def _by_rule(
         return Decision(site, True, GATHERED)
     if excluded:
         return Decision(site, False, f"excluded by {excluded!r}")
+    if site.unsupported and head and not included:  # it would stay in high precision anyway
+        return Decision(site, False, head)
     if site.obstacle:
         return Decision(site, False, site.obstacle, "unsupported" if site.unsupported else "")
     if problem := devices.why_not(site.device, site.recipe(options.recipe), site.is_grouped):

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import compat
+from .. import compat, sources
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _CONTAINERS = {"_modules", "_parameters", "_buffers", "__dict__", "getattr"}
-_INPLACE_OPERATORS = {"setitem", "iadd", "isub", "imul", "itruediv"}
+_INPLACE = re.compile(
+    r"\w*[^_]_|(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor))(__)?"
+)
 # These read only the shape, dtype or device of their second argument, or of their first.
 _LIKE_SECOND = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _LIKE_FIRST = re.compile(r"new_\w+|\w+_like")
@@ -27,6 +29,13 @@ def op_name(node: fx.Node) -> str:
     return ""
 
 
+def is_torch_op(node: fx.Node) -> bool:
+    if name := sources.custom_op_name(node.target):
+        return name.startswith("aten::")
+    package = (getattr(node.target, "__module__", None) or "torch").split(".")[0]
+    return package in ("torch", "_operator")
+
+
 def value_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
@@ -39,6 +48,18 @@ def tensor_inputs(node: fx.Node) -> list[fx.Node]:
     if _LIKE_FIRST.fullmatch(op_name(node)):
         return inputs[1:]
     return inputs[:1] if op_name(node) in _LIKE_SECOND else inputs
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The inputs that the node edits in place."""
+    targets: list[Any] = [node.kwargs.get("out")]
+    for at, keyword in sources.written_arguments(node.target):
+        targets.append(node.args[at] if at < len(node.args) else node.kwargs.get(keyword))
+    if _INPLACE.fullmatch(op_name(node)) or node.kwargs.get("inplace"):
+        targets.append(node.args[0] if node.args else node.all_input_nodes[:1])
+    written: list[fx.Node] = []
+    fx.map_arg(targets, written.append)
+    return written
 
 
 def dotted_name(source: str) -> str:
@@ -68,18 +89,21 @@ class Provenance:
         """Every node in program order, with the higher-order ops whose body it is in."""
         self.continues_as: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         """The nodes that hold the same value on the other side of a subgraph's boundary."""
-        self._parameters: dict[fx.Node, frozenset[fx.Node] | None] = {}
+        self.callers: dict[fx.Graph, fx.Node] = {}
+        """The call of the higher-order op that each subgraph is the body of."""
+        self._parameters = {x: _as_input(x) for x in module.graph.find_nodes(op="placeholder")}
         self._overwritten: set[int] = set()
-        for node in module.graph.find_nodes(op="placeholder"):
-            if isinstance(value_of(node), torch.nn.Parameter):
-                self._parameters[node] = frozenset([node])
-            elif "._buffers[" in compat.source_of(node):
-                self._parameters[node] = frozenset()
+        """The storages that an activation was written to."""
+        self._filled: dict[int, frozenset[fx.Node]] = defaultdict(frozenset)
+        """The parameters that were written to each storage."""
         self._walk(module, ())
 
     def parameters(self, node: fx.Node) -> frozenset[fx.Node]:
         """The parameters that a weight is computed from. Empty for any other value."""
-        return self._parameters.get(node) or frozenset()
+        own = self._parameters.get(node)
+        if own is None or own or _storage(node) in self._overwritten:
+            return own or frozenset()
+        return self._filled.get(_storage(node), own)
 
     def is_activation(self, node: fx.Node) -> bool:
         return self._parameters.get(node) is None
@@ -88,39 +112,69 @@ class Provenance:
         for node in module.graph.nodes:
             self.enclosing[node] = enclosing
             if node.op != "placeholder":
-                self._parameters[node] = self._derive(node)
-            for body in _bodies(module, node):
-                self._enter(body, node, (*enclosing, op_name(node)))
+                found = self._parameters[node] = self._derive(node)
+                for storage in map(_storage, written_by(node)):
+                    if found is None:
+                        self._overwritten.add(storage)
+                    else:
+                        self._filled[storage] |= found
+            if bodies := list(_bodies(module, node)):
+                self._enter(bodies, node, (*enclosing, op_name(node)))
 
     def _derive(self, node: fx.Node) -> frozenset[fx.Node] | None:
         """None for an activation."""
         found: frozenset[fx.Node] = frozenset()
         for source in tensor_inputs(node):
-            parameters = self._parameters.get(source)
-            if parameters is None or _storage(source) in self._overwritten:
-                name = op_name(node)
-                if name in _INPLACE_OPERATORS or re.fullmatch(r"\w+[^_]_", name):
-                    self._overwritten.add(_storage(node.args[0]))
+            if self.is_activation(source) or _storage(source) in self._overwritten:
                 return None
-            found |= parameters
+            found |= self.parameters(source)
         return found
 
-    def _enter(self, body: fx.GraphModule, call: fx.Node, enclosing: tuple[str, ...]) -> None:
-        if next(iter(body.graph.nodes)) in self.enclosing:  # one body, called several times
-            return
-        operands: list[fx.Node] = []
+    def _enter(
+        self, bodies: list[fx.GraphModule], call: fx.Node, enclosing: tuple[str, ...]
+    ) -> None:
+        operands: list[Any] = []
         fx.map_arg(call.args, operands.append)
-        placeholders = body.graph.find_nodes(op="placeholder")
-        for outer, inner in zip(reversed(operands), reversed(placeholders), strict=False):
-            self._parameters[inner] = self._parameters.get(outer)
-            self.continues_as[outer].append(inner)
-        self._walk(body, enclosing)
-        results = body.graph.output_node().args[0]
-        for user in call.users:
-            if op_name(user) == "getitem" and isinstance(results, tuple | list):
-                result = results[user.args[1]]  # type: ignore[index]
-                if isinstance(result, fx.Node):
-                    self.continues_as[result].append(user)
+        for body in bodies:
+            if body.graph in self.callers:  # one body, called several times
+                continue
+            self.callers[body.graph] = call
+            placeholders = body.graph.find_nodes(op="placeholder")
+            # What no operand matches is a result's gradient, which is no data if that is a weight.
+            self._parameters.update(dict.fromkeys(placeholders, self._parameters[call]))
+            for outer, inner in zip(reversed(operands), reversed(placeholders), strict=False):
+                self._parameters[inner] = self._parameters.get(outer)
+                self.continues_as[outer].append(inner)
+            self._walk(body, enclosing)
+            results: Any = body.graph.output_node().args[0]
+            if op_name(call) == "autograd_function_apply":
+                # The forward gives its results and what it saves, which the backward then takes.
+                results, operands = results if body is bodies[0] else (None, [])
+                results = [results] if isinstance(results, fx.Node) else results
+            for user in call.users:
+                if op_name(user) == "getitem" and isinstance(results, tuple | list):
+                    at: Any = user.args[1]
+                    if at < len(results) and isinstance(results[at], fx.Node):
+                        self.continues_as[results[at]].append(user)
+
+
+def _as_input(node: fx.Node) -> frozenset[fx.Node] | None:
+    """A graph's input is a parameter, a buffer or an activation, whatever its type says."""
+    value = value_of(node)
+    if isinstance(value, torch.nn.Parameter):
+        return frozenset([node])
+    if "._buffers[" in compat.source_of(node):
+        return frozenset()
+    owner = sources.owner_of(node) if isinstance(value, torch.Tensor) else None
+    if owner is None:
+        return None
+    tensor = sources.real_value(node)
+    if tensor is not getattr(owner.module, owner.attribute, None):  # it is in a list, or a cache
+        return None
+    if owner.parameter_name() or (tensor.is_leaf and tensor.requires_grad):
+        return frozenset([node])
+    # What is left is a constant, or an activation that the module kept from an earlier call.
+    return None if tensor.requires_grad else frozenset()
 
 
 def _storage(node: Any) -> int:

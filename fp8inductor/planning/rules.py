@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .. import dynamo
+from .. import sources
 from ..options import Options
 from .heads import TIED, reason_by_name
-from .provenance import Provenance, unwrapped
+from .provenance import Provenance, dotted_name, unwrapped
 from .sites import Site
 
 _STAMP = "_fp8inductor_rules"
@@ -60,6 +60,11 @@ def weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
             yield owner[1:] or parametrized or attribute, module, attribute
 
 
+def site_names(model: nn.Module) -> list[str]:
+    """The names that a pattern can be meant for."""
+    return [name for name, owner, x in weights(model) if sources.may_be_a_matrix(getattr(owner, x))]
+
+
 def stamp(model: nn.Module, options: Options) -> dict[str, Rule]:
     """Returns the rules by full name."""
     embeddings = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
@@ -78,12 +83,27 @@ def stamp(model: nn.Module, options: Options) -> dict[str, Rule]:
 
 def stamped(site: Site, provenance: Provenance) -> Rule | None:
     """The rules of the parameters behind a site's weight, taken together."""
-    operands = site.node.all_input_nodes if site.weight_position is None else [site.weight]
     found = []
-    for parameter in sorted({p for x in operands for p in provenance.parameters(x)}):
-        owner = dynamo.owner_of(parameter)
+    for parameter in sorted(site.parameters(provenance)):
+        owner = sources.owner_of(parameter)
         if owner and hasattr(owner.module, _STAMP):
-            rule = json.loads(owner.read_guarded(_STAMP)).get(owner.attribute)
+            own = json.loads(owner.read_guarded(_STAMP))
+            # Pruning a linear after `prepare` renames its parameter, but not the site.
+            rule = own.get(owner.attribute) or own.get(owner.parameter_name())
+            rule = rule or own.get(owner.attribute.rpartition("_")[0])
             found += [rule] if rule else []
-    fields = zip(*found, strict=True)
-    return Rule(*(next(filter(None, field), None) for field in fields)) if found else None
+    return _together(found) if found else None
+
+
+def unstamped(site: Site, provenance: Provenance, options: Options) -> Rule:
+    """An unsupported call, such as a fused loss, also goes by the layers whose weights it takes."""
+    names = [site.name or site.weight_name]
+    if site.unsupported:
+        for parameter in sorted(site.parameters(provenance)):
+            paths = map(dotted_name, sources.aliases(parameter))
+            names += [path.rpartition(".")[0] or path for path in paths]
+    return _together([by_name(name, options) for name in names])
+
+
+def _together(rules: Sequence[Sequence[str | None]]) -> Rule:
+    return Rule(*(next(filter(None, field), None) for field in zip(*rules, strict=True)))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from .. import dynamo
+from .. import sources
 from . import shards
 from .cost import Share
 from .provenance import Provenance
@@ -44,5 +44,5 @@ def _matmuls(site: Site) -> int:
 
 
 def _count(site: Site, provenance: Provenance, copies: Copies) -> int:
-    owners = filter(None, map(dynamo.owner_of, provenance.parameters(site.weight)))
+    owners = filter(None, map(sources.owner_of, provenance.parameters(site.weight)))
     return max((copies.get(owner.module, 1) for owner in owners), default=1)

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from .. import compat, foreign
 from ..distributed.gathered import GatheredWeight
 from ..recipes import RECIPES, Recipe, Role
-from . import probe
-from .provenance import Provenance, dotted_name, module_name, op_name, value_of
+from . import opaque, probe
+from .provenance import Provenance, dotted_name, is_torch_op, module_name, op_name, value_of
 
 _MATMULS = {
     *("mm", "bmm", "addmm", "baddbmm", "matmul", "linalg_matmul", "__matmul__", "__rmatmul__"),
@@ -67,11 +67,19 @@ class Site:
     """Why the site cannot be converted."""
     unsupported: bool = False
     """Whether the obstacle is a limit of this backend, so that the user should be warned."""
+    hidden_weight: fx.Node | None = None
+    """The weight, if the matmul is inside a call that dynamo keeps whole."""
 
     @property
     def weight(self) -> fx.Node:
         assert self.weight_position is not None
         return probe.arguments(self.node)[self.weight_position]
+
+    def parameters(self, provenance: Provenance) -> frozenset[fx.Node]:
+        """Those behind its weight, or behind any operand if it has no single weight."""
+        weight = self.hidden_weight if self.weight_position is None else self.weight
+        operands = [weight] if weight else self.node.all_input_nodes
+        return frozenset[fx.Node]().union(*map(provenance.parameters, operands))
 
     @property
     def is_grouped(self) -> bool:
@@ -139,25 +147,37 @@ def find(provenance: Provenance) -> Iterator[Site]:
         name = op_name(node)
         if foreign.is_fp8_matmul(node):
             yield Site(node, module_name(node), obstacle=foreign.REASON)
-        elif name in _OPAQUE and _is_torch_op(node):
+        elif name in _OPAQUE and is_torch_op(node):
             obstacle = f"{name} is not supported"
             if name in _FAST_PATHS:
                 obstacle += "; call torch.backends.mha.set_fastpath_enabled(False) to avoid it"
             yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
-        elif "grouped_mm" in name and not _is_torch_op(node):
+        elif "grouped_mm" in name and not is_torch_op(node):
             obstacle = f"{name} is a custom op. Hugging Face calls it unless its experts are bf16"
             yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
-        elif name in _CONVERTIBLE and _is_torch_op(node):
+        elif name in _CONVERTIBLE and is_torch_op(node):
             for site in _sites_of(node, provenance):
                 limit = "" if site.obstacle else _limit(site, enclosing)
                 yield replace(site, obstacle=limit, unsupported=True) if limit else site
+        elif kind := opaque.kind_of(node):
+            yield from _hidden_sites(node, kind, provenance)
 
 
-def _is_torch_op(node: fx.Node) -> bool:
-    if namespace := getattr(node.target, "_qualified_op_name", getattr(node.target, "_name", "")):
-        return namespace.startswith("aten::")
-    package = (getattr(node.target, "__module__", None) or "torch").split(".")[0]
-    return package in ("torch", "_operator")
+def _hidden_sites(node: fx.Node, kind: str, provenance: Provenance) -> Iterator[Site]:
+    obstacle = f"matmuls inside {kind} are not supported"
+    tokens = opaque.multiplied_weights(node, provenance)
+    for weight in filter(tokens.__contains__, node.all_input_nodes):
+        *_, out_features, in_features = map(compat.hint, value_of(weight).shape)
+        yield Site(
+            node,
+            *_names(node, weight, provenance),
+            tokens=tokens[weight],
+            in_features=in_features,
+            out_features=out_features,
+            obstacle=obstacle,
+            unsupported=True,
+            hidden_weight=weight,
+        )
 
 
 def _tensors(node: fx.Node) -> list[torch.Tensor]:
@@ -168,8 +188,8 @@ def _limit(site: Site, enclosing: tuple[str, ...]) -> str:
     weight = value_of(site.weight)
     if weight.dtype not in _DTYPES:
         return f"{str(weight.dtype).removeprefix('torch.')} is not supported"
-    if opaque := [op for op in enclosing if op not in _TRANSPARENT]:
-        return f"matmuls inside {opaque[0]} are not supported"
+    if closed := [op for op in enclosing if op not in _TRANSPARENT]:
+        return f"matmuls inside {closed[0]} are not supported"
     return ""
 
 
@@ -251,5 +271,7 @@ def _names(node: fx.Node, weight: Any, provenance: Provenance) -> tuple[str, str
         return caller, ""
     weight_name = dotted_name(compat.source_of(*parameters))
     owner = weight_name.rpartition(".")[0].partition(".parametrizations")[0]
-    is_child = not caller or owner.startswith(f"{caller}.")
+    # An adapter may multiply by the weight of the linear that it sits beside.
+    is_adapted = owner.endswith(".base_layer") and caller.startswith(owner[: -len("base_layer")])
+    is_child = not caller or owner.startswith(f"{caller}.") or is_adapted
     return (owner if is_child and owner != "parametrizations.weight" else caller), weight_name

@@ -1,5 +1,6 @@
 """Which sites are converted, under which names, and what the user is told."""
 
+import operator
 import warnings
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
+import fp8inductor
 from bench.models import BLOCKS, ByteLlama, LlamaBlock
 from fp8inductor import compat, devices
 from tests.helpers import Lambda, converted, logged_sites
@@ -88,6 +90,59 @@ def test_heads_and_routers_by_structure(plan, form, policy):
     assert sites["a"][0] == (form in NOT_HEADS), sites
 
 
+def _stable(z, y):
+    top = z.max(-1, keepdim=True).values
+    return (z - top).exp().sum(-1, keepdim=True).log() + top - z.gather(-1, y[:, None])
+
+
+def _in_place(z, y):
+    z.sub_(z.logsumexp(-1, keepdim=True).detach())
+    return z.gather(-1, y[:, None])
+
+
+# z is (8, 64), and y holds its labels.
+LOSSES = {
+    "logsumexp": lambda z, y: z.logsumexp(-1) - z.gather(-1, y[:, None]).squeeze(-1),
+    "gather": lambda z, y: -z.float().log_softmax(-1).gather(1, y[:, None]).mean(),
+    "take_along_dim": lambda z, y: torch.take_along_dim(F.log_softmax(z, dim=1), y[:, None], 1),
+    "indexed": lambda z, y: torch.logsumexp(z, dim=1) - z[torch.arange(8), y],
+    "one-hot": lambda z, y: -(F.one_hot(y, 64) * z.log_softmax(-1)).sum(-1),
+    "one-hot logits": lambda z, y: z.logsumexp(-1) - (z * F.one_hot(y, 64)).sum(-1),
+    "soft": lambda z, y: torch.einsum("tv,tv->", F.one_hot(y, 64) * 0.9, z.log_softmax(-1)),
+    "by hand": lambda z, y: z.exp().sum(-1).log() - z[range(8), y],
+    "stable": _stable,
+    "in place": _in_place,
+    "log of softmax": lambda z, y: -(z.softmax(-1)[torch.arange(8), y] + 1e-9).log(),
+    "ratio": lambda z, y: (z.exp() / z.exp().sum(-1, keepdim=True)).gather(1, y[:, None]).log(),
+    "kl_div": lambda z, y: F.kl_div((z / 2).log_softmax(-1), F.one_hot(y, 64) / 1, reduction="sum"),
+    "chosen tokens": lambda z, y: F.cross_entropy(z[y % 8], y),
+}
+# x is the layer's input.
+LAYERS = {
+    "attention": lambda z, x: (z @ x.t()).softmax(-1) @ x,
+    "attention by hand": lambda z, x: ((z - z.logsumexp(-1, keepdim=True)).exp() * x).sum(-1),
+    "gate": lambda z, x: z.sigmoid() * x + z.softmax(-1) * x,
+    "gated, then a loss": lambda z, x: F.cross_entropy(z * x, x.argmax(-1)),
+    "attention pooling": lambda z, x: (z.softmax(0) * x).sum(0),
+    "log pooling": lambda z, x: (z.log_softmax(0) * x).sum(0),
+    "logsumexp pooling": lambda z, x: z.logsumexp(0) - z.mean(0),
+    "last token": lambda z, x: z[x.argmax(-1) % 8] + z.logsumexp(-1, keepdim=True) * x,
+    "max pooling": lambda z, x: z.amax(-1) + z.gather(-1, x.argmax(-1, keepdim=True))[:, 0],
+}
+
+
+@pytest.mark.parametrize("form", LOSSES)
+def test_a_head_whose_loss_is_written_out(plan, form):
+    model = Lambda(lambda s, x: LOSSES[form](s.proj(x), x.argmax(-1)), **linears("proj"))
+    assert plan(model)["proj"] == (False, "output head: it feeds a cross-entropy")
+
+
+@pytest.mark.parametrize("form", LAYERS)
+def test_a_layer_that_normalises_is_no_head(plan, form):
+    model = Lambda(lambda s, x: LAYERS[form](s.proj(x), x), **linears("proj"))
+    assert converted(plan(model)) == {"proj"}
+
+
 def test_heads_and_routers_by_name(plan):
     members = linears("lm_head", "router", "output", "gate")
     inner = Lambda(lambda s, x: s.output(x), **linears("output"))
@@ -110,6 +165,38 @@ def test_buffers_activations_and_weight_products_are_not_sites(plan):
         "no operand is a weight",
         "it is not a product of two matrices",
     ]
+
+
+EDITS = {
+    "copy_": lambda target, value: target[:8].copy_(value),
+    "out": lambda target, value: torch.mul(value, 2, out=target[:8]),
+    "foreach": lambda target, value: torch._foreach_add_([target[:8]], [value]),
+    "operator": lambda target, value: operator.ipow(target[:8], value),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_in_place_makes_a_weight_or_an_activation(plan, edit):
+    def forward(self, x):
+        cache, assembled = torch.ones(64, 64), torch.ones(64, 64)
+        EDITS[edit](cache, x)
+        EDITS[edit](assembled, self.b[:8])
+        return x @ (cache + self.a), x @ assembled
+
+    with torch.no_grad():
+        sites = plan(Lambda(forward, a=torch.randn(64, 64), b=torch.randn(64, 64)))
+    assert converted(sites) == {"b"}
+
+
+def test_a_long_chain_of_ops_is_planned_without_recursion():
+    def forward(self, x):
+        x = self.a(x)
+        for _ in range(2000):
+            x = x.neg()
+        return self.b(x)
+
+    report = fp8inductor.explain(Lambda(forward, **linears("a", "b")), torch.randn(8, 64))
+    assert [site.converted for site in report.sites] == [True, True]
 
 
 def test_auto_on_a_cpu_needs_32_by_32(plan):

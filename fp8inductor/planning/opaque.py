@@ -1,0 +1,145 @@
+"""Finds the weights that are multiplied inside a call that dynamo keeps whole.
+
+A function under ``allow_in_graph`` or ``nonstrict_trace`` must work on fake tensors, so it is run
+on some. A custom op, a Triton kernel or a leaf function need not, and is judged by its shapes.
+"""
+
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from .. import compat, sources
+from .probe import GEMMS
+from .provenance import Provenance, is_torch_op, op_name, value_of
+
+_KINDS = {
+    "flat_apply": "a nonstrict_trace function",
+    "flat_apply_capture": "a nonstrict_trace function",
+    "invoke_leaf_function": "a leaf function",
+    "triton_kernel_wrapper_mutation": "a Triton kernel",
+    "trampoline_autograd_apply": "an autograd.Function under allow_in_graph",
+}
+_THINNEST = 32
+"""A thinner parameter is more likely a convolution's taps or a state-space model's decay."""
+
+
+def kind_of(node: fx.Node) -> str | None:
+    """What the user knows the call as. None if it is not opaque."""
+    if node.op != "call_function":
+        return None
+    if op_name(node) in _KINDS:
+        return _KINDS[op_name(node)]
+    if name := sources.custom_op_name(node.target):
+        return f"the custom op {name}" if "::" in name and not is_torch_op(node) else None
+    return None if is_torch_op(node) else f"{op_name(node)}, which is under allow_in_graph,"
+
+
+def multiplied_weights(node: fx.Node, provenance: Provenance) -> dict[fx.Node, int]:
+    """The inputs that are the weight of a matmul within the call, each with its count of tokens."""
+    tensors = {x: value for x in node.all_input_nodes if isinstance(value := value_of(x), Tensor)}
+    weights = {x: value for x, value in tensors.items() if provenance.parameters(x)}
+    data = {x: value for x, value in tensors.items() if provenance.is_activation(x)}
+    if not data or all(value.dim() < 2 for value in weights.values()):
+        return {}
+    if not sources.custom_op_name(node.target):
+        try:
+            return _by_running(node, set(weights), set(data))
+        except Exception:  # it may need more than a stand-in has, such as a DTensor's mesh
+            pass
+    return _by_shape(weights, list(data.values()), value_of(node))
+
+
+def _by_shape(
+    weights: Mapping[fx.Node, Tensor], data: Sequence[Tensor], result: Any
+) -> dict[fx.Node, int]:
+    results = [_shape(x) for x in tree_leaves(result) if isinstance(x, Tensor)]
+    shapes = [_shape(x) for x in data if x.is_floating_point() and x.dim()]
+    matrices = {node: _shape(x)[-2:] for node, x in weights.items() if x.dim() > 1}
+    found = {}
+    for (node, matrix), shape in itertools.product(matrices.items(), shapes):
+        # A product with one oblong matrix changes the width. A table of positions does not.
+        is_alone = len(matrices) == 1 or shape[-2:] == matrix
+        is_pointwise = is_alone and matrix[0] != matrix[1] and results[:1] == [shape]
+        if min(matrix) >= _THINNEST and shape[-1] in matrix and not is_pointwise:
+            found[node] = shape[:-1].numel()
+    return found
+
+
+def _shape(tensor: Tensor) -> torch.Size:
+    return torch.Size(map(compat.hint, tensor.shape))
+
+
+def _by_running(node: fx.Node, weights: set[fx.Node], data: set[fx.Node]) -> dict[fx.Node, int]:
+    # A fake mode of its own keeps guards and data-dependent sizes out of the graph being compiled.
+    mode = compat.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    with compat.no_dispatch_modes(), mode:
+        stand_ins = {x: _stand_in(x) for x in node.all_input_nodes}
+        args, kwargs = fx.map_arg((node.args, node.kwargs), stand_ins.__getitem__)
+        assert callable(node.target)
+        with _Recorder(stand_ins, weights, data) as recorder:
+            node.target(*args, **kwargs)
+    return recorder.found
+
+
+def _stand_in(node: fx.Node) -> Any:
+    if node.op == "get_attr" and not isinstance(value_of(node), Tensor):
+        return operator.attrgetter(str(node.target))(node.graph.owning_module)
+    value = value_of(node)
+    if isinstance(value, Tensor):
+        strides = [*map(compat.hint, value.stride())]
+        return torch.empty_strided(_shape(value), strides, dtype=value.dtype, device=value.device)
+    if isinstance(value, torch.SymInt):
+        return compat.hint(value)
+    return 0.5 if isinstance(value, torch.SymFloat) else value
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(
+        self, inputs: Mapping[fx.Node, Any], weights: set[fx.Node], data: set[fx.Node]
+    ) -> None:
+        super().__init__()
+        self.found: dict[fx.Node, int] = {}
+        self._matrices = {x for x in weights if inputs[x].dim() > 1}
+        self._data = data
+        self._inputs = {value: {x} for x, value in inputs.items() if isinstance(value, Tensor)}
+        """For each tensor, the call's inputs that it is computed from."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim":  # a question about a fake tensor, such as its device
+            return func(*args, **(kwargs or {}))
+        if torch.Tag.core not in func.tags and func.overloadpacket not in GEMMS:
+            with self:
+                result = func.decompose(*args, **(kwargs or {}))
+            if result is not NotImplemented:
+                return result
+        result = func(*args, **(kwargs or {}))
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if func.overloadpacket in GEMMS:
+            self._record_gemm(*tensors[-2:])
+        elif func.overloadpacket is torch.ops.aten._grouped_mm:
+            self._record_gemm(*tensors[:2])
+        elif func.namespace != "aten":
+            weights = {node: x for x in tensors for node in self._weights_behind(x)}
+            self.found |= _by_shape(weights, [*filter(self._is_data, tensors)], result)
+        behind = {node for x in tensors for node in self._inputs.get(x, ())}
+        self._inputs.update((x, behind) for x in tree_leaves(result) if isinstance(x, Tensor))
+        return result
+
+    def _record_gemm(self, a: Tensor, b: Tensor) -> None:
+        for weight, data in ((a, b), (b, a)):
+            if self._is_data(data):
+                tokens = data.numel() // max(a.shape[-1], 1)
+                self.found |= dict.fromkeys(self._weights_behind(weight), compat.hint(tokens))
+
+    def _is_data(self, x: Tensor) -> bool:
+        return not self._data.isdisjoint(self._inputs.get(x, ()))
+
+    def _weights_behind(self, x: Tensor) -> set[fx.Node]:
+        return set() if self._is_data(x) else self._matrices & self._inputs.get(x, set())
