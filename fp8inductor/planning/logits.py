@@ -41,6 +41,7 @@ class Kind(enum.Enum):
 _KEEPS = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute"),
     *("t", "getitem", "contiguous", "clone", "chunk", "split", "narrow", "detach", "getattr"),
+    *("unbind", "select", "stack", "cat", "concat", "movedim", "swapaxes"),
     *("to", "float", "double", "type", "type_as", "view_as", "reshape_as", "expand", "expand_as"),
     *("mul", "div", "add", "sub", "neg", "tanh", "sigmoid", "clamp", "clamp_min", "clip"),
     *("redistribute", "prim_redistribute", "to_local", "prim_to_local", "full_tensor"),

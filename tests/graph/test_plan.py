@@ -110,6 +110,7 @@ LOSSES = {
     "one-hot logits": lambda z, y: z.logsumexp(-1) - (z * F.one_hot(y, 64)).sum(-1),
     "soft": lambda z, y: torch.einsum("tv,tv->", F.one_hot(y, 64) * 0.9, z.log_softmax(-1)),
     "by hand": lambda z, y: z.exp().sum(-1).log() - z[range(8), y],
+    "row by row": lambda z, y: torch.stack([row.logsumexp(-1) for row in z]) - z[range(8), y],
     "stable": _stable,
     "in place": _in_place,
     "log of softmax": lambda z, y: -(z.softmax(-1)[torch.arange(8), y] + 1e-9).log(),
