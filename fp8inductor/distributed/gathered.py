@@ -24,6 +24,10 @@ _READ_NO_VALUES = {
 _CASTS = {aten._to_copy, aten.to}
 
 
+def _never() -> bool:
+    return False
+
+
 class GatheredWeight(Tensor):
     """Stands for ``data * scale``, and becomes that on first use. `reuse_fp8` folds it away.
 
@@ -42,7 +46,7 @@ class GatheredWeight(Tensor):
         data: Tensor,
         scale: Tensor,
         dtype: torch.dtype,
-        in_pass: Callable[[], bool] = lambda: False,
+        in_pass: Callable[[], bool] = _never,
     ) -> "GatheredWeight":
         self = Tensor._make_wrapper_subclass(
             cls, data.shape, data.stride(), dtype=dtype, device=data.device
@@ -51,7 +55,9 @@ class GatheredWeight(Tensor):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise _not_the_weight("pickling", "save")
+        if not is_fake(self._data):  # torch pickles fake ones for its cache keys
+            raise _not_the_weight("pickling", "save")
+        return super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"GatheredWeight({self._data.dtype}, shape={tuple(self.shape)}, dtype={self.dtype})"

@@ -8,12 +8,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import nn
+from torch import fx, nn
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCachePickler
+from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 import fp8inductor
 from fp8inductor import diagnostics
+from fp8inductor.distributed.gathered import GatheredWeight
+from fp8inductor.recipes import E4M3
 from tests.distributed import ranks
 from tests.helpers import Lambda, error, fp8, our_warnings
 
@@ -150,6 +154,16 @@ def test_an_uncompiled_matmul_works_and_warns():
     for difference, (message,) in ranks.run(_matmuls, 2)[0]:
         assert 0.01 < difference < 0.05
         assert "used outside compiled code" in message
+
+
+def _cache_key():
+    with FakeTensorMode():
+        weight = GatheredWeight(torch.empty(64, 64, dtype=E4M3), torch.empty(()), torch.bfloat16)
+    return AOTAutogradCachePickler(fx.symbolic_trace(nn.Identity())).get_hash(weight)
+
+
+def test_a_traced_weight_still_has_a_cache_key():
+    assert _cache_key() == _cache_key()
 
 
 def _message_sizes(device):
