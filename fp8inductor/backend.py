@@ -86,8 +86,7 @@ def carry_out(
 ) -> Any:
     if not any(decision.converted for decision in decisions):
         return compat.run_inductor(module, example_inputs, patches)
-    marks.mark(module, decisions)
-    patches = hooks.install(patches, options, [decision.converted for decision in decisions])
+    patches = hooks.install(patches, options, marks.mark(module, decisions))
     with compat.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
         return compat.run_inductor(module, example_inputs, patches)
 

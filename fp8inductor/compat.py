@@ -18,7 +18,15 @@ from torch._dynamo import utils as dynamo_utils
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._higher_order_ops.utils import registered_hop_fake_fns
-from torch._inductor import compile_fx, config, decomposition, ir, lowering, pattern_matcher
+from torch._inductor import (
+    compile_fx,
+    config,
+    custom_graph_pass,
+    decomposition,
+    ir,
+    lowering,
+    pattern_matcher,
+)
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
@@ -35,6 +43,10 @@ __all__ = ["CustomGraphPass", "FakeTensorMode", "FloorDiv", "Max", "OpOverload"]
 
 aten = torch.ops.aten
 OpOverload = torch._ops.OpOverload
+InferenceAwarePass: Any = getattr(
+    custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass
+)
+"""After partitioning, torch 2.13 and later call such a pass with `is_inference` too."""
 
 UNKNOWN_SIZE = 8192
 """Stands in for a data-dependent size when weighing choices."""
@@ -74,14 +86,20 @@ def run_inductor(module: fx.GraphModule, inputs: Sequence[Any], patches: dict[st
 def keeping_gemms(keep: Callable[[Mapping[str, Any]], bool]) -> Iterator[None]:
     """Stop Inductor from decomposing thin GEMMs into reductions, which it does ahead of any pass.
 
-    `keep` is given the metadata of the node being traced. The tables are patched in place, because
-    passing our own to `compile_fx` turns the caches off on torch 2.13.
+    `keep` is given the metadata of the forward node being traced. A backward GEMM has none yet, and
+    is known by its autograd node. The tables are patched in place, because passing our own to
+    `compile_fx` turns the caches off on torch 2.13.
     """
+    kept: set[int | None] = set()
+
+    def is_kept() -> bool:
+        if not keep(fx.traceback.get_current_meta()):
+            return running_autograd_number() in kept
+        kept.add(last_autograd_number())
+        return True
 
     def unless_kept(decompose: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (
-            NotImplemented if keep(fx.traceback.get_current_meta()) else decompose(*args, **kwargs)
-        )
+        return lambda *args, **kwargs: (NotImplemented if is_kept() else decompose(*args, **kwargs))
 
     gemms = {aten.mm.default, aten.addmm.default, aten.bmm.default}
     tables: list[Any] = [decomposition.decompositions, decomposition.fast_random_decomps()]
@@ -295,6 +313,16 @@ def storage_of(tensor: torch.Tensor) -> int:
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor) and tensor.layout == torch.strided
+
+
+def mutated_inputs(graph: fx.Graph) -> list[fx.Node]:
+    """Of a joint graph, which overwrites them itself or returns their new values to AOTAutograd."""
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    overwritten = [node.args[0] for node in copies]
+    results = graph.output_node().meta.get("desc") or ()
+    returned = [x.mutated_input for x in results if hasattr(x, "mutated_input")]
+    inputs = graph.find_nodes(op="placeholder")
+    return [x for x in inputs if x in overwritten or x.meta.get("desc") in returned]
 
 
 def mutates(target: Any) -> bool:

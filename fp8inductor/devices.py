@@ -68,7 +68,7 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def has_cublas_scales(device: torch.device) -> bool:
-    """Scales by block, and by row with an fp32 result, need cuBLAS 12.9 or later, on Hopper."""
+    """Scales by block, and by row with any result but bf16, need cuBLAS 12.9, on Hopper."""
     if device.type != "cuda":
         return True
     cuda = tuple(map(int, str(torch.version.cuda).split(".")[:2]))

@@ -115,7 +115,10 @@ _decode = functools.lru_cache(maxsize=4096)(Program.decode)
 
 
 def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
-    return (launch.run if inputs[0].is_cuda else twin.run)(program, inputs)
+    if not inputs[0].is_cuda:
+        return twin.run(program, inputs)
+    with torch.cuda.device(inputs[0].device):  # Triton launches on the current one
+        return launch.run(program, inputs)
 
 
 def _run_amax(

@@ -14,7 +14,7 @@ from .. import compat
 from ..kernels.program import Builder
 from ..options import Options
 from . import graphs, producers
-from .graphs import arg, aten, numel, stored_bytes, val
+from .graphs import arg, aten, numel, stored_bytes
 from .kernel_nodes import emit_kernel, inputs_of, kernel, program_of, replay
 
 _MAX_LOADS = 8
@@ -53,8 +53,8 @@ def _base(node: fx.Node) -> fx.Node:
 
 def is_stored(node: fx.Node) -> bool:
     """Whether the node would be in memory even if no kernel loaded it."""
-    if node.target in _SLICES:
-        return is_stored(_base(arg(node, 0)))
+    while node.target in _SLICES:
+        node = _base(arg(node, 0))
     return not _is_fusible(node) or any(user.op == "output" for user in node.users)
 
 
@@ -81,7 +81,7 @@ def choose_inlined(graph: fx.Graph) -> set[fx.Node]:
     depth: dict[fx.Node, int] = {}
     for node in pointwise:
         size = stored_bytes(node)
-        sources = [_base(x) for x in node.all_input_nodes if isinstance(val(x), torch.Tensor)]
+        sources = [_base(x) for x in node.all_input_nodes if graphs.is_tensor(x)]
         needed = set[fx.Node]().union(*(loads.get(x, {x}) for x in sources))
         large = [x for x in needed if numel(x) * _BROADCAST_RATIO > numel(node)]
         levels = 1 + max((depth.get(x, 0) for x in sources), default=0)

@@ -1,5 +1,6 @@
 """Lets neighbouring kernels take their amax accumulators from one buffer, zeroed by one launch."""
 
+import torch
 from torch import fx
 
 from .. import compat, lowering, ops
@@ -20,9 +21,16 @@ def pool_accumulators(graph: fx.Graph, options: Options) -> int:
         if program_of(node).values[program_of(node).outputs[position].value].op == "amax"
         and not compat.is_data_dependent(val(result).numel())
     ]
-    for start in range(0, len(accumulators), _POOL_SIZE):
-        pool = accumulators[start : start + _POOL_SIZE]
+    pools: list[list[fx.Node]] = []
+    filling: dict[torch.device, list[fx.Node]] = {}
+    for result in accumulators:
+        device = val(result).device
+        if device not in filling or len(filling[device]) == _POOL_SIZE:
+            pools.append([])
+            filling[device] = pools[-1]
+        filling[device].append(result)
+    for number, pool in enumerate(pools):
         sizes = tuple(compat.expression(val(result).numel()) for result in pool)
         for slot, result in enumerate(pool):
-            result.meta[lowering.POOL] = lowering.Slot(start, sizes, slot)
+            result.meta[lowering.POOL] = lowering.Slot(number, sizes, slot)
     return len(accumulators)

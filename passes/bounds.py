@@ -82,14 +82,14 @@ class _Prover:
     def _bound(self, node: Any, depth: int) -> Bound:
         if not isinstance(node, fx.Node):
             return float(abs(node))
-        if not depth or not isinstance(val(node), torch.Tensor) or not val(node).dim():
+        if not depth or not graphs.is_tensor(node) or not val(node).dim():
             return None
+        while (source := _same_rows(node)) is not None:
+            node = source
         if node.target in _WITHIN_ONE or val(node).dtype == torch.bool:
             return 1.0
         if node.target is aten._scaled_mm.default:
             return self._of_product(node)
-        if (source := _same_rows(node)) is not None:
-            return self.bound(source, depth)
 
         def of(position: int) -> Bound:
             x = arg(node, position)

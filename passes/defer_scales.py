@@ -25,13 +25,13 @@ def defer_scales(graph: fx.Graph, options: Options) -> int:
     if not RECIPES[options.recipe].power_of_two:
         return 0
     gemms = [gemm for gemm in sorted(graphs.find(graph, aten._scaled_mm.default)) if _gains(gemm)]
-    if not gemms:
-        return 0
-    with graphs.emit_before(gemms[0]) as emit:
-        one = emit(aten.full.default, [1], 1.0, dtype=torch.float32, device=val(gemms[0]).device)
-        one = emit.view(one, [])
+    ones: dict[torch.device, fx.Node] = {}
     for gemm in gemms:
         with graphs.emit_before(gemm) as emit:
+            if (device := val(gemm).device) not in ones:
+                one = emit(aten.full.default, [1], 1.0, dtype=torch.float32, device=device)
+                ones[device] = emit.view(one, [])
+            one = ones[device]
             result = emit(aten._scaled_mm.default, *gemm.args[:2], one, one, *gemm.args[4:])
             result.meta[ROLE] = gemm.meta[ROLE]
             for scale in gemm.args[2:4]:
@@ -50,11 +50,10 @@ def _gains(gemm: fx.Node) -> bool:
 
 
 def _is_fused_away(node: fx.Node) -> bool:
+    _, readers = graphs.downstream(node, graphs.one_of(*producers.VIEWS, aten.slice.Tensor))
     return all(
-        _is_fused_away(user)
-        if user.target in producers.VIEWS or user.target is aten.slice.Tensor
-        else user.target in (ops.amax, ops.quantize)
+        user.target in (ops.amax, ops.quantize)
         or producers.is_pointwise(user)
-        or bool(producers.reduced_dims(user))
-        for user in node.users
+        or producers.reduced_dims(user)
+        for user in readers
     )

@@ -32,8 +32,7 @@ def fuse_epilogues(graph: fx.Graph, options: Options) -> int:
         device = val(gemm).device
         gpu = devices.planning_target(device, options.target)
         if gpu and devices.is_hopper(device) and _is_plain(gemm):
-            views = _views_of(gemm)
-            readers = {user for view in views for user in view.users} - views
+            views, readers = graphs.downstream(gemm, graphs.one_of(*_VIEWS, operator.getitem))
             first = min((node for node in readers if node.target is kernel), default=None)
             fused += first is not None and _fuse(gemm, views, first, len(readers) > 1, gpu)
     return fused
@@ -42,12 +41,6 @@ def fuse_epilogues(graph: fx.Graph, options: Options) -> int:
 def _is_plain(gemm: fx.Node) -> bool:
     is_static = all(size.is_number for size in (*shape(gemm), *shape(arg(gemm, 0))))
     return ROLE in gemm.meta and arg(gemm, 7) and val(gemm).dtype == torch.bfloat16 and is_static
-
-
-def _views_of(node: fx.Node) -> set[fx.Node]:
-    return {node}.union(
-        *(_views_of(user) for user in node.users if user.target in (*_VIEWS, operator.getitem))
-    )
 
 
 def _part(view: fx.Node, index: Index, gemm: fx.Node, width: int) -> int | None:
@@ -59,7 +52,7 @@ def _part(view: fx.Node, index: Index, gemm: fx.Node, width: int) -> int | None:
     return int(part) if found == [[(1, rows, cols)], [(1, width, 1)]] and not rest else None
 
 
-def _fuse(gemm: fx.Node, views: set[fx.Node], node: fx.Node, kept: bool, gpu: devices.Gpu) -> bool:
+def _fuse(gemm: fx.Node, views: list[fx.Node], node: fx.Node, kept: bool, gpu: devices.Gpu) -> bool:
     program, (rows, cols) = program_of(node), shape(gemm)
     parts = next((n for n in (1, 2) if program.shape == (rows, cols / n)), None)
     if parts is None or program.encode()[1] or not epilogue.fits(program, parts):

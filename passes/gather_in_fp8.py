@@ -10,7 +10,6 @@ The plan tags the sites for which that holds.
 """
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import fx
@@ -37,21 +36,15 @@ def gather_in_fp8(graph: fx.Graph, options: Options) -> int:
 
 def _downstream(gather: fx.Node) -> list[fx.Node]:
     """The gather, and the nodes that only pass its result on."""
-    nodes, pending = {gather}, [gather]
-    while pending:
-        users = [x for x in pending.pop().users if x.target in _PASSES_ON and x not in nodes]
-        nodes.update(users)
-        pending += users
-    return sorted(nodes)
+    return graphs.downstream(gather, graphs.one_of(*_PASSES_ON))[0]
 
 
 def _casts_fed_by(gather: fx.Node) -> list[fx.Node]:
     """Empty if anything else needs the gathered values."""
     if val(gather).dim() < 2 or not shape(gather)[-1].is_number or len(gather.users) != 1:
         return []
-    nodes = _downstream(gather)
-    users = {user for node in nodes for user in node.users} - set(nodes)
-    casts = sorted(x for x in users if x.target not in (ops.amax, aten.sym_size.int))
+    _, readers = graphs.downstream(gather, graphs.one_of(*_PASSES_ON))
+    casts = [x for x in readers if x.target not in (ops.amax, aten.sym_size.int)]
     for cast in casts:
         if cast.target is not ops.quantize or tags.get(cast.meta, tags.SAME_ON_ALL_RANKS) is None:
             return []
@@ -62,19 +55,15 @@ def _casts_fed_by(gather: fx.Node) -> list[fx.Node]:
 
 def _share(gathers: list[fx.Node]) -> list[fx.Node]:
     """Remove repeated gathers, and what repeats behind them. Returns those that are left."""
-
-    def identity(x: Any) -> Hashable:
-        if isinstance(x, list | tuple):
-            return tuple(map(identity, x))
-        if isinstance(x, fx.Node) and x.target in _PREPARES:
-            return (x.target, identity(x.args))
-        return x
-
+    same = graphs.SameValues(_PREPARES)
+    for node in gathers[0].graph.nodes if gathers else ():
+        same.learn(node)
     first: dict[Hashable, fx.Node] = {}
     repeats = []
     for node in sorted({node for gather in gathers for node in _downstream(gather)}):
         phase = [node.meta.get(key) for key in ("partitioner_tag", "recompute", "ac_graph_id")]
-        earlier = first.setdefault((node.target, identity(node.args), *phase), node)
+        inputs = fx.map_arg(node.args, same.first if node.target is ALL_GATHER else lambda x: x)
+        earlier = first.setdefault((node.target, repr(inputs), *phase), node)
         if earlier is not node:
             node.replace_all_uses_with(earlier)
             repeats.append(node)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from .. import ops, tags
+from .. import tags
 from ..options import Options
 from ..planning.probe import GEMMS
 from ..recipes import RECIPES, Role
+from . import graphs
 from .graphs import aten, val
 
 
@@ -51,7 +52,7 @@ def find_gemms(graph: fx.Graph, options: Options) -> list[Gemm]:
     found = []
     for node in graph.nodes:
         inputs = [x for x in node.all_input_nodes if _is_tensor(x)]
-        backward = node.meta.get("partitioner_tag") == "is_backward"
+        backward = _is_backward(node)
         is_tangent = node.op == "placeholder" and node.name.startswith("tangents")
         if is_tangent or any(x in gradients for x in inputs):
             gradients.add(node)
@@ -75,7 +76,7 @@ def find_gemms(graph: fx.Graph, options: Options) -> list[Gemm]:
                 found.append(Gemm(node, Role.GRAD_INPUT, side, 1 - side))
             elif forward.get(key):
                 found.append(Gemm(node, Role.GRAD_WEIGHT, None, int(b in gradients)))
-    _check_none_lost(weights)
+    _check_none_lost(found, weights, gradients)
     roles = RECIPES[options.recipe].roles
     return [
         gemm
@@ -89,17 +90,40 @@ def _is_empty(node: fx.Node) -> bool:
     return any(isinstance(size, int) and size == 0 for size in val(node).shape)
 
 
-def _check_none_lost(weights: dict[fx.Node, str]) -> None:
-    reached = {
-        site
-        for node, site in weights.items()
-        if any(_is_gemm(user) or user.target is ops.quantize for user in node.users)
-    }
-    for node, site in weights.items():
-        for user in node.users:
-            consumed = user not in weights and tags.get(user.meta, tags.MATMUL) is not None
-            if consumed and site not in reached and not _is_empty(user):
+def _check_none_lost(
+    found: list[Gemm], weights: dict[fx.Node, str], gradients: set[fx.Node]
+) -> None:
+    """Follows each site's operands, which no other site reads, without relying on tags."""
+    gemms = {gemm.node for gemm in found}
+
+    def passes_on(node: fx.Node) -> bool:
+        inputs = [x for x in node.all_input_nodes if _is_tensor(x)]
+        return node in weights or (len(inputs) == 1 and _is_tensor(node) and _is_backward(node))
+
+    def check(site: str, operand: fx.Node, is_weight: bool) -> None:
+        for reader in () if _is_empty(operand) else graphs.downstream(operand, passes_on)[1]:
+            is_product = reader in gradients if _is_backward(reader) else is_weight
+            if is_product and _is_lost(reader, gemms):
                 raise RuntimeError(
-                    f"fp8inductor: {site.rpartition('#')[0]} was planned for FP8, but its weight "
-                    f"reaches {user.target} and no GEMM. Add it to `exclude`, and report this"
+                    f"fp8inductor: {site.rpartition('#')[0]} was planned for FP8, but a "
+                    f"{'backward' if _is_backward(reader) else 'forward'} GEMM of it, "
+                    f"{reader.target}, cannot be rewritten. Add it to `exclude`, and report this"
                 )
+
+    for node, site in weights.items():
+        if tags.get(node.meta, tags.WEIGHT):
+            check(site, node, is_weight=True)
+    for gemm in found:
+        if gemm.role is Role.FORWARD and gemm.weight is not None:
+            factors = operands(gemm.node)
+            check(weights[factors[gemm.weight]], factors[1 - gemm.weight], is_weight=False)
+
+
+def _is_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def _is_lost(reader: fx.Node, gemms: set[fx.Node]) -> bool:
+    if reader in gemms or getattr(reader.target, "namespace", "") == "fp8inductor":
+        return False
+    return graphs.is_tensor(reader) and not _is_empty(reader)

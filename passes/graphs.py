@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -79,6 +79,60 @@ def find(graph: fx.Graph, target: Any) -> list[fx.Node]:
 def results(node: fx.Node) -> list[tuple[int, fx.Node]]:
     """The used results of a node that returns several, each with its position."""
     return [(arg(user, 1), user) for user in node.users if user.users]
+
+
+def downstream(
+    node: fx.Node, passes_on: Callable[[fx.Node], bool]
+) -> tuple[list[fx.Node], list[fx.Node]]:
+    """`node` with the users that only pass its value on, and then all that read any of those."""
+    carriers, readers, pending = {node}, set(), [node]
+    while pending:
+        for user in pending.pop().users:
+            if not passes_on(user):
+                readers.add(user)
+            elif user not in carriers:
+                carriers.add(user)
+                pending.append(user)
+    return sorted(carriers), sorted(readers)
+
+
+def one_of(*targets: Any) -> Callable[[fx.Node], bool]:
+    return lambda node: node.target in targets
+
+
+def is_view(node: fx.Node) -> bool:
+    view = arg(node, 0) if node.target is operator.getitem else node
+    return view.target in RESHAPES or getattr(view.target, "is_view", False)
+
+
+def is_returned(node: fx.Node) -> bool:
+    """Whether the graph hands the node's memory to its caller."""
+    return any(reader.op == "output" for reader in downstream(node, is_view)[1])
+
+
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, fx.Node) and isinstance(val(x), torch.Tensor)
+
+
+class SameValues:
+    """Value numbering over the ops in `targets`. It must learn the nodes in the graph's order."""
+
+    def __init__(self, targets: Sequence[Any]) -> None:
+        self._targets = targets
+        self._firsts: dict[fx.Node, fx.Node] = {}
+        self._by_key: dict[Hashable, fx.Node] = {}
+
+    def learn(self, node: fx.Node) -> None:
+        if node.target is aten.alias.default:
+            self._firsts[node] = self.first(arg(node, 0))
+        elif node.target in self._targets:
+            details = "" if node.target in RESHAPES else repr(node.args[1:])
+            key = (node.target, self.first(arg(node, 0)), shape(node), details)
+            self._firsts[node] = self._by_key.setdefault(key, node)
+
+    def first(self, node: fx.Node) -> fx.Node:
+        """The earliest node that is known to hold the same values."""
+        return self._firsts.get(node, node)
 
 
 def erase_unused(node: fx.Node) -> None:

@@ -49,6 +49,7 @@ def rewrite_grouped_gemms(graph: fx.Graph, options: Options) -> int:
             if gemm.weight is not None and shape(result)[0] != shape(x)[0]:
                 result = emit.leading(result, 0, x)
             result = emit.contiguous(emit.transpose(result) if gemm.weight == 0 else result)
+            result = emit.convert(result, val(gemm.node).dtype)
         graphs.replace(gemm.node, result)
     return len(gemms)
 

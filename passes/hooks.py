@@ -45,16 +45,16 @@ def _show(name: str, matches: int | None, graph: fx.Graph) -> None:
     compat.trace_artifact(f"fp8inductor_{name}", text)
 
 
-class Stage(compat.CustomGraphPass):
+class Stage(compat.InferenceAwarePass):
     """The user's own passes for one hook, then ours."""
 
     def __init__(self, hook: str, users: Sequence[Any], options: Options, key: str) -> None:
         self.users, self.passes, self.options, self.key = users, pipeline.STAGES[hook], options, key
         self.hook = hook
 
-    def __call__(self, graph: fx.Graph) -> None:
+    def __call__(self, graph: fx.Graph, **told: bool) -> None:
         for user_pass in self.users:
-            user_pass(graph)
+            user_pass(graph, **told if isinstance(user_pass, compat.InferenceAwarePass) else {})
         compat.sort_nodes(graph)  # Inductor's patterns, such as attention's, leave that for later
         _show(self.hook, None, graph)
         for graph_pass in self.passes:
@@ -79,7 +79,7 @@ def check(patches: Mapping[str, Any]) -> None:
             )
 
 
-def install(patches: Mapping[str, Any], options: Options, plan: Sequence[bool]) -> dict[str, Any]:
+def install(patches: Mapping[str, Any], options: Options, plan: object) -> dict[str, Any]:
     """`patches` with the pipeline added. The caches do not see the plan's tags, so it is keyed."""
     check(patches)
     key = hashlib.sha256(repr((_source_hash(), options, plan)).encode()).hexdigest()

@@ -1,5 +1,6 @@
 """Kernels as graph nodes, between `outline_casts` and `lower`. A node holds its Program itself."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -72,16 +73,27 @@ def fits_in_one_row_block(shape: Sequence[Size], most: int = tiling.MAX_ROW_LENG
 
 
 def emit_kernel(before: fx.Node, builder: Builder, results: Results) -> fx.Node:
-    """Add a kernel that computes `results`, and erase what it replaces."""
-    values = {output: val(old) for output, old in results}
-    program, inputs = builder.finish(list(values))
+    """Add a kernel that computes `results`, and erase what it replaces.
+
+    Equal results are written once, unless the graph returns both. Autograd would take one buffer
+    for two parameters' gradients, and add to it twice.
+    """
+    slots: dict[fx.Node, tuple[Output, int]] = {}
+    returned: Counter[Output] = Counter()
+    for output, old in results:
+        if old not in slots:
+            is_returned = graphs.is_returned(old)
+            slots[old] = (output, returned[output] if is_returned else 0)
+            returned[output] += is_returned
+    values = {slot: val(old) for old, slot in slots.items()}
+    program, inputs = builder.finish([output for output, _ in values])
     with graphs.emit_before(before) as emit:
         node = emit.graph.call_function(kernel, (inputs,))
         node.meta = emit.meta | {"fp8_program": program, "val": list(values.values())}
-        new = {output: emit.item(node, position) for position, output in enumerate(values)}
-    for output, old in results:
-        old.replace_all_uses_with(new[output])
-    for _, old in results:
+        new = {slot: emit.item(node, position) for position, slot in enumerate(values)}
+    for old, slot in slots.items():
+        old.replace_all_uses_with(new[slot])
+    for old in slots:
         graphs.erase_unused(old)
     return node
 

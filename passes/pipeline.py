@@ -18,10 +18,12 @@ from .gather_in_fp8 import gather_in_fp8
 from .grouped import rewrite_grouped_gemms
 from .lower import lower
 from .merge import merge_amaxes, merge_casts, merge_small_casts
+from .mutations import save_mutated_inputs
 from .norms import fuse_norms
 from .one_pass import cast_in_one_pass
 from .outline import outline_casts
 from .recompute import recompute_casts
+from .refresh_views import refresh_views
 from .regions import copy_region_slices
 from .reuse_fp8 import reuse_fp8
 from .rewrite import rewrite_gemms
@@ -47,9 +49,10 @@ STAGES: dict[str, list[Pass]] = {
         reuse_fp8,
         derive_layouts,
         adjoin_collectives,
+        refresh_views,
     ],
     # The last word before the partitioner chooses what is saved for backward.
-    "joint_custom_post_pass": [recompute_casts],
+    "joint_custom_post_pass": [recompute_casts, save_mutated_inputs, refresh_views],
     # Forward and backward apart: it is now known which tensors are in memory.
     "post_grad_custom_post_pass": [
         trace_fused_collectives,

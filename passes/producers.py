@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
@@ -43,6 +43,8 @@ _COMPOSED: dict[str, Callable[..., int]] = {
 _COMPOSED |= {f"bitwise_{op}": _COMPOSED[f"logical_{op}"] for op in ("not", "and", "or")}
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.var_mean.correction)
 _SMALL_POWERS = (1, 2, 3, 4)
+
+_Step = Generator[tuple[fx.Node, Index], int, int]
 
 
 def _truth(builder: Builder, x: int) -> int:
@@ -122,46 +124,59 @@ class Translator:
         self._values: dict[tuple[fx.Node, Index], int] = {}
 
     def __call__(self, node: fx.Node, index: Index) -> int:
-        if (node, index) not in self._values:
-            self._values[node, index] = self._translate(node, index)
-        return self._values[node, index]
+        """Each step yields the operands that it needs, so a long chain takes no deep recursion."""
+        steps = [((node, index), self._translate(node, index))]
+        value: Any = None
+        while steps:
+            key, step = steps[-1]
+            try:
+                needed = step.send(value)
+            except StopIteration as done:
+                value = self._values[key] = done.value
+                steps.pop()
+            else:
+                if (value := self._values.get(needed)) is None:
+                    steps.append((needed, self._translate(*needed)))
+        return value
 
-    def _translate(self, node: fx.Node, index: Index) -> int:
+    def _translate(self, node: fx.Node, index: Index) -> _Step:
         if node.target in VIEWS and (source := _source_index(node, index)) is not None:
-            return self(arg(node, 0), source)
+            return (yield arg(node, 0), source)
         if node.target in VIEWS or not self.inline(node):
             return self.load(node, index)
-        value, dtype = self._compute(node, index), val(node).dtype
+        value, dtype = (yield from self._compute(node, index)), val(node).dtype
         if dtype == torch.bool:
             return _truth(self.builder, value)
         if self._rounds and dtype in _ROUNDING:
             return self.builder.add(_ROUNDING[dtype], value)
         return value
 
-    def _compute(self, node: fx.Node, index: Index) -> int:
+    def _compute(self, node: fx.Node, index: Index) -> _Step:
         builder, name = self.builder, _name(node)
 
-        def operand(x: Any) -> int:
+        def operand(x: Any) -> _Step:
             if isinstance(x, fx.Node):
-                return self(x, indexing.unbroadcast(index, graphs.shape(x)))
+                return (yield x, indexing.unbroadcast(index, graphs.shape(x)))
             return builder.const(x)
 
         if node.target in _CONSTANTS:
-            return operand(node.args[_CONSTANTS[node.target]])
+            return builder.const(arg(node, _CONSTANTS[node.target]))
         if reduced_dims(node):
-            return self._reduce_row(node, index)
+            return (yield from self._reduce_row(node, index))
         if node.target is graphs.CONVERT:
-            return operand(node.args[0])
+            return (yield from operand(node.args[0]))
         if name == "add" and node.args[1] == 1 and not node.kwargs and not self._rounds:
             erf = arg(node, 0)
             if erf.target is aten.erf.default and self.inline(erf):
-                return builder.add("one_plus_erf", operand(arg(erf, 0)))
-        args = [operand(x) for x in node.args]
+                return builder.add("one_plus_erf", (yield from operand(arg(erf, 0))))
+        args = []
+        for x in node.args:
+            args.append((yield from operand(x)))
         sigmoid = builder.sigmoid_of_inverse(args[-1]) if name in ("div", "reciprocal") else None
         if sigmoid is not None:
             return sigmoid if name == "reciprocal" else builder.add("mul", args[0], sigmoid)
         if "alpha" in node.kwargs:
-            args[1] = builder.add("mul", args[1], operand(node.kwargs["alpha"]))
+            args[1] = builder.add("mul", args[1], (yield from operand(node.kwargs["alpha"])))
         if name == "pow" and node.args[1] in _SMALL_POWERS:
             power = args[0]
             for _ in range(int(arg(node, 1)) - 1):
@@ -169,14 +184,14 @@ class Translator:
             return power
         return _COMPOSED[name](builder, *args) if name in _COMPOSED else builder.add(name, *args)
 
-    def _reduce_row(self, node: fx.Node, index: Index) -> int:
+    def _reduce_row(self, node: fx.Node, index: Index) -> _Step:
         builder, reduction, first = self.builder, _reduction(node), reduced_dims(node)[0]
         source, length = arg(reduction, 0), builder.shape[COL]
         row = indexing.reshape(
             indexing.matrix_index(builder.shape)[1:], graphs.shape(source)[first:]
         )
         assert row is not None
-        x = self(source, index[:first] + row)
+        x = yield source, index[:first] + row
 
         def total(term: int, divisor: float) -> int:
             result = builder.add("sum", term, attr=(COL,))

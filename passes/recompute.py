@@ -7,7 +7,8 @@ SwiGLU's output next to its inputs. Our kernels fuse their producers, and the cl
 know to be fusible, tells it so. Inductor removes the clone after partitioning.
 
 All that lies between a weight and its cast is recomputed too. A saved copy of a whole weight would
-undo FSDP's resharding.
+undo FSDP's resharding. A weight that comes from no parameter, such as a memory bank, is saved as
+Inductor would save it: its buffer may change before the backward pass.
 
 A very wide activation's column amaxes are left to the backward pass, because without their
 accumulators the forward pass can cast it in one read. The backward pass makes up that read, unless
@@ -19,7 +20,7 @@ import operator
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .. import ops
+from .. import ops, tags
 from ..kernels import tiling
 from ..options import Options
 from ..recipes import Role
@@ -38,12 +39,16 @@ def recompute_casts(graph: fx.Graph, options: Options) -> int:
     ]
     for cast in casts:
         source = arg(cast, 0)
-        with graphs.emit_before(cast) as emit:
-            cast.update_arg(0, emit(aten.clone.default, source))
-        again = [arg(cast, 0), cast, *cast.users]
+        is_weight, again = cast.meta[OPERAND] == "weight", [cast, *cast.users]
+        if is_weight and tags.get(cast.meta, tags.NO_PARAMETER):
+            is_weight = False
+        else:
+            with graphs.emit_before(cast) as emit:
+                cast.update_arg(0, emit(aten.clone.default, source))
+            again.append(arg(cast, 0))
         if _has_crowding_amax(cast):
             again += _find_amax_again(cast)
-        while cast.meta[OPERAND] == "weight" and source.target in _COPIES:
+        while is_weight and source.target in _COPIES:
             again.append(source)
             source = arg(source, 0)
         for node in again:

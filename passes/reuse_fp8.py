@@ -7,6 +7,8 @@ its kernel computes as it reads `data`. That changes no value short of underflow
 powers of two, or the scale is the same.
 """
 
+import operator
+
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
@@ -25,7 +27,7 @@ def reuse_fp8(graph: fx.Graph, options: Options) -> int:
             continue
         for step in source.steps:  # backward keeps the FP8 data, not a wider copy
             step.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-        if amax is None or amax.target is aten.maximum.default:
+        if amax is None or amax.target is not operator.getitem:  # by block, or shared by parts
             continue
         if val(source.data).dtype != dtype or val(source.scale).dim() != val(amax).dim():
             continue

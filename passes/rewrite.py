@@ -42,13 +42,12 @@ def rewrite_gemms(graph: fx.Graph, options: Options) -> int:
 def _rewrite(gemm: Gemm, options: Options) -> fx.Node:
     node, recipe = gemm.node, RECIPES[options.recipe]
     dtype = out_dtype = val(node).dtype
-    fp32_missing = recipe.per_slice and not devices.has_cublas_scales(val(node).device)
-    if dtype == torch.float32 and fp32_missing:
-        out_dtype = torch.bfloat16
+    if recipe.per_slice and not devices.has_cublas_scales(val(node).device):
+        out_dtype = torch.bfloat16  # torch's own kernel writes bf16, whatever it is asked for
     with graphs.emit_before(node) as emit:
         a, b = (cast(gemm, side, x, side == 1, recipe) for side, x in enumerate(operands(node)))
         padded = shape(b.data)[0] != shape(node)[1]
-        bias = None if padded or recipe.blocks else _fusable_bias(node)
+        bias = None if padded or recipe.blocks or out_dtype != dtype else _fusable_bias(node)
         fast_accum = options.fast_accum and gemm.role is Role.FORWARD
         result = scaled_mm(emit, a, b, bias, out_dtype, fast_accum)
         result.meta[ROLE] = gemm.role

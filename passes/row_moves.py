@@ -60,21 +60,27 @@ def replay(
 
     Each step goes next to the one that it mirrors, unless `emit` is given.
     """
-    if node in done:
-        return done[node]
-    split = _split_under(node)
-    inputs = {x: replay(x, done, emit) for x in _moved(split or node)}
-    args: list[Any] = list(fx.map_arg((split or node).args, lambda x: inputs.get(x, x)))
-    with contextlib.nullcontext(emit) if emit else graphs.emit_before(node) as emit:
-        if split:
-            done[node] = _rejoin(emit, args[0], len(val(split)), _dim(split, 2), _dim(node, 1))
-        elif node.target in (graphs.CONVERT, aten.alias.default):
-            done[node] = args[0]
-        elif node.target in _VIEWS:
-            done[node] = emit.view(args[0], [*arg(node, 1)[:-1], emit.size(args[0], -1)])
-        else:
-            done[node] = emit(node.target, *args, **node.kwargs)  # type: ignore[arg-type]
+    steps, pending = set(), [node]
+    while pending:
+        if (step := pending.pop()) not in done and step not in steps:
+            steps.add(step)
+            pending += _moved(_split_under(step) or step)
+    for step in sorted(steps):
+        with contextlib.nullcontext(emit) if emit else graphs.emit_before(step) as here:
+            done[step] = _mirror(here, step, done)
     return done[node]
+
+
+def _mirror(emit: graphs.Emitter, node: fx.Node, done: dict[fx.Node, fx.Node]) -> fx.Node:
+    split = _split_under(node)
+    args: list[Any] = list(fx.map_arg((split or node).args, lambda x: done.get(x, x)))
+    if split:
+        return _rejoin(emit, args[0], len(val(split)), _dim(split, 2), _dim(node, 1))
+    if node.target in (graphs.CONVERT, aten.alias.default):
+        return args[0]
+    if node.target in _VIEWS:
+        return emit.view(args[0], [*arg(node, 1)[:-1], emit.size(args[0], -1)])
+    return emit(node.target, *args, **node.kwargs)  # type: ignore[arg-type]
 
 
 def _dim(node: fx.Node, position: int) -> int:

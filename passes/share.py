@@ -29,31 +29,20 @@ _REPEATABLE = (
 
 
 def share_casts(graph: fx.Graph, options: Options) -> int:
-    identities: dict[fx.Node, Hashable] = {}
-
-    def identity(node: fx.Node) -> Hashable:
-        """Equal for nodes that hold the same values."""
-        if node not in identities:
-            if node.target is aten.alias.default:
-                identities[node] = identity(arg(node, 0))
-            elif node.target in _REPEATABLE:
-                details = [repr(x) for x in node.args[1:] if node.target not in graphs.RESHAPES]
-                source = identity(arg(node, 0))
-                identities[node] = (node.target, source, graphs.shape(node), *details)
-            else:
-                identities[node] = node
-        return identities[node]
-
+    same = graphs.SameValues(_REPEATABLE)
     first: dict[Hashable, fx.Node] = {}
     shared = 0
     for node in list(graph.nodes):
         key: Hashable
+        same.learn(node)
         if node.target is ops.amax:
-            key = (node.target, *map(identity, node.all_input_nodes))
+            key = (node.target, *map(same.first, node.all_input_nodes))
         elif node.target is ops.quantize:
             # A backward GEMM casts again: sharing with the forward would save an FP8 copy.
+            # So would sharing across the edge of a checkpoint.
             forward = node.meta[ROLE] is Role.FORWARD
-            key = (node.target, identity(arg(node, 0)), *node.args[1:], forward)
+            region = node.meta.get("ac_graph_id") if forward else None
+            key = (node.target, same.first(arg(node, 0)), *node.args[1:], forward, region)
         elif node.target is operator.getitem and arg(node, 0).target in (ops.amax, ops.quantize):
             key = (node.target, *node.args)
         else:

@@ -3,8 +3,12 @@
 forward      x @ w1.T, x @ w2.T    ->  split(x @ concat(w1, w2).T)
 grad-input   g1 @ w1 + g2 @ w2     ->  concat(g1, g2) @ concat(w1, w2)
 grad-weight  g1.T @ x, g2.T @ x    ->  split(concat(g1, g2).T @ x)
+
+Each sibling's values are rounded as they would be alone. That rules out operands with one scale for
+the whole tensor, which the siblings would have to share.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from torch import fx
@@ -18,12 +22,15 @@ from .graphs import Emitter, arg, aten, shape, val
 from .joining import in_blocks, join
 from .rewrite import OPERAND, ROLE, Cast, cast_emitter, quantize_of, scaled_mm, settings_of
 
+_VIEWS = (*graphs.RESHAPES, aten.permute.default)
 _MAX_SIBLINGS = 4
 _MAX_GEMMS_APART = 3
 """Merging distant GEMMs would keep the operands of the first alive until the last."""
 _LARGE_RESULT = 4 * 132 * 128 * 128
 """Four waves of tiles on an H100. Weight gradients this large only get slower when merged, unless
 they are scaled by block, for which cuBLAS picks the same kernel either way."""
+_SMALLEST_WEIGHT, _WIDEST_GAP = 2.0**-100, 48
+"""The least amax, and the largest difference in exponents, for which all scales stay normal."""
 
 
 def merge_forward_gemms(graph: fx.Graph, options: Options) -> int:
@@ -46,7 +53,8 @@ def merge_grad_input_gemms(graph: fx.Graph, options: Options) -> int:
     groups = list(_groups(graph, Role.GRAD_INPUT, _sum_of))
     for gemms in groups:
         with graphs.emit_before(gemms[-1]) as emit:
-            a, b = (_concat(emit, gemms, side, dim=1) for side in range(2))
+            casts = [[quantize_of(gemm, side) for gemm in gemms] for side in range(2)]
+            a, b = _join_contractions(cast_emitter(emit), *casts)
             graphs.replace(gemms[-1], _like(gemms[-1], emit, a, b, None))
         for gemm in gemms[:-1]:
             term = _term(gemm)
@@ -69,9 +77,9 @@ def _groups(
         casts = [quantize_of(gemm, side) for side in range(2)]
         if any(cast.target is not ops.quantize for cast in casts):
             continue
-        if _would_spoil_gathered_weight(casts):
+        if any(map(_has_one_scale, casts)) or _would_spoil_gathered_weight(casts):
             continue
-        formats = tuple(cast.args[2:] for cast in casts)
+        formats = tuple((cast.meta[OPERAND], cast.args[2:]) for cast in casts)
         checkpointing = (gemm.meta.get("recompute"), gemm.meta.get("ac_graph_id"))
         bias, dtype, _ = settings_of(gemm)
         key = (related, formats, bias is None, dtype, checkpointing)
@@ -81,6 +89,10 @@ def _groups(
         group.append(gemm)
         open_groups[key] = (position, group)
     return (group for group in groups if len(group) > 1)
+
+
+def _has_one_scale(cast: fx.Node) -> bool:
+    return not in_blocks(cast) and val(arg(cast, 1)).dim() == 0
 
 
 def _would_spoil_gathered_weight(casts: Sequence[fx.Node]) -> bool:
@@ -111,8 +123,9 @@ def _sum_of(gemm: fx.Node) -> Hashable | None:
         (add,) = node.users
         if add.target is not aten.add.Tensor or add.kwargs or len(add.all_input_nodes) != 2:
             break
-        if any(
-            (shape(x), val(x).dtype) != (shape(term), val(term).dtype) for x in add.all_input_nodes
+        if not all(
+            graphs.is_tensor(x) and (shape(x), val(x).dtype) == (shape(term), val(term).dtype)
+            for x in add.all_input_nodes
         ):
             break
         node = add
@@ -120,12 +133,8 @@ def _sum_of(gemm: fx.Node) -> Hashable | None:
 
 
 def _feeds_attention(node: fx.Node) -> bool:
-    return any(
-        _feeds_attention(user)
-        if user.target in (*graphs.RESHAPES, aten.permute.default)
-        else "attention" in str(user.target)
-        for user in node.users
-    )
+    _, readers = graphs.downstream(node, graphs.one_of(*_VIEWS))
+    return any("attention" in str(user.target) for user in readers)
 
 
 def _merge_on_shared_operand(
@@ -146,7 +155,7 @@ def _merge_on_shared_operand(
         graphs.move_before(delayed, last.next)
         with graphs.emit_before(last) as emit:
             casts = [_cast_of(quantize_of(last, shared))] * 2
-            casts[dim] = _concat(emit, gemms, dim, dim=0)
+            casts[dim] = join(cast_emitter(emit), [quantize_of(gemm, dim) for gemm in gemms], 0)
             biases = [settings_of(gemm)[0] for gemm in gemms]
             bias = biases[0] and emit(aten.cat.default, biases)
             whole, start = _like(last, emit, casts[0], casts[1], bias), 0
@@ -168,11 +177,9 @@ def _keep_broadcasts_unsaved(node: fx.Node) -> None:
 
     Offloading then gives it other strides than the backward graph was compiled for.
     """
-    for user in node.users:
-        if user.target in (*graphs.RESHAPES, aten.permute.default, aten.expand.default):
-            if 0 in graphs.strides(user):
-                user.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-            _keep_broadcasts_unsaved(user)
+    for view in graphs.downstream(node, graphs.one_of(*_VIEWS, aten.expand.default))[0]:
+        if 0 in graphs.strides(view):
+            view.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
 def _cast_of(quantize: fx.Node) -> Cast:
@@ -186,6 +193,29 @@ def _like(gemm: fx.Node, emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None) 
     return result
 
 
-def _concat(emit: Emitter, gemms: Sequence[fx.Node], side: int, dim: int) -> Cast:
-    """One operand of all the GEMMs, joined along the contraction (dim 1) or across it (dim 0)."""
-    return join(cast_emitter(emit), [quantize_of(gemm, side) for gemm in gemms], dim)
+def _join_contractions(emit: Emitter, a: list[fx.Node], b: list[fx.Node]) -> tuple[Cast, Cast]:
+    """Both operands of ``g1 @ w1 + g2 @ w2``, given each one's `quantize` nodes.
+
+    The terms must share their scales, and a small weight would underflow beside a large one. So
+    each weight is scaled up to the largest, and its gradient down by the same power of two. The
+    terms keep their values, and only what is negligible in their sum can underflow.
+    """
+    if in_blocks(a[0]):
+        return join(emit, a, 1), join(emit, b, 1)
+    weight_is_first = a[0].meta[OPERAND] == "weight"
+    again = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
+    exponents = []
+    for cast in a if weight_is_first else b:
+        amaxes = arg(arg(cast, 1), 0)
+        with emit.graph.inserting_after(amaxes):
+            amax = Emitter(amaxes).item(amaxes, ops.PER_TENSOR)
+        amax = again(aten.clamp_min.default, amax, _SMALLEST_WEIGHT)
+        exponents.append(again(aten.round.default, again(aten.log2.default, amax)))
+    largest = functools.reduce(functools.partial(again, aten.maximum.default), exponents)
+    gaps = [again(aten.sub.Tensor, largest, exponent) for exponent in exponents]
+    gaps = [again(aten.clamp_max.default, gap, _WIDEST_GAP) for gap in gaps]
+    ups = [again(aten.exp2.default, gap) for gap in gaps]
+    downs = [again(aten.exp2.default, again(aten.neg.default, gap)) for gap in gaps]
+    factors = [*zip(ups, downs, strict=True)], [*zip(downs, ups, strict=True)]
+    of_a, of_b = factors if weight_is_first else factors[::-1]
+    return join(emit, a, 1, of_a), join(emit, b, 1, of_b)

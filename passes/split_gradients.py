@@ -64,8 +64,5 @@ def _parts(cast: fx.Node) -> list[fx.Node]:
 
 
 def _is_only_cast(node: fx.Node) -> bool:
-    return all(
-        user.target in (ops.amax, ops.quantize, aten.sym_size.int)
-        or (user.target in (*graphs.RESHAPES, aten.permute.default) and _is_only_cast(user))
-        for user in node.users
-    )
+    _, readers = graphs.downstream(node, graphs.one_of(*graphs.RESHAPES, aten.permute.default))
+    return all(user.target in (ops.amax, ops.quantize, aten.sym_size.int) for user in readers)

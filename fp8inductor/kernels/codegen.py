@@ -141,6 +141,7 @@ class Writer:
         self.loads = [f"r = tile * {tiling.rows} + i"]
         self.loop: list[str] = []
         self.after: list[str] = []
+        self.accumulators: dict[str, str] = {}
         self.tile = f"[{tiling.rows}, {tiling.cols}]"
         self.extent = {ROW: tiling.rows, COL: tiling.cols}
         assert all(self.extent[axis] == BLOCK for axis in program.blocked)
@@ -318,9 +319,11 @@ class Writer:
             dtype, combine, fold = "float32", "{} + {}", "sum"
         lines = self.loop
         if ROW in axes:
-            self.before.append(f"{name}_all = tl.zeros({self.tile}, tl.{dtype})")
-            self.loop.append(f"{name}_all = {combine.format(f'{name}_all', term)}")
-            term, lines = f"{name}_all", self.after
+            if term not in self.accumulators:  # the columns' amaxes and the whole's share one
+                total = self.accumulators[term] = f"{name}_all"
+                self.before.append(f"{total} = tl.zeros({self.tile}, tl.{dtype})")
+                self.loop.append(f"{total} = {combine.format(total, term)}")
+            term, lines = self.accumulators[term], self.after
         for axis in reversed(axes):
             term = f"tl.{fold}({term}, {axis}, keep_dims=True)"
         lines.append(f"{name} = {term}{'.to(tl.float32, bitcast=True)' if op == 'amax' else ''}")

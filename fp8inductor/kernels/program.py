@@ -176,7 +176,9 @@ class Program:
             return int(item) if item.is_number else {"size": sizes.setdefault(item, len(sizes))}
 
         fields = (self.shape, self.values, self.outputs)
-        return json.dumps(fields, default=plain, separators=(",", ":")), list(sizes)
+        text = json.dumps(fields, default=plain, separators=(",", ":"))
+        # Inductor's C++ wrapper pastes a string between double quotes, without escaping it.
+        return text.replace('"', "'"), list(sizes)
 
     @staticmethod
     def decode(text: str, sizes: Sequence[Size]) -> "Program":
@@ -188,7 +190,7 @@ class Program:
         def index(dims: Iterable[Iterable[tuple[int, Size, Size]]]) -> Index:
             return tuple(tuple(Digit(*digit) for digit in digits) for digits in dims)
 
-        shape, values, outputs = thaw(json.loads(text))
+        shape, values, outputs = thaw(json.loads(text.replace("'", '"')))
         return Program(
             shape,
             tuple(
