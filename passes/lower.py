@@ -16,7 +16,6 @@ from ..options import Options
 from . import graphs
 from .graphs import Emitter, aten, val
 from .kernel_nodes import drop_unused_outputs, inputs_of, kernel, program_of
-from .rewrite import ROLE
 
 
 def lower(graph: fx.Graph, options: Options) -> int:
@@ -30,8 +29,9 @@ def lower(graph: fx.Graph, options: Options) -> int:
                 args = (text, inputs_of(node), [sizes.node(emit, size) for size in symbolic])
             node.target, node.args = ops.kernel, args
             lowered += 1
-        elif ROLE in node.meta and node.target is aten._scaled_mm.default:
-            if val(node).device.type == "cpu":
+        elif node.target is aten._scaled_mm.default and val(node).device.type == "cpu":
+            # Not only those with a role: torch 2.11 traces a nested region again, and drops it.
+            if len(node.args) > 6 and node.args[5] is None and node.args[6] and not node.kwargs:
                 node.target, node.args = ops.emulated_scaled_mm, (*node.args[:5], node.args[6])
         sizes.learn(node)
     return lowered

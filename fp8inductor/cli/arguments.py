@@ -74,7 +74,7 @@ def parser() -> argparse.ArgumentParser:
             "--config",
             type=Path,
             metavar="FILE",
-            help="read them from accelerate's or torchtune's YAML",
+            help="read them from accelerate's, axolotl's or torchtune's YAML",
         )
         group = sub.add_argument_group("inputs of a Hugging Face model", f"default: {tokens}")
         group.add_argument("--batch-size", type=_at_least(1), metavar="N")

@@ -82,6 +82,21 @@ def test_fp8_all_gather_of_uneven_shards_in_mixed_precision(device, recipe, all_
         assert gathers == [3 * (message + -message % 16)] * 4
 
 
+def _on_and_off(device):
+    model, (x, grad) = mlp(), torch.randn(2, 48, 64)
+    model.gate.weight.data.mul_(3)
+    results = []
+    for options in (None, {"recipe": "tensorwise"}):
+        copied = sharded(copy.deepcopy(model), device, options)
+        results.append(train(copied, fp8(copied, recipe="tensorwise"), x, grad))
+    return max(error(results[1][name], expected) for name, expected in results[0].items())
+
+
+@pytest.mark.interpreted
+def test_tensorwise_siblings_give_the_same_numbers_with_fp8_all_gather():
+    assert max(ranks.run(_on_and_off, 2)) < 1e-3
+
+
 def _odd_ones(device):
     def offloaded(model):
         return sharded(model, device, {}, offload_policy=CPUOffloadPolicy(pin_memory=False))

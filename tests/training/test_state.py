@@ -98,6 +98,18 @@ def test_nothing_is_recomputed_from_an_input_that_has_changed(device):
     assert 0.01 < max(map(error, actual.values(), expected.values())) < 0.07
 
 
+@pytest.mark.interpreted
+def test_updating_a_weight_before_its_backward_is_refused_under_autocast_too(device):
+    """The limit that docs/usage.md states. It must never turn into a wrong gradient."""
+    model, x = nn.Linear(64, 64).to(device), torch.randn(32, 64, device=device, requires_grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        y = fp8(model)(x)
+    with torch.no_grad():
+        model.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_card_whose_row_scaled_gemm_writes_only_bf16(monkeypatch, dtype, bias):

@@ -1,0 +1,48 @@
+"""A fixed run of the random programs, and proof that it finds the faults that it is meant to."""
+
+import itertools
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fp8inductor import compat
+from fp8inductor.passes import graphs
+from tests.differential import programs
+from tests.differential.check import check
+from tests.differential.steps import STEPS
+
+
+def test_random_programs_agree_with_eager_and_reach_every_pass(device):
+    """In a process of its own, because tensor parallelism joins a process group."""
+    count = 2 * len(STEPS) if device == "cpu" else len(STEPS)
+    command = [sys.executable, "-m", "tests.differential.run", "--programs", str(count)]
+    command += ["--device", device, "--codegen-every", "25"]
+    command += ["--workers", "1" if device == "cpu" else "4"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "never matched: none" in done.stdout
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= 0.9 * count, done.stdout
+
+
+FAULTS = {
+    "equal gradients in one buffer": (graphs, "is_returned", lambda _: False, "sum_of_linears"),
+    "recomputing from a changed buffer": (compat, "mutated_inputs", lambda _: [], "memory_bank"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_it_finds_a_fault_whose_fix_is_taken_out(monkeypatch, fault):
+    *without_fix, step = FAULTS[fault]
+    monkeypatch.setattr(*without_fix)
+    sources = (
+        program.source
+        for program in map(programs.generate, itertools.count())
+        if step in dict(program.steps) and "tensor_parallel" not in dict(program.steps)
+    )
+    failing = (x for x in itertools.islice(sources, 20) if check(x, codegen=False)[0] == "failed")
+    source = next(failing)
+    monkeypatch.undo()
+    assert check(source, codegen=False).status == "passed"
