@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from fp8inductor import ops
+from fp8inductor.core.recipes import E4M3
 from fp8inductor.kernels import casts, launch, tiling
 from fp8inductor.kernels.program import Program
-from fp8inductor.recipes import E4M3
 
 from . import measure, processes
 

@@ -16,8 +16,9 @@ from unittest import mock
 import torch
 from torch import fx, nn
 
-from fp8inductor import backend, compat
-from fp8inductor.passes import hooks
+from fp8inductor import backend
+from fp8inductor.compat import monkeypatches
+from fp8inductor.passes import runner
 
 from . import contenders, measure, processes
 from .models import LlamaBlock
@@ -49,7 +50,7 @@ def _timing_passes() -> Iterator[dict[str, float]]:
         seconds["planning"] += time.perf_counter() - start
         return decisions
 
-    with hooks.observing(passed), mock.patch.object(backend, "decide", timed_decide):
+    with runner.observing(passed), mock.patch.object(backend, "decide", timed_decide):
         yield seconds
 
 
@@ -61,7 +62,7 @@ def run_depth(job: Job) -> dict[str, Any]:
     step = measure.training_step(contenders.compile_as(job.contender, model), x, grad)
     with contextlib.ExitStack() as stack:
         if not job.codegen:
-            stack.enter_context(compat.stopping_before_codegen(_keep_runnable))
+            stack.enter_context(monkeypatches.stopping_before_codegen(_keep_runnable))
         passes = stack.enter_context(_timing_passes())
         seconds, sites = measure.first_step(step)
     return {

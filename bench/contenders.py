@@ -11,11 +11,12 @@ from unittest import mock
 import torch
 from torch import Tensor, fx, nn
 
-from fp8inductor import compat
 from fp8inductor.backend import fp8
-from fp8inductor.options import Options
-from fp8inductor.passes import graphs, pipeline
-from fp8inductor.recipes import E4M3, RECIPES
+from fp8inductor.compat import inductor
+from fp8inductor.core.options import Options
+from fp8inductor.core.recipes import E4M3, RECIPES
+from fp8inductor.passes import pipeline
+from fp8inductor.passes.ir import graphs
 
 from . import parallel
 
@@ -128,7 +129,7 @@ def _free_mm(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 _free_mm.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
 
 
-class _FreeCasts(compat.CustomGraphPass):
+class _FreeCasts(inductor.CustomGraphPass):
     """The bf16 graph with FP8 GEMMs and no casts. Its results are meaningless; its time is not."""
 
     def __call__(self, graph: fx.Graph) -> None:

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from fp8inductor import compat
+from fp8inductor.compat import distributed
 
 from .models import ByteLlama
 
@@ -64,7 +64,7 @@ def override_collective(name: str, function: Any, device: str) -> None:
 
 def fake_mesh(ranks: int, device: str) -> DeviceMesh:
     """This process as one of `ranks`, whose collectives are local copies of real data."""
-    compat.join_fake_process_group(0, ranks)
+    distributed.join_fake_process_group(0, ranks)
     # The fake group's own reduce-scatter leaves its result uninitialised.
     override_collective("reduce_scatter_tensor", lambda x, _, n, __: x.chunk(n)[0].clone(), device)
     return init_device_mesh(device, (ranks,))

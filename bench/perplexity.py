@@ -13,7 +13,7 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.float8.config import Float8LinearRecipeName
 
 import fp8inductor
-from fp8inductor.recipes import RECIPES, Role
+from fp8inductor.core.recipes import RECIPES, Role
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 CONTEXT = 512

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from fp8inductor.recipes import RECIPES
+from fp8inductor.core.recipes import RECIPES
 
 from .models import ByteLlama
 

@@ -11,13 +11,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .distributed.all_gather import enable_fp8_all_gather
-    from .inspection.capture import capture
     from .inspection.explain import explain
-    from .inspection.records import Report
+    from .integrations.all_gather import enable_fp8_all_gather
     from .integrations.config_files import load_options
+    from .integrations.enable import enable
     from .integrations.prepare import prepare
-    from .integrations.stock import enable
+    from .reporting.capture import capture
+    from .reporting.records import Report
 
 __all__ = [
     "Report",
@@ -30,10 +30,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Report": ".inspection.records",
-    "capture": ".inspection.capture",
-    "enable": ".integrations.stock",
-    "enable_fp8_all_gather": ".distributed.all_gather",
+    "Report": ".reporting.records",
+    "capture": ".reporting.capture",
+    "enable": ".integrations.enable",
+    "enable_fp8_all_gather": ".integrations.all_gather",
     "explain": ".inspection.explain",
     "load_options": ".integrations.config_files",
     "prepare": ".integrations.prepare",

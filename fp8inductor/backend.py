@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import fx
 
-from . import compat, diagnostics, report, tags
-from .inspection import capture
-from .options import Options, parse
-from .passes import hooks
+from .compat import inductor, monkeypatches
+from .core import diagnostics, tags
+from .core.options import Options, parse
+from .passes import runner
 from .planning import marks, plan
-from .planning.shares import Copies
+from .planning.host_time import Copies
+from .reporting import capture, messages
 
 
 class Backend:
@@ -30,8 +31,8 @@ class Backend:
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
         diagnostics.forget_warnings()
-        report.dropped_checkpoints.any_new()
-        compat.reset_cuda_graphs()
+        messages.dropped_checkpoints.any_new()
+        inductor.reset_cuda_graphs()
 
 
 class _Runs:
@@ -59,9 +60,9 @@ def compile_graph(
     stamped: bool = False,
 ) -> Any:
     decisions = decide(module, options, patches, stamped)
-    report.log_plan(module, decisions, options)
+    messages.log_plan(module, decisions, options)
     watch = capture.compiling(module, decisions, options)
-    report.warn(module, decisions, options)
+    messages.warn(module, decisions, options)
     return runs.counted(watch(carry_out(module, example_inputs, decisions, options, patches)))
 
 
@@ -73,7 +74,7 @@ def decide(
     copies: Copies | None = None,
 ) -> list[plan.Decision]:
     """The first half of a compile, and all that `explain` runs of it."""
-    graphed = compat.inductor_setting("triton.cudagraphs", patches)
+    graphed = inductor.setting("triton.cudagraphs", patches)
     return plan.decide(module, options, graphed, stamped, copies or {})
 
 
@@ -85,11 +86,12 @@ def carry_out(
     patches: dict[str, Any],
 ) -> Any:
     if not any(decision.converted for decision in decisions):
-        return compat.run_inductor(module, example_inputs, patches)
-    patches = hooks.install(patches, options, marks.mark(module, decisions))
-    with compat.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
-        return compat.run_inductor(module, example_inputs, patches)
+        return inductor.run(module, example_inputs, patches)
+    patches = runner.install(patches, options, marks.mark(module, decisions))
+    with monkeypatches.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
+        return inductor.run(module, example_inputs, patches)
 
 
+monkeypatches.trace_parameter_types()
 fp8 = Backend()
 runs = _Runs()

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import compat
-from .kernels import casts, epilogue, gemms, launch, twin
+from .compat import symbolic
+from .kernels import casts, launch, reference
+from .kernels.gemm import dense, epilogue
 from .kernels.indexing import COL, ROW, Size
 from .kernels.program import BLOCK, Program, aligned, block_count
 
@@ -51,7 +52,7 @@ row_lengths = _define("row_lengths(Tensor x) -> Tensor[]", lambda x: [_fake_amax
 def amax_program(shape: Sequence[Size], counted: Tensor | None = None) -> Program:
     if counted is None:
         return casts.amax(shape)
-    of_rows = [*map(compat.expression, counted.shape)] == [shape[0], 1]
+    of_rows = [*map(symbolic.expression, counted.shape)] == [shape[0], 1]
     return casts.amax(shape, ROW if of_rows else COL)
 
 
@@ -86,7 +87,7 @@ def _fake_quantize(
         data = x.new_empty((down * BLOCK, across * BLOCK), dtype=dtype)
         return data, x.new_empty(scales, dtype=torch.float32)
     expected = (1, x.shape[1]) if transpose else (x.shape[0], 1)
-    assert amax.dim() == 0 or compat.same_shape(amax.shape, expected), (amax.shape, expected)
+    assert amax.dim() == 0 or symbolic.same_shape(amax.shape, expected), (amax.shape, expected)
     rows = aligned(rows) if pad_rows else rows
     scale = amax.new_empty((rows, 1) if amax.dim() else ())
     return x.new_empty((rows, aligned(cols)), dtype=dtype), scale
@@ -116,7 +117,7 @@ _decode = functools.lru_cache(maxsize=4096)(Program.decode)
 
 def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     if not inputs[0].is_cuda:
-        return twin.run(program, inputs)
+        return reference.run(program, inputs)
     with torch.cuda.device(inputs[0].device):  # Triton launches on the current one
         return launch.run(program, inputs)
 
@@ -148,7 +149,7 @@ emulated_scaled_mm = _define(
     " ScalarType out_dtype) -> Tensor",
     lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[1]), dtype=rest[-1]),
 )
-_library.impl("emulated_scaled_mm", gemms.scaled_twin, _EVERYWHERE)
+_library.impl("emulated_scaled_mm", dense.scaled_twin, _EVERYWHERE)
 
 block_scaled_mm = _define(
     "block_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType out_dtype)"
@@ -158,7 +159,7 @@ block_scaled_mm = _define(
 """``a @ b.T`` with a scale for each block. It is an op of its own, because Inductor's templates and
 async TP would take such a ``_scaled_mm`` for one with a scale for each row.
 """
-_library.impl("block_scaled_mm", gemms.block, _EVERYWHERE)
+_library.impl("block_scaled_mm", dense.block, _EVERYWHERE)
 
 
 def _fake_grouped(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
@@ -172,7 +173,7 @@ grouped_scaled_mm = _define(
     _fake_grouped,
 )
 """``_grouped_mm(a, b.mT, ends)`` with a scale for each row of `a` and of `b`."""
-_library.impl("grouped_scaled_mm", gemms.grouped, _EVERYWHERE)
+_library.impl("grouped_scaled_mm", dense.grouped, _EVERYWHERE)
 
 
 def _fake_gemm_kernel(a: Tensor, b: Tensor, *rest: Any) -> list[Tensor]:

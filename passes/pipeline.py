@@ -4,32 +4,32 @@ from collections.abc import Callable
 
 from torch import fx
 
-from ..options import Options
-from .absorb import absorb_producers
-from .accumulators import pool_accumulators
-from .async_tp import adjoin_collectives, trace_fused_collectives
-from .bounds import bound_scales
-from .column_sums import fuse_column_sums
-from .defer_scales import defer_scales
-from .derive_layouts import derive_layouts
-from .epilogues import fuse_epilogues
-from .fold_batches import fold_batches
-from .gather_in_fp8 import gather_in_fp8
-from .grouped import rewrite_grouped_gemms
-from .lower import lower
-from .merge import merge_amaxes, merge_casts, merge_small_casts
-from .mutations import save_mutated_inputs
-from .norms import fuse_norms
-from .one_pass import cast_in_one_pass
-from .outline import outline_casts
-from .recompute import recompute_casts
-from .refresh_views import refresh_views
-from .regions import copy_region_slices
-from .reuse_fp8 import reuse_fp8
-from .rewrite import rewrite_gemms
-from .share import share_casts
-from .siblings import merge_forward_gemms, merge_grad_input_gemms, merge_grad_weight_gemms
-from .split_gradients import split_gradients
+from ..core.options import Options
+from .comms.async_tp import adjoin_collectives, trace_fused_collectives
+from .comms.gather_in_fp8 import gather_in_fp8
+from .comms.reuse_fp8 import reuse_fp8
+from .fusion.absorb import absorb_producers
+from .fusion.column_sums import fuse_column_sums
+from .fusion.defer_scales import defer_scales
+from .fusion.epilogues import fuse_epilogues
+from .fusion.merge import merge_amaxes, merge_casts, merge_small_casts
+from .fusion.norms import fuse_norms
+from .fusion.one_pass import cast_in_one_pass
+from .fusion.outline import outline_casts
+from .joint.bounds import bound_scales
+from .joint.derive_layouts import derive_layouts
+from .joint.fold_batches import fold_batches
+from .joint.grouped import rewrite_grouped_gemms
+from .joint.mutations import save_mutated_inputs
+from .joint.recompute import recompute_casts
+from .joint.refresh_views import refresh_views
+from .joint.rewrite import rewrite_gemms
+from .joint.share_casts import share_casts
+from .joint.siblings import merge_forward_gemms, merge_grad_input_gemms, merge_grad_weight_gemms
+from .joint.split_gradients import split_gradients
+from .lowering.accumulators import pool_accumulators
+from .lowering.launches import lower
+from .lowering.regions import copy_region_slices
 
 Pass = Callable[[fx.Graph, Options], int]
 

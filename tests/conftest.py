@@ -4,7 +4,8 @@ from collections import Counter
 import pytest
 import torch
 
-from fp8inductor import compat, diagnostics
+from fp8inductor.compat import inductor, monkeypatches
+from fp8inductor.core import diagnostics
 from tests.distributed import ranks
 
 _CASE = pytest.StashKey[int]()
@@ -57,14 +58,14 @@ def _codegen(request, monkeypatch):
         yield
         return
     monkeypatch.setattr(ranks, "codegen", False)
-    with compat.stopping_before_codegen(lambda module, _: module.recompile()):
+    with monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()):
         yield
 
 
 @pytest.fixture
 def no_inductor(monkeypatch):
     """The backend plans and reports as ever, and the graph then runs eagerly."""
-    monkeypatch.setattr(compat, "run_inductor", lambda module, *_: module.forward)
+    monkeypatch.setattr(inductor, "run", lambda module, *_: module.forward)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

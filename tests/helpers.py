@@ -9,7 +9,7 @@ import warnings
 import torch
 from torch import nn
 
-from fp8inductor.recipes import RECIPES
+from fp8inductor.core.recipes import RECIPES
 
 RECIPE_NAMES = list(RECIPES)
 

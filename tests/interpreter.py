@@ -19,8 +19,10 @@ from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from fp8inductor import compat, lowering
-from fp8inductor.kernels import launch, tiling, tma
+from fp8inductor.compat import inductor
+from fp8inductor.kernels import launch, tiling
+from fp8inductor.kernels.gemm import tma
+from fp8inductor.passes.lowering import inductor_lowerings
 
 SM90 = GPUTarget("cuda", 90, 32)
 
@@ -178,7 +180,7 @@ def inductor_launches_triton():
         header = (
             "import triton, triton.language as tl\nfrom triton.language.extra import libdevice\n"
         )
-        function = getattr(compat.import_source(header + code), re.search(r"def (\w+)", code)[1])
+        function = getattr(inductor.import_source(header + code), re.search(r"def (\w+)", code)[1])
 
         def launch_kernel(*args, stream):
             launched.append(name)
@@ -188,7 +190,7 @@ def inductor_launches_triton():
 
     driver = SimpleNamespace(get_current_target=lambda: SM90)
     with (
-        mock.patch.object(lowering, "runs_triton", lambda device: True),
+        mock.patch.object(inductor_lowerings, "runs_triton", lambda device: True),
         mock.patch.object(GraphLowering, "is_unspec_arg", lambda *_: False),  # 0-d CPU tensors
         _FEW_BLOCKS,
         mock.patch.object(AsyncCompile, "triton", compile_kernel),

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fp8inductor import compat, ops
+from fp8inductor import ops
+from fp8inductor.compat import dispatch, monkeypatches
 from fp8inductor.kernels.program import Program
-from fp8inductor.passes import graphs, hooks
-from fp8inductor.passes.listing import listing
+from fp8inductor.passes import runner
+from fp8inductor.passes.ir import graphs
+from fp8inductor.passes.ir.listing import listing
 
 
 @dataclass
@@ -54,9 +56,13 @@ def trace(
         model = build().to(dtype)
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        enter(compat.stopping_before_codegen(lambda module, _: result.graphs.append(module.graph)))
-        enter(hooks.observing(passed))
-        enter(compat.FakeTensorMode(allow_non_fake_inputs=True))
+        enter(
+            monkeypatches.stopping_before_codegen(
+                lambda module, _: result.graphs.append(module.graph)
+            )
+        )
+        enter(runner.observing(passed))
+        enter(dispatch.FakeTensorMode(allow_non_fake_inputs=True))
         enter(torch.set_grad_enabled(train))
         _make_fake(model)
         shard(model)

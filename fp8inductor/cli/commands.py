@@ -12,14 +12,15 @@ import torch
 from rich.console import Console
 from rich.text import Text
 
-from .. import devices, options
-from ..diagnostics import Fp8DidNotRunError
-from ..inspection import numerics, stages, tables
+from ..core import devices, options
+from ..core.diagnostics import Fp8DidNotRunError
+from ..inspection import numerics, stages
 from ..inspection.explain import Rehearsal
 from ..inspection.fakes import CannotInspectError
-from ..inspection.records import Report
 from ..integrations import config_files
-from ..passes import hooks
+from ..passes import runner
+from ..reporting import tables
+from ..reporting.records import Report
 from . import dump, models, ranking, sharding
 from .errors import UsageError, first_line
 from .folder import Folder
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> Outcome:
         if args.config:
             args.options = _with_config(args.config, args.options)
         settings, patches = options.parse(args.options)
-        hooks.check(patches)
+        runner.check(patches)
     except ValueError as error:
         raise UsageError(first_line(error)) from None
     # Models are traced on the CPU, so a GPU that is here is planned for by name.

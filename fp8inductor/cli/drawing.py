@@ -11,8 +11,9 @@ import networkx as nx
 import torch
 from torch import fx
 
-from .. import ops, tags
-from ..passes.listing import node_line, result_type, target_name
+from .. import ops
+from ..core import tags
+from ..passes.ir.listing import node_line, result_type, target_name
 from ..planning.probe import GEMMS
 from ..planning.provenance import dotted_name
 

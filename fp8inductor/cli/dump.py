@@ -6,10 +6,10 @@ from importlib import resources
 
 import jinja2
 
-from ..inspection import tables
-from ..inspection.records import Report
 from ..inspection.stages import Compilation, Step
-from ..passes.listing import full_listing
+from ..passes.ir.listing import full_listing
+from ..reporting import tables
+from ..reporting.records import Report
 from . import drawing
 
 PAGE = "index.html"

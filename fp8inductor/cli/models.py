@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import compat
+from ..compat import dispatch
 from ..inspection.explain import Example
 from . import huggingface
 from .errors import UsageError
@@ -132,7 +132,7 @@ class _OnMeta(TorchFunctionMode):
         if func in (Tensor.cuda, Tensor.cpu):
             return args[0]
         if func is Tensor.to:
-            return args[0].to(dtype=compat.dtype_asked_of_to(*args[1:], **kwargs))
+            return args[0].to(dtype=dispatch.dtype_asked_of_to(*args[1:], **kwargs))
         if kwargs.get("device") is not None:
             kwargs = kwargs | {"device": "meta"}
         return func(*args, **kwargs)

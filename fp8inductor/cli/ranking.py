@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from ..core.recipes import RECIPES
 from ..inspection import rounding
 from ..inspection.numerics import HARMFUL_SQNR, Measured, Numerics
-from ..inspection.tables import Grid
-from ..recipes import RECIPES
+from ..reporting.tables import Grid
 
 FORMAT_VERSION = 1
 

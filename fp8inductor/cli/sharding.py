@@ -9,8 +9,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from .. import compat
-from ..inspection import names
+from ..compat import distributed
+from ..reporting import names
 from .errors import UsageError
 
 _ROWWISE_NAMES = {"o_proj", "out_proj", "down_proj", "c_proj", "proj", "wo", "w2", "fc2", "linear2"}
@@ -24,7 +24,7 @@ def as_one_rank(rank: int, size: int | None) -> Iterator[None]:
         return
     if not dist.is_available():
         raise UsageError("--tp needs a build of torch with torch.distributed")
-    compat.join_fake_process_group(rank, size)
+    distributed.join_fake_process_group(rank, size)
     try:
         yield
     finally:
@@ -35,7 +35,7 @@ def shard(model: nn.Module, size: int) -> list[str]:
     """Shard the model, unless it came sharded. Returns notes on what had to be assumed."""
     from torch.distributed.tensor.parallel import parallelize_module
 
-    if any(compat.local_tensor(x) is not x for x in model.parameters()):
+    if any(distributed.local_tensor(x) is not x for x in model.parameters()):
         return []
     notes = []
     if plan := getattr(model, "tp_plan", None):

@@ -1,1 +1,1 @@
-"""Shows what the backend does with a model: reports, graphs and rounding errors."""
+"""What runs beside a compile: `explain`, the stages of `dump`, and `numerics`."""

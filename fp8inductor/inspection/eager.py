@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import compat
+from ..compat import distributed
+from ..compat.dispatch import TorchDispatchMode, tree_leaves
 from ..planning.probe import GEMMS
 from ..planning.provenance import unwrapped
-from . import names
+from ..reporting import names
 
 
 class Product(NamedTuple):
@@ -49,7 +48,7 @@ class Watcher(TorchDispatchMode):
             self._weights[buffer] = frozenset()
         for name, parameter in model.named_parameters(remove_duplicate=False):
             aliases = self._weights.get(parameter, frozenset()) | {unwrapped(name)}
-            self._weights[parameter] = self._weights[compat.local_tensor(parameter)] = aliases
+            self._weights[parameter] = self._weights[distributed.local_tensor(parameter)] = aliases
 
     def saw(self, op: Any, inputs: Any, result: Any, product: Product | None) -> None:
         raise NotImplementedError

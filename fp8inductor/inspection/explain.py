@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from .. import backend, compat, report
-from ..diagnostics import fp8_did_not_run
-from ..options import parse
+from .. import backend
+from ..compat import dispatch
+from ..core.diagnostics import fp8_did_not_run
+from ..core.options import parse
+from ..planning.host_time import Copies
 from ..planning.plan import Decision
-from ..planning.shares import Copies
+from ..reporting import messages
+from ..reporting.breaks import BreakLog
+from ..reporting.describe import describe
+from ..reporting.graph_runs import Entry, Tally
+from ..reporting.records import Report
 from . import folding
-from .breaks import BreakLog
-from .census import Census
-from .describe import describe
+from .eager_trace import Census
 from .fakes import FakeMode, fake_copy
-from .records import Report
-from .tally import Entry, Tally
 
 _GUESSED = (
     "the model reads tensors' values, which fake tensors lack, so they were taken to be ones. "
@@ -34,7 +36,7 @@ def explain(model: nn.Module, *inputs: Any, options: Mapping[str, Any] | None = 
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fp8inductor: explain takes an nn.Module, not {type(model).__name__}")
-    with compat.without_meta_default():
+    with dispatch.without_meta_default():
         return Rehearsal(Example(model, inputs, {}), options).explain().report
 
 
@@ -83,7 +85,7 @@ class Rehearsal:
 
         def plan_only(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
             decisions = self.decide(module)
-            shortfalls.extend(report.shortfalls(decisions))
+            shortfalls.extend(messages.shortfalls(decisions))
             return functools.partial(run, module, describe(module, decisions, self.options))
 
         def run(module: fx.GraphModule, graph: Any, *inputs: Any) -> Any:
@@ -113,5 +115,5 @@ class Rehearsal:
         sites = tuple(entry.site for entry in entries)
         notes = (_GUESSED,) if self._mode.guesses else ()
         result = Report(sites, breaks, self._census.unreached(entries), notes)
-        report.log_sites(lambda: result, "model")
+        messages.log_sites(lambda: result, "model")
         return Explanation(result, entries)

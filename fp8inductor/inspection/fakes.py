@@ -7,10 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_map_only
 
-from .. import compat
+from ..compat import dispatch, distributed
+from ..compat.dispatch import no_dispatch, tree_map_only
 
 T = TypeVar("T")
 
@@ -21,7 +20,7 @@ class CannotInspectError(ValueError):
     """The model is fine to run, but not to be inspected."""
 
 
-class FakeMode(compat.FakeTensorMode):
+class FakeMode(dispatch.FakeTensorMode):
     """Where a model reads a value, as ``.item()`` and ``nonzero`` do, tensors hold ones."""
 
     supports_higher_order_operators = True
@@ -31,11 +30,11 @@ class FakeMode(compat.FakeTensorMode):
         self.guesses = 0
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if rule := compat.fake_rule(func):
+        if rule := dispatch.fake_rule(func):
             return rule(self, *args, **(kwargs or {}))
         try:
             return super().dispatch(func, types, args, kwargs)
-        except compat.NEEDS_VALUES:
+        except dispatch.NEEDS_VALUES:
             self.guesses += 1
         if self.guesses > _MAX_GUESSES:
             raise CannotInspectError(
@@ -86,14 +85,14 @@ class _FakingCopies(TorchFunctionMode):
 def _fake(x: Tensor, mode: FakeMode) -> Tensor:
     if nn.parameter.is_lazy(x):
         raise CannotInspectError("fp8inductor: the model has lazy parameters: run it once first")
-    local = compat.local_tensor(x)
+    local = distributed.local_tensor(x)
     if local.layout != torch.strided:
         return mode.from_tensor(x, static_shapes=True)
     device = "cpu" if local.is_meta else local.device
     with mode, torch.inference_mode(False):
         fake = torch.empty_strided(local.shape, local.stride(), dtype=local.dtype, device=device)
         if local is not x:
-            fake = compat.with_local_tensor(x, fake)
+            fake = distributed.with_local_tensor(x, fake)
         if isinstance(x, nn.Parameter):
             return nn.Parameter(fake, x.requires_grad)
         return fake.requires_grad_(x.requires_grad)

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .. import compat
-from ..options import Options
+from ..compat import dispatch
+from ..core.options import Options
+from ..planning.host_time import Copies
 from ..planning.rules import matching
-from ..planning.shares import Copies
-from . import names
-from .census import BlockCall, kind_of
+from ..reporting import names
+from ..reporting.graph_runs import Entry, Tally
 from .eager import tensors_in
-from .tally import Entry, Tally
+from .eager_trace import BlockCall, kind_of
 
 
 class Repeat(NamedTuple):
@@ -76,7 +76,7 @@ def _bypass(call: BlockCall, previous: BlockCall) -> Callable[..., Any] | None:
     handed = {id(x) for x in tensors_in(previous.output)}
     chained = {key: x for key, x in arguments.items() if id(x) in handed}
     # Sites that share an input are priced together, across blocks too, as in cross-attention.
-    if call.multiplied - {compat.storage_of(x) for x in chained.values()}:
+    if call.multiplied - {dispatch.storage_of(x) for x in chained.values()}:
         return None
     is_sequence = type(call.output) in (tuple, list)
     keys: list[Any] = []

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from ..compat.dispatch import tree_leaves
 from .eager import tensors_in
 
 

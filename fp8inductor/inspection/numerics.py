@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import compat
-from ..recipes import RECIPES, Role
+from ..compat import dispatch, distributed
+from ..core.recipes import RECIPES, Role
 from . import nonfinite, rounding
 from .eager import Product, Watcher, tensors_in
 from .explain import Example, Rehearsal
@@ -68,7 +68,7 @@ def analyse(
     model = getattr(example.model, "_orig_mod", example.model)
     inputs = tensors_in(example[1:])
     tensors = [*model.parameters(), *inputs]
-    if any(x.is_meta or compat.local_tensor(x) is not x for x in tensors):
+    if any(x.is_meta or distributed.local_tensor(x) is not x for x in tensors):
         raise CannotInspectError(
             "fp8inductor: numerics needs whole, real weights and inputs, not meta or sharded ones"
         )
@@ -136,9 +136,9 @@ class _Run(Watcher):
 
     def saw(self, op: Any, inputs: Any, result: Any, product: Product | None) -> None:
         self.hook_last_product()
-        running = compat.running_autograd_number()
+        running = dispatch.running_autograd_number()
         if running is None or torch.is_grad_enabled():  # checkpointing runs forward code again
-            self._modules.setdefault(compat.last_autograd_number(), self.module)
+            self._modules.setdefault(dispatch.last_autograd_number(), self.module)
             if product and not product.grouped and all(x.numel() for x in product.operands):
                 if running is None:
                     self._measure(product, Role.FORWARD)
@@ -170,7 +170,7 @@ class _Run(Watcher):
     def _measure(self, product: Product, role: Role, gradient: Tensor | None = None) -> None:
         self._progress(f"{product.site}: {role.value}")
         device = product.operands[0].device.type
-        with compat.no_dispatch_modes(), torch.no_grad(), torch.autocast(device, enabled=False):
+        with dispatch.no_dispatch_modes(), torch.no_grad(), torch.autocast(device, enabled=False):
             found = rounding.measure(_oriented(product, gradient), role, RECIPES.values())
         by_recipe = self.errors.setdefault((product.site, product.weight_names), defaultdict(list))
         for recipe, errors in found.items():

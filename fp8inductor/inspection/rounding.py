@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import twin
-from ..recipes import E4M3, Recipe, Role
+from ..core.recipes import E4M3, Recipe, Role
+from ..kernels import reference
 
 OPERANDS = ("input", "weight", "gradient")
 RESULTS = {Role.FORWARD: "output", Role.GRAD_INPUT: "grad_input", Role.GRAD_WEIGHT: "grad_weight"}
@@ -108,12 +108,12 @@ def _round(
         return rounded.mT, error
     if recipe.blocks:
         dims = (-2, -1) if is_weight else (dim,)
-        amax = twin.block_maxima(x, dims)
-        scales = twin.spread(twin.scale(amax, dtype, recipe.power_of_two), dims, x.shape)
+        amax = reference.block_maxima(x, dims)
+        scales = reference.spread(reference.scale(amax, dtype, recipe.power_of_two), dims, x.shape)
     else:
         dims = (dim,) if recipe.per_slice else (-2, -1)
         amax = torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
-        scales = twin.scale(amax, dtype, recipe.power_of_two)
+        scales = reference.scale(amax, dtype, recipe.power_of_two)
     limit, largest = torch.finfo(dtype).max, amax.max().item()
     rounded = torch.empty_like(x)
     counts = x.new_zeros(3, dtype=torch.long)

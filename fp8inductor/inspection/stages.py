@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .. import backend, compat, ops
-from ..kernels import codegen, epilogue, tiling
+from .. import backend, ops
+from ..compat import monkeypatches, symbolic
+from ..kernels import codegen, tiling
+from ..kernels.gemm import epilogue
 from ..kernels.program import Program
-from ..passes import graphs, hooks
-from ..passes.listing import full_listing, node_line
+from ..passes import runner
+from ..passes.ir import graphs
+from ..passes.ir.listing import full_listing, node_line
 from .explain import Rehearsal
 
 
@@ -49,7 +52,10 @@ def record(rehearsal: Rehearsal) -> list[Compilation]:
     recorder = _Recorder(rehearsal)
     torch.compiler.reset()
     try:
-        with hooks.observing(recorder.passed), compat.stopping_before_codegen(recorder.finished):
+        with (
+            runner.observing(recorder.passed),
+            monkeypatches.stopping_before_codegen(recorder.finished),
+        ):
             rehearsal.trace(recorder.compile, rehearsal.repeats(keep_ends=False))
     finally:
         torch.compiler.reset()
@@ -105,8 +111,8 @@ def _gemm_source(node: fx.Node) -> str:
 def _triton_source(node: fx.Node) -> str:
     arguments: Any = fx.map_arg(node.args, graphs.val)
     text, inputs, sizes = arguments
-    program = Program.decode(text, [compat.expression(size) for size in sizes])
-    width = Program.decode(text, [compat.hint(size) for size in sizes]).shape[1]
+    program = Program.decode(text, [symbolic.expression(size) for size in sizes])
+    width = Program.decode(text, [symbolic.hint(size) for size in sizes]).shape[1]
     tiles = tiling.choose(program, int(width), [x.dtype for x in inputs], inputs[0].device)
-    strides = [[*map(compat.expression, x.stride())] for x in inputs]
+    strides = [[*map(symbolic.expression, x.stride())] for x in inputs]
     return f"# {node_line(node)}\n# {tiles}\n{codegen.generate(program, tiles, strides).source}"

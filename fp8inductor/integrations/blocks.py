@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from .. import dynamo
+from ..compat import dynamo
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 

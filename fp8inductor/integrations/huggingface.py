@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import dynamo
+from ..compat import dynamo
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 

@@ -12,13 +12,14 @@ from torch import fx, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import backend, dynamo, foreign
-from ..diagnostics import fp8_did_not_run, warn_once
-from ..distributed.all_gather import enable_fp8_all_gather
-from ..inspection import names
-from ..options import Options, parse
-from ..planning import plan, rules
+from .. import backend
+from ..compat import dynamo, monkeypatches
+from ..core.diagnostics import fp8_did_not_run, warn_once
+from ..core.options import Options, parse
+from ..planning import plan, rules, torchao_layers
+from ..reporting import names
 from . import blocks, huggingface
+from .all_gather import enable_fp8_all_gather
 from .uncalled import UncalledLinears
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -55,8 +56,8 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
     if isinstance(model, DistributedDataParallel):
         prepare(model.module, options)
         return model
-    if any(foreign.is_fp8_layer(type(module)) for module in model.modules()):
-        fp8_did_not_run(foreign.ADVICE, strict=settings.strict)
+    if any(torchao_layers.is_fp8_layer(type(module)) for module in model.modules()):
+        fp8_did_not_run(torchao_layers.ADVICE, strict=settings.strict)
         return model
 
     by_name = rules.stamp(model, settings)
@@ -207,7 +208,7 @@ def _compile(call: Callable[..., Any], compiler: _Compiler, count: int) -> Calla
     # for its patterns, or for its index into a key-value cache.
     @dynamo.untraced
     def run(*args: Any, **kwargs: Any) -> Any:
-        with dynamo.multiplied_recompile_limits(count), dynamo.tracing_checkpoints():
+        with monkeypatches.multiplied_recompile_limits(count), monkeypatches.tracing_checkpoints():
             return compiled(*args, **kwargs)
 
     return run

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ..options import BOOLEANS
+from ..core.options import BOOLEANS
 
 _MAX_BYTES = 256 * 1024
 _MAX_DEPTH = 32

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from .. import backend, dynamo
-from ..diagnostics import fp8_did_not_run
+from .. import backend
+from ..compat import dynamo
+from ..compat.dispatch import tree_leaves
+from ..core.diagnostics import fp8_did_not_run
 
 _UNCALLED = (
     "{name} is included, but the step never called it, so a loss that reads its weight runs in "

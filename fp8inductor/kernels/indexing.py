@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import sympy
 
-from ..compat import FloorDiv
+from ..compat.symbolic import FloorDiv
 
 Size = Any
 """A sympy expression while compiling, a SymInt under fake tensors and an int at run time."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat import inductor
 from . import codegen, tiling
 from .program import Program
 
@@ -17,7 +17,7 @@ def load(name: str, source: str, warps: int) -> Any:
     """Import a kernel. Inductor takes launch options from an autotuner, here one with no choice."""
     import triton
 
-    function = getattr(compat.import_source(source), name)
+    function = getattr(inductor.import_source(source), name)
     return triton.autotune([triton.Config({}, num_warps=warps)], key=[])(function)
 
 

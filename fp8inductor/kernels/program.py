@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from .. import compat
+from ..compat import symbolic
 from . import indexing
 from .indexing import AXES, Digit, Index, Size
 
@@ -75,7 +75,7 @@ def aligned(size: Size, multiple: int = ALIGNMENT) -> Size:
 
 
 def block_count(size: Size, block: int = BLOCK) -> Size:
-    size = compat.Max(size, 1) if isinstance(size, sympy.Expr) else torch.sym_max(size, 1)
+    size = symbolic.Max(size, 1) if isinstance(size, sympy.Expr) else torch.sym_max(size, 1)
     return indexing.ceil_div(size, block)
 
 

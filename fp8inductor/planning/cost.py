@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from .. import compat
-from ..devices import Gpu
+from ..compat import symbolic
+from ..core.devices import Gpu
+from ..core.recipes import Recipe, Role
 from ..kernels.program import Program
-from ..recipes import Recipe, Role
 from .sites import Site
 
 _WORTHWHILE = 1.03
@@ -73,7 +73,7 @@ def predict(
         return Prediction(_speedup(siblings, tokens, recipe, gpu))
 
     site = siblings[0]
-    if not compat.can_guard(site.symbolic_tokens):
+    if not symbolic.can_guard(site.symbolic_tokens):
         return at(site.tokens)
     # One graph would otherwise keep, at every size, the answer for the size that it first saw. The
     # comparison below leaves a guard. Coarse steps let most sites of a model share theirs.

@@ -2,8 +2,8 @@
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
+from ..compat.dispatch import tree_leaves
 from .logits import LOSS, Logits
 from .provenance import Provenance, op_name, tensor_inputs, value_of
 from .sites import Site

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import compat
+from ..compat import symbolic
 from .provenance import Provenance, op_name, tensor_inputs, value_of, written_by
 
 LOSS = "output head: it feeds a cross-entropy"
@@ -163,7 +163,7 @@ def _is_class_dim(source: fx.Node, dim: Any, classes: int) -> bool:
         (dim,) = dim
     if not isinstance(dim, int) or not isinstance(value, torch.Tensor) or not value.dim():
         return dim is None
-    return dim in (-1, value.dim() - 1) or compat.hint(value.shape[dim]) == classes
+    return dim in (-1, value.dim() - 1) or symbolic.hint(value.shape[dim]) == classes
 
 
 def _picks_classes(node: fx.Node, source: fx.Node, classes: int) -> bool:

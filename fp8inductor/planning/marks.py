@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from .. import tags
+from ..core import tags
 from . import probe, shards
 from .plan import Decision
 from .provenance import Provenance, value_of

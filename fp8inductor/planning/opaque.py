@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from .. import compat, sources
+from ..compat import dispatch, schemas, symbolic
+from ..compat.dispatch import TorchDispatchMode, tree_leaves
 from .probe import GEMMS
 from .provenance import Provenance, is_torch_op, op_name, value_of
 
@@ -36,7 +35,7 @@ def kind_of(node: fx.Node) -> str | None:
         return None
     if op_name(node) in _KINDS:
         return _KINDS[op_name(node)]
-    if name := sources.custom_op_name(node.target):
+    if name := schemas.custom_op_name(node.target):
         return f"the custom op {name}" if "::" in name and not is_torch_op(node) else None
     return None if is_torch_op(node) else f"{op_name(node)}, which is under allow_in_graph,"
 
@@ -48,7 +47,7 @@ def multiplied_weights(node: fx.Node, provenance: Provenance) -> dict[fx.Node, i
     data = {x: value for x, value in tensors.items() if provenance.is_activation(x)}
     if not data or all(value.dim() < 2 for value in weights.values()):
         return {}
-    if not sources.custom_op_name(node.target):
+    if not schemas.custom_op_name(node.target):
         try:
             return _by_running(node, set(weights), set(data))
         except Exception:  # it may need more than a stand-in has, such as a DTensor's mesh
@@ -73,13 +72,13 @@ def _by_shape(
 
 
 def _shape(tensor: Tensor) -> torch.Size:
-    return torch.Size(map(compat.hint, tensor.shape))
+    return torch.Size(map(symbolic.hint, tensor.shape))
 
 
 def _by_running(node: fx.Node, weights: set[fx.Node], data: set[fx.Node]) -> dict[fx.Node, int]:
     # A fake mode of its own keeps guards and data-dependent sizes out of the graph being compiled.
-    mode = compat.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
-    with compat.no_dispatch_modes(), mode:
+    mode = dispatch.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    with dispatch.no_dispatch_modes(), mode:
         stand_ins = {x: _stand_in(x) for x in node.all_input_nodes}
         args, kwargs = fx.map_arg((node.args, node.kwargs), stand_ins.__getitem__)
         assert callable(node.target)
@@ -93,10 +92,10 @@ def _stand_in(node: fx.Node) -> Any:
         return operator.attrgetter(str(node.target))(node.graph.owning_module)
     value = value_of(node)
     if isinstance(value, Tensor):
-        strides = [*map(compat.hint, value.stride())]
+        strides = [*map(symbolic.hint, value.stride())]
         return torch.empty_strided(_shape(value), strides, dtype=value.dtype, device=value.device)
     if isinstance(value, torch.SymInt):
-        return compat.hint(value)
+        return symbolic.hint(value)
     return 0.5 if isinstance(value, torch.SymFloat) else value
 
 
@@ -136,7 +135,7 @@ class _Recorder(TorchDispatchMode):
         for weight, data in ((a, b), (b, a)):
             if self._is_data(data):
                 tokens = data.numel() // max(a.shape[-1], 1)
-                self.found |= dict.fromkeys(self._weights_behind(weight), compat.hint(tokens))
+                self.found |= dict.fromkeys(self._weights_behind(weight), symbolic.hint(tokens))
 
     def _is_data(self, x: Tensor) -> bool:
         return not self._data.isdisjoint(self._inputs.get(x, ()))

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from torch import fx
 
-from .. import devices, foreign
-from ..diagnostics import warn_once
-from ..distributed.gathered import GatheredWeight
-from ..options import Options
-from ..recipes import RECIPES
-from . import buckets, cost, rules, shards, sites
+from ..core import devices
+from ..core.diagnostics import warn_once
+from ..core.options import Options
+from ..core.recipes import RECIPES
+from ..fsdp.gathered import GatheredWeight
+from . import buckets, cost, rules, shards, sites, torchao_layers
 from .heads import Heads
+from .host_time import Copies, Shares
 from .provenance import Provenance, op_name
-from .shares import Copies, Shares
 from .sites import Site
 
 MIN_WEIGHT = 32
@@ -54,8 +54,8 @@ def _decide(
 ) -> list[Decision]:
     provenance = Provenance(module)
     found = list(sites.find(provenance))
-    if any(site.obstacle == foreign.REASON for site in found):
-        return [Decision(site, False, foreign.REASON, "foreign") for site in found]
+    if any(site.obstacle == torchao_layers.REASON for site in found):
+        return [Decision(site, False, torchao_layers.REASON, "foreign") for site in found]
     heads = Heads(provenance, found)
     ruled = [_by_rule(site, heads, provenance, options, stamped) for site in found]
     siblings: dict[Hashable, list[Site]] = defaultdict(list)

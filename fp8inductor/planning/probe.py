@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from .. import compat
+from ..compat import symbolic
+from ..compat.dispatch import TorchDispatchMode, tree_flatten, tree_leaves, tree_unflatten
 from .provenance import value_of
 
 aten = torch.ops.aten
@@ -59,11 +58,11 @@ def gemms(node: fx.Node) -> list[Gemm]:
 
 def _stand_in(value: Any) -> Any:
     if isinstance(value, Tensor):
-        shape, strides = ([*map(compat.hint, sizes)] for sizes in (value.shape, value.stride()))
+        shape, strides = ([*map(symbolic.hint, sizes)] for sizes in (value.shape, value.stride()))
         dtype = torch.bool if value.dtype == torch.bool else torch.float32
         return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     if isinstance(value, torch.SymInt):
-        return compat.hint(value)
+        return symbolic.hint(value)
     return 0.5 if isinstance(value, torch.SymFloat) else value
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import compat, sources
+from ..compat import dispatch, schemas, sources
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _CONTAINERS = {"_modules", "_parameters", "_buffers", "__dict__", "getattr"}
@@ -30,7 +30,7 @@ def op_name(node: fx.Node) -> str:
 
 
 def is_torch_op(node: fx.Node) -> bool:
-    if name := sources.custom_op_name(node.target):
+    if name := schemas.custom_op_name(node.target):
         return name.startswith("aten::")
     package = (getattr(node.target, "__module__", None) or "torch").split(".")[0]
     return package in ("torch", "_operator")
@@ -53,7 +53,7 @@ def tensor_inputs(node: fx.Node) -> list[fx.Node]:
 def written_by(node: fx.Node) -> list[fx.Node]:
     """The inputs that the node edits in place."""
     targets: list[Any] = [node.kwargs.get("out")]
-    for at, keyword in sources.written_arguments(node.target):
+    for at, keyword in schemas.written_arguments(node.target):
         targets.append(node.args[at] if at < len(node.args) else node.kwargs.get(keyword))
     if _INPLACE.fullmatch(op_name(node)) or node.kwargs.get("inplace"):
         targets.append(node.args[0] if node.args else node.all_input_nodes[:1])
@@ -163,7 +163,7 @@ def _as_input(node: fx.Node) -> frozenset[fx.Node] | None:
     value = value_of(node)
     if isinstance(value, torch.nn.Parameter):
         return frozenset([node])
-    if "._buffers[" in compat.source_of(node):
+    if "._buffers[" in sources.source_of(node):
         return frozenset()
     owner = sources.owner_of(node) if isinstance(value, torch.Tensor) else None
     if owner is None:
@@ -179,7 +179,7 @@ def _as_input(node: fx.Node) -> frozenset[fx.Node] | None:
 
 def _storage(node: Any) -> int:
     value = value_of(node)
-    return compat.storage_of(value) if isinstance(value, torch.Tensor) else id(node)
+    return dispatch.storage_of(value) if isinstance(value, torch.Tensor) else id(node)
 
 
 def _bodies(module: fx.GraphModule, node: fx.Node) -> Iterator[fx.GraphModule]:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .. import sources
-from ..options import Options
+from ..compat import sources
+from ..core.options import Options
 from .heads import TIED, reason_by_name
 from .provenance import Provenance, dotted_name, unwrapped
 from .sites import Site

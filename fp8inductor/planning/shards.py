@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from .. import compat
-from ..distributed.gathered import GatheredWeight
+from ..compat import distributed, symbolic
+from ..fsdp.gathered import GatheredWeight
 from ..kernels.program import BLOCK
 from .provenance import Provenance, op_name, value_of
 from .sites import Site
@@ -24,14 +24,14 @@ def is_distributed(site: Site) -> bool:
 
 def gathered_in_fp8(site: Site, provenance: Provenance) -> GatheredWeight | None:
     values = map(value_of, provenance.parameters(site.weight))
-    local = map(compat.local_tensor, values)
+    local = map(distributed.local_tensor, values)
     return next((value for value in local if isinstance(value, GatheredWeight)), None)
 
 
 def has_empty_shard(site: Site) -> bool:
     """Whether some rank holds nothing of the weight, and so traces another graph than the rest."""
     weight = value_of(site.weight)
-    smallest = [compat.hint(size) for size in weight.shape]
+    smallest = [symbolic.hint(size) for size in weight.shape]
     for _, dim, parts in _splits(weight):
         smallest[dim] -= (parts - 1) * -(-smallest[dim] // parts)
     return min(smallest) <= 0
@@ -40,7 +40,7 @@ def has_empty_shard(site: Site) -> bool:
 def cuts_blocks(site: Site) -> bool:
     """Whether the edge of some shard of the weight lies within a block of the whole weight."""
     weight = value_of(site.weight)
-    sizes = [compat.hint(size) for size in weight.shape]
+    sizes = [symbolic.hint(size) for size in weight.shape]
     for _, dim, parts in _splits(weight):
         sizes[dim] = -(-sizes[dim] // parts)
         if parts > 1 and dim >= weight.dim() - 2 and sizes[dim] % BLOCK:

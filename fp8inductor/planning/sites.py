@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
-from .. import compat, foreign
-from ..distributed.gathered import GatheredWeight
-from ..recipes import RECIPES, Recipe, Role
-from . import opaque, probe
+from ..compat import dispatch, distributed, sources, symbolic
+from ..compat.dispatch import tree_leaves
+from ..core.recipes import RECIPES, Recipe, Role
+from ..fsdp.gathered import GatheredWeight
+from . import opaque, probe, torchao_layers
 from .provenance import Provenance, dotted_name, is_torch_op, module_name, op_name, value_of
 
 _MATMULS = {
@@ -93,7 +93,7 @@ class Site:
         per_token = self.in_features * self.stack
         return (
             elements // per_token
-            if compat.hint(elements) == self.tokens * per_token
+            if symbolic.hint(elements) == self.tokens * per_token
             else self.tokens
         )
 
@@ -145,8 +145,8 @@ def users_line(frames: Sequence[tuple[str, Any]]) -> str:
 def find(provenance: Provenance) -> Iterator[Site]:
     for node, enclosing in provenance.enclosing.items():
         name = op_name(node)
-        if foreign.is_fp8_matmul(node):
-            yield Site(node, module_name(node), obstacle=foreign.REASON)
+        if torchao_layers.is_fp8_matmul(node):
+            yield Site(node, module_name(node), obstacle=torchao_layers.REASON)
         elif name in _OPAQUE and is_torch_op(node):
             obstacle = f"{name} is not supported"
             if name in _FAST_PATHS:
@@ -167,7 +167,7 @@ def _hidden_sites(node: fx.Node, kind: str, provenance: Provenance) -> Iterator[
     obstacle = f"matmuls inside {kind} are not supported"
     tokens = opaque.multiplied_weights(node, provenance)
     for weight in filter(tokens.__contains__, node.all_input_nodes):
-        *_, out_features, in_features = map(compat.hint, value_of(weight).shape)
+        *_, out_features, in_features = map(symbolic.hint, value_of(weight).shape)
         yield Site(
             node,
             *_names(node, weight, provenance),
@@ -213,8 +213,8 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
     if not weights:
         return [replace(unconvertible, obstacle="no operand is a weight")]
     for tensor in _tensors(node):
-        local = compat.local_tensor(tensor)
-        if not (compat.is_plain_tensor(local) or isinstance(local, GatheredWeight)):
+        local = distributed.local_tensor(tensor)
+        if not (dispatch.is_plain_tensor(local) or isinstance(local, GatheredWeight)):
             kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout
             kind = "torch.func" if kind == "Tensor" else kind
             obstacle = f"{kind} operands are not supported"
@@ -254,9 +254,9 @@ def _grouped_site(bare: Site, weights: set[int], provenance: Provenance) -> Site
         return replace(bare, obstacle=obstacle, unsupported=True)
     (side,) = weights
     x, weight = factors[1 - side], factors[side]
-    stack, *sizes = map(compat.hint, value_of(weight).shape)
+    stack, *sizes = map(symbolic.hint, value_of(weight).shape)
     depth, width = sizes if side else sizes[::-1]
-    rows = compat.hint(value_of(x).shape[1 - side])
+    rows = symbolic.hint(value_of(x).shape[1 - side])
     if 0 in (stack, depth, width, rows):
         return replace(bare, obstacle="an operand is empty")
     names = _names(bare.node, weight, provenance)
@@ -269,7 +269,7 @@ def _names(node: fx.Node, weight: Any, provenance: Provenance) -> tuple[str, str
     parameters = provenance.parameters(weight)
     if len(parameters) != 1:
         return caller, ""
-    weight_name = dotted_name(compat.source_of(*parameters))
+    weight_name = dotted_name(sources.source_of(*parameters))
     owner = weight_name.rpartition(".")[0].partition(".parametrizations")[0]
     # An adapter may multiply by the weight of the linear that it sits beside.
     is_adapted = owner.endswith(".base_layer") and caller.startswith(owner[: -len("base_layer")])

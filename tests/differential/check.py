@@ -16,10 +16,12 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import parallel
-from fp8inductor import backend, compat
-from fp8inductor.inspection.describe import describe, grouped_flops
-from fp8inductor.passes import graphs, hooks
+from fp8inductor import backend
+from fp8inductor.compat import dispatch, distributed, inductor, monkeypatches, symbolic
+from fp8inductor.passes import runner
+from fp8inductor.passes.ir import graphs
 from fp8inductor.planning import cost
+from fp8inductor.reporting.describe import describe, grouped_flops
 
 aten = torch.ops.aten
 
@@ -43,7 +45,7 @@ class Outcome(NamedTuple):
 
 def check(source, device="cpu", codegen=True):
     """Without `codegen`, the graphs that Inductor would have compiled run as they are."""
-    program = compat.import_source(source)
+    program = inductor.import_source(source)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -63,7 +65,7 @@ def check(source, device="cpu", codegen=True):
     return Outcome("failed" if fault else "passed", fault, watcher.matches)
 
 
-_inductors_options = functools.cache(compat.inductor_option_names)
+_inductors_options = functools.cache(inductor.option_names)
 
 
 def _compiled(reference, name, options, codegen):
@@ -75,7 +77,7 @@ def _compiled(reference, name, options, codegen):
         enter(torch._inductor.config.patch(fx_graph_cache=False, fallback_random=True))
         enter(torch._functorch.config.patch(enable_autograd_cache=False))
         if not codegen:
-            enter(compat.stopping_before_codegen(lambda module, _: module.recompile()))
+            enter(monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()))
         if program.EPILOGUES:
             enter(mock.patch.object(cost, "epilogue_pays", lambda *_: True))
         settings = {"backend": name, "dynamic": program.DYNAMIC, "options": options}
@@ -113,7 +115,7 @@ def _run(program, device, compile=lambda model: model):
         results[f"input gradient of step {step}"] = x.grad
     results |= dict(model.named_buffers())
     results |= {f"{name}.grad": weight.grad for name, weight in model.named_parameters()}
-    return {k: compat.local_tensor(x).detach() for k, x in results.items() if x is not None}
+    return {k: distributed.local_tensor(x).detach() for k, x in results.items() if x is not None}
 
 
 @functools.cache
@@ -198,7 +200,7 @@ class _Rounding(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
     def _round(self, x):
-        steps = 8 if self.has_e5m2 and compat.running_autograd_number() is not None else 16
+        steps = 8 if self.has_e5m2 and dispatch.running_autograd_number() is not None else 16
         mantissa, exponent = torch.frexp(x.float() * self.scale)
         return torch.ldexp((mantissa * steps).round() / steps, exponent) / self.scale
 
@@ -228,7 +230,7 @@ class _Watcher:
                 self.fault = Fault("report", f"{reported} FLOPs reported, {self._rewritten} in FP8")
             return compiled
 
-        with hooks.observing(self._passed), mock.patch.object(backend, "carry_out", counted):
+        with runner.observing(self._passed), mock.patch.object(backend, "carry_out", counted):
             yield
 
     def _passed(self, name, matches, graph):
@@ -245,4 +247,4 @@ def _high_precision_flops(node):
     a, b = (graphs.val(node.args[at]) for at in _factors(node.target))
     if node.target is aten._grouped_mm.default and a.dim() != b.dim():
         return grouped_flops(a, b)
-    return 2 * math.prod(map(compat.hint, (*a.shape, b.shape[-1])))
+    return 2 * math.prod(map(symbolic.hint, (*a.shape, b.shape[-1])))

@@ -10,7 +10,7 @@ import textwrap
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fp8inductor.recipes import RECIPES
+from fp8inductor.core.recipes import RECIPES
 from tests.differential.steps import FAVOURABLE, STEPS
 
 _TEMPLATE = """\

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from fp8inductor import compat
-from fp8inductor.passes import graphs
+from fp8inductor.compat import inductor
+from fp8inductor.passes.ir import graphs
 from tests.differential import programs
 from tests.differential.check import check
 from tests.differential.steps import STEPS
@@ -29,7 +29,7 @@ def test_random_programs_agree_with_eager_and_reach_every_pass(device):
 
 FAULTS = {
     "equal gradients in one buffer": (graphs, "is_returned", lambda _: False, "sum_of_linears"),
-    "recomputing from a changed buffer": (compat, "mutated_inputs", lambda _: [], "memory_bank"),
+    "recomputing from a changed buffer": (inductor, "mutated_inputs", lambda _: [], "memory_bank"),
 }
 
 

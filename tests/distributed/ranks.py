@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from bench.parallel import override_collective
-from fp8inductor import compat
+from fp8inductor.compat import distributed, monkeypatches
 
 # A fork does not survive CUDA's initialisation, which importing Inductor may cause.
 _context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
@@ -59,7 +59,7 @@ def _main(rank, function, args, size, device, fake, codegen, folder):
         warnings.filterwarnings("ignore", "fp8inductor: on a CPU")
         _join(rank, size, device, fake, folder)
         torch.manual_seed(0)
-        interpreted = compat.stopping_before_codegen(lambda module, _: module.recompile())
+        interpreted = monkeypatches.stopping_before_codegen(lambda module, _: module.recompile())
         with contextlib.nullcontext() if codegen else interpreted:
             result = function(device, *args)
         torch.save(result, f"{folder}/{rank}.result")
@@ -72,7 +72,7 @@ def _main(rank, function, args, size, device, fake, codegen, folder):
 
 def _join(rank, size, device, fake, folder):
     if fake:
-        compat.join_fake_process_group(rank, size)
+        distributed.join_fake_process_group(rank, size)
         return
     backend = "gloo"
     if device == "cuda":

@@ -15,9 +15,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 import fp8inductor
-from fp8inductor import diagnostics
-from fp8inductor.distributed.gathered import GatheredWeight
-from fp8inductor.recipes import E4M3
+from fp8inductor.core import diagnostics
+from fp8inductor.core.recipes import E4M3
+from fp8inductor.fsdp.gathered import GatheredWeight
 from tests.distributed import ranks
 from tests.helpers import Lambda, error, fp8, our_warnings
 

@@ -5,12 +5,14 @@ import operator
 import torch
 from torch import fx
 
-from fp8inductor import compat, ops
-from fp8inductor.lowering import POOL
-from fp8inductor.options import Options
-from fp8inductor.passes import graphs, pipeline
-from fp8inductor.passes.rewrite import ROLE, Cast, scaled_mm
-from fp8inductor.recipes import E4M3, Role
+from fp8inductor import ops
+from fp8inductor.compat import dispatch
+from fp8inductor.core.options import Options
+from fp8inductor.core.recipes import E4M3, Role
+from fp8inductor.passes import pipeline
+from fp8inductor.passes.ir import graphs
+from fp8inductor.passes.joint.rewrite import ROLE, Cast, scaled_mm
+from fp8inductor.passes.lowering.inductor_lowerings import POOL
 
 
 def _backward_gemms_on(devices, mode):
@@ -34,7 +36,7 @@ def _backward_gemms_on(devices, mode):
 def test_constants_and_amax_pools_stay_on_their_own_device(monkeypatch):
     monkeypatch.setattr("torch.cuda.get_device_name", lambda device: "H100")
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (9, 0))
-    with torch._inductor.virtualized.V.set_fake_mode(mode := compat.FakeTensorMode()):
+    with torch._inductor.virtualized.V.set_fake_mode(mode := dispatch.FakeTensorMode()):
         graph = _backward_gemms_on(["cuda:0", "cuda:1", "cuda:0"], mode)
         for graph_pass in pipeline.STAGES["post_grad_custom_post_pass"]:
             graph_pass(graph, Options())

@@ -10,12 +10,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.compiler import ASTSource
 
 from bench.models import BLOCKS, LlamaBlock, Mlp, VitBlock
-from fp8inductor import compat, ops
-from fp8inductor.kernels import codegen, epilogue, gemms, launch, tiling
+from fp8inductor import ops
+from fp8inductor.compat import symbolic
+from fp8inductor.core.recipes import E4M3, E5M2
+from fp8inductor.kernels import codegen, launch, tiling
+from fp8inductor.kernels.gemm import dense, epilogue
 from fp8inductor.kernels.program import Program
-from fp8inductor.passes import graphs
+from fp8inductor.passes.ir import graphs
 from fp8inductor.planning import cost
-from fp8inductor.recipes import E4M3, E5M2
 from tests.helpers import Lambda
 from tests.interpreter import SM90, compiling
 from tests.training.test_fast_casts import mlp
@@ -43,7 +45,7 @@ _TRITON_TYPES = {
 
 def _assert_legal_on_cuda(a, b, scale_a, scale_b, bias, out_dtype):
     def on_cuda(x):
-        shape, strides = ([*map(compat.hint, sizes)] for sizes in (x.shape, x.stride()))
+        shape, strides = ([*map(symbolic.hint, sizes)] for sizes in (x.shape, x.stride()))
         return torch.empty_strided(shape, strides, dtype=x.dtype, device="cuda")
 
     with FakeTensorMode():
@@ -53,7 +55,7 @@ def _assert_legal_on_cuda(a, b, scale_a, scale_b, bias, out_dtype):
     assert scale_a.dim() == scale_b.dim()
     assert bias is None or (bias.dtype == out_dtype != torch.float32 and bias.shape == b.shape[1:])
     for size in (a.shape[1], b.shape[1]):
-        assert graphs.is_aligned(compat.expression(size))
+        assert graphs.is_aligned(symbolic.expression(size))
 
 
 def _gemms(traced):
@@ -88,7 +90,7 @@ def test_block_scales_are_laid_out_for_cublas(model):
     kinds = set()
     for gemm in nodes:
         fakes = map(graphs.val, gemm.args[:4])
-        a, b, scale_a, scale_b = gemms.block_operands(
+        a, b, scale_a, scale_b = dense.block_operands(
             *(torch.empty(x.shape, dtype=x.dtype, device="meta") for x in fakes)
         )
         _assert_legal_on_cuda(a, b, scale_a, scale_b, None, gemm.args[4])
@@ -112,7 +114,7 @@ def test_the_check_rejects_a_row_major_right_operand():
 
 
 def compile_for_sm90(program, inputs):
-    strides = [[*map(compat.expression, x.stride())] for x in inputs]
+    strides = [[*map(symbolic.expression, x.stride())] for x in inputs]
     width = int(program.shape[1]) if program.shape[1].is_number else 8192
     tiles = tiling.choose(program, width, [x.dtype for x in inputs], inputs[0].device)
     code = codegen.generate(program, tiles, strides)

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from fp8inductor import compat
-from fp8inductor.options import Options, parse
+from fp8inductor.compat import inductor
+from fp8inductor.core.options import Options, parse
 from tests.helpers import error, fp8
 
 
@@ -37,7 +37,7 @@ def test_modes_and_inductors_options_pass_through():
 def test_torch_compiles_own_mode_argument(monkeypatch):
     seen = []
     monkeypatch.setattr(
-        compat, "run_inductor", lambda gm, _, patches, **__: seen.append(patches) or gm
+        inductor, "run_inductor", lambda gm, _, patches, **__: seen.append(patches) or gm
     )
     torch.compile(nn.Linear(32, 32), backend="fp8", mode="reduce-overhead")(torch.randn(4, 32))
     assert seen[0]["triton.cudagraphs"]

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from bench.models import ExpertLayer
-from fp8inductor.lowering import POOL
+from fp8inductor.passes.lowering.inductor_lowerings import POOL
 from tests.helpers import Lambda
 from tools.tracing import trace
 

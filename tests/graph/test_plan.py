@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
 from bench.models import BLOCKS, ByteLlama, LlamaBlock
-from fp8inductor import compat, devices
+from fp8inductor.compat import inductor
+from fp8inductor.core import devices
 from tests.helpers import Lambda, converted, logged_sites
 from tools.tracing import trace
 
@@ -20,7 +21,7 @@ from tools.tracing import trace
 @pytest.fixture
 def plan(monkeypatch):
     """Plans a model and runs it eagerly. Returns its sites."""
-    monkeypatch.setattr(compat, "run_inductor", lambda module, *_, **__: module)
+    monkeypatch.setattr(inductor, "run_inductor", lambda module, *_, **__: module)
 
     def run(model, *inputs, **options):
         torch.compiler.reset()

@@ -20,8 +20,9 @@ from torch.distributed.tensor.parallel import (
 import fp8inductor
 from bench.models import BLOCKS, LlamaBlock
 from bench.parallel import shard_block
-from fp8inductor import compat, diagnostics
-from fp8inductor.passes import graphs
+from fp8inductor.compat import monkeypatches
+from fp8inductor.core import diagnostics
+from fp8inductor.passes.ir import graphs
 from tests.distributed import ranks, test_tp
 from tests.helpers import Lambda, fp8
 from tools.tracing import trace
@@ -136,7 +137,7 @@ def _fused_with_biases_and_a_dynamic_length(device):
 
     with (
         _symmetric_memory._test_mode(),
-        compat.stopping_before_codegen(receive),
+        monkeypatches.stopping_before_codegen(receive),
         pytest.raises(Exception, match="InterruptedError"),
         torch.no_grad(),
     ):
@@ -348,7 +349,7 @@ def _misuse(device):
         enable(model)
     with pytest.raises(RuntimeError, match=r"Call reshard\(\)"), torch.no_grad():
         model.out.weight.zero_()
-    with pytest.warns() as said, compat.stopping_before_codegen(lambda *_: None):
+    with pytest.warns() as said, monkeypatches.stopping_before_codegen(lambda *_: None):
         fp8(model, recipe="tensorwise")(x)
     return [str(warning.message) for warning in said]
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from fp8inductor.cli.arguments import BACKEND_OPTIONS
-from fp8inductor.options import Options
+from fp8inductor.core.options import Options
 
 MLP = """
     def build():

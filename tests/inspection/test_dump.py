@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from fp8inductor import compat
 from fp8inductor.cli.errors import UsageError
 from fp8inductor.cli.folder import Folder
+from fp8inductor.compat import inductor
 from fp8inductor.passes import pipeline
 
 MODEL = """
@@ -57,7 +57,7 @@ def test_dump_writes_every_stage_the_kernels_and_a_page(cli):
     kernels = [path.read_text() for path in graph.glob("kernels/*.py")]
     assert any("tl_math.sin" in source or "tl.sin" in source for source in kernels)
     for source in kernels:
-        assert any(hasattr(x, "arg_names") for x in vars(compat.import_source(source)).values())
+        assert any(hasattr(x, "arg_names") for x in vars(inductor.import_source(source)).values())
     name = json.loads((out / "report.json").read_text())["sites"][0]["name"]
     assert name == "parts.<script>a&b</script>"
 

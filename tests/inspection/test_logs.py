@@ -21,10 +21,10 @@ PASSES = [graph_pass.__name__ for passes in pipeline.STAGES.values() for graph_p
 
 SCRIPT = """
 import logging, torch
-from fp8inductor import compat
+from fp8inductor.compat import monkeypatches
 logging.basicConfig()
 model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 8))
-with compat.stopping_before_codegen(lambda *_: None):
+with monkeypatches.stopping_before_codegen(lambda *_: None):
     torch.compile(model, backend="fp8")(torch.randn(16, 64))
 """
 

@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from bench.models import ByteLlama
-from fp8inductor import compat
+from fp8inductor.compat import monkeypatches
+from fp8inductor.core.recipes import RECIPES, Role
 from fp8inductor.inspection import numerics, rounding
 from fp8inductor.inspection.explain import Example
-from fp8inductor.recipes import RECIPES, Role
 from tests.helpers import RECIPE_NAMES, Lambda, error, fp8, step
 
 
@@ -48,7 +48,7 @@ def test_the_errors_are_those_of_the_backend(recipe):
     model, x = nn.Sequential(nn.Linear(64, 48, bias=False)), torch.randn(1024, 64)
     x[:, 7] *= 1e5
     exact, grad = step(model, x)
-    with compat.stopping_before_codegen(lambda *_: None):
+    with monkeypatches.stopping_before_codegen(lambda *_: None):
         actual, _ = step(fp8(model, recipe=recipe), x, grad)
     weighted = Lambda(lambda s, x: (s.inner(x) * grad).sum(), inner=model)
     (site,) = analyse(weighted, x.requires_grad_()).sites

@@ -10,8 +10,8 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import fp8inductor
 from bench.models import ByteLlama
-from fp8inductor import devices
 from fp8inductor.cli import sharding
+from fp8inductor.core import devices
 from fp8inductor.inspection import stages
 from fp8inductor.inspection.explain import Example, Rehearsal
 from tests.helpers import Lambda

@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 
-from fp8inductor.kernels import casts, twin
+from fp8inductor.core.recipes import E4M3, E5M2
+from fp8inductor.kernels import casts, reference
 from fp8inductor.kernels.tiling import Tiling
-from fp8inductor.recipes import E4M3, E5M2
 from tests.kernels.compare import assert_same_bits, kernel_and_twin
 from tests.training.test_cases import LAYOUTS
 
@@ -79,27 +79,29 @@ def test_blocks(device, shape):
 @pytest.mark.parametrize("squares", [False, True])
 def test_each_block_of_the_twin_has_a_scale_of_its_own(squares):
     x = torch.randn(200, 300) * torch.logspace(-20, 20, 300)
-    data, scales = twin.run(casts.quantize_blocks(x.shape, E4M3, True, False, squares), [x])
+    data, scales = reference.run(casts.quantize_blocks(x.shape, E4M3, True, False, squares), [x])
     assert data.shape == (256, 384)
     assert not data.float()[200:].any() and not data.float()[:, 300:].any()
     height = 128 if squares else 1
     for row, column in itertools.product(range(0, 200, height), range(0, 300, 128)):
         block = (slice(row, min(row + height, 200)), slice(column, min(column + 128, 300)))
         scale = scales[row // 128, column // 128] if squares else scales[column // 128, row]
-        assert scale == twin.scale(x[block].abs().max(), E4M3, True)
+        assert scale == reference.scale(x[block].abs().max(), E4M3, True)
         assert_same_bits(data[block], (x[block] / scale).to(E4M3))
 
 
 def test_power_of_two_scales_use_the_top_binade_and_never_overflow():
     amax = torch.cat([torch.logspace(-35, 38, 5000), torch.tensor([448.0, 448.0001, 224.0])])
-    scale = twin.scale(amax, E4M3, power_of_two=True)
+    scale = reference.scale(amax, E4M3, power_of_two=True)
     assert torch.frexp(scale).mantissa.eq(0.5).all()
     assert ((amax / scale > 224) & (amax / scale <= 448)).all()
 
 
 @pytest.mark.parametrize("power_of_two", [False, True])
 def test_scales_of_zero_and_non_finite_amaxes(power_of_two):
-    zero, infinite, nan = twin.scale(torch.tensor([0, torch.inf, torch.nan]), E4M3, power_of_two)
+    zero, infinite, nan = reference.scale(
+        torch.tensor([0, torch.inf, torch.nan]), E4M3, power_of_two
+    )
     assert zero.reciprocal().isfinite()
     assert infinite.isnan()
     assert nan.isnan()
@@ -107,8 +109,10 @@ def test_scales_of_zero_and_non_finite_amaxes(power_of_two):
 
 def test_the_twin_pads_with_zeros_and_round_trips():
     x = torch.randn(13, 72)
-    _, per_column, _ = twin.run(casts.amax(x.shape), [x])
-    data, scale = twin.run(casts.quantize(x.shape, True, E4M3, True, True, True), [x, per_column])
+    _, per_column, _ = reference.run(casts.amax(x.shape), [x])
+    data, scale = reference.run(
+        casts.quantize(x.shape, True, E4M3, True, True, True), [x, per_column]
+    )
     restored = data.float() * scale
     assert restored.shape == (80, 16)
     torch.testing.assert_close(restored[:72, :13], x.t(), rtol=2**-4, atol=1e-4)

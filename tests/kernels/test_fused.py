@@ -9,12 +9,12 @@ from torch import nn
 from torch._higher_order_ops import triton_kernel_wrap
 
 from bench.models import ExpertLayer, LlamaBlock, VitBlock
-from fp8inductor import compat
+from fp8inductor.compat import monkeypatches
+from fp8inductor.core.recipes import E4M3
 from fp8inductor.kernels import casts
 from fp8inductor.kernels.indexing import matrix_index
 from fp8inductor.kernels.pointwise import OPS
 from fp8inductor.kernels.program import Builder, Output
-from fp8inductor.recipes import E4M3
 from tests import interpreter
 from tests.helpers import Lambda, error, errors, fp8, step
 from tests.kernels.compare import assert_same_bits, assert_within_one_step, kernel_and_twin
@@ -163,7 +163,7 @@ def test_inductor_launches_the_kernels_with_the_right_arguments(
 ):
     build, shape = (_gated, (150, 136)) if block == "gated" else BLOCKS[block]
     model, x = build(), torch.randn(shape)
-    with compat.stopping_before_codegen(lambda module, _: module.recompile()):
+    with monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()):
         expected, grad = step(fp8(model, dynamic, recipe=recipe), x)
     torch.compiler.reset()
     with interpreter.inductor_launches_triton() as launched, caplog.at_level(logging.WARNING):

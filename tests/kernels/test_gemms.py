@@ -5,10 +5,11 @@ import contextlib
 import pytest
 import torch
 
-from fp8inductor.kernels import casts, epilogue, gemms, grouped
+from fp8inductor.core.recipes import E4M3
+from fp8inductor.kernels import casts
+from fp8inductor.kernels.gemm import dense, epilogue, grouped
 from fp8inductor.kernels.indexing import matrix_index
 from fp8inductor.kernels.program import Builder, Output, aligned
-from fp8inductor.recipes import E4M3
 from tests import interpreter
 from tests.helpers import error
 from tests.kernels.compare import assert_within_one_step
@@ -44,7 +45,7 @@ def test_groups_of_rows(device, sizes, fast_accum):
     args = (a, b, scale_a, scale_b, _ends(sizes, device))
     with _launching(device):
         actual = grouped.of_rows(*args, fast_accum)
-    assert torch.equal(actual[: sum(sizes)], gemms.grouped_twin(*args)[: sum(sizes)])
+    assert torch.equal(actual[: sum(sizes)], dense.grouped_twin(*args)[: sum(sizes)])
 
 
 @pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
@@ -57,7 +58,7 @@ def test_groups_of_the_contraction_ignore_what_follows_them(device, sizes):
     args = (a, b, scale_a, scale_b, _ends(sizes, device))
     with _launching(device):
         actual = grouped.of_depth(*args)
-    assert torch.equal(actual, gemms.grouped_twin(*args))
+    assert torch.equal(actual, dense.grouped_twin(*args))
 
 
 @pytest.mark.gpu

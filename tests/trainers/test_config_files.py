@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import fp8inductor
-from fp8inductor.options import parse
+from fp8inductor.core.options import parse
 from tests.helpers import our_warnings
 
 TORCHAO = """\

@@ -94,7 +94,7 @@ def test_inductors_options_reach_it(monkeypatch):
         seen.update(patches)
         return module.forward
 
-    monkeypatch.setattr("fp8inductor.compat.run_inductor", record)
+    monkeypatch.setattr("fp8inductor.compat.inductor.run", record)
     with fp8inductor.enable({"max_autotune": True, "shape_padding": True}):
         torch.compile(layer(), options={"shape_padding": False})(torch.randn(8, 64))
     assert (seen["max_autotune"], seen["shape_padding"]) == (True, False)

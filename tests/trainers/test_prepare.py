@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import fp8inductor
-from fp8inductor.diagnostics import Fp8DidNotRunError
+from fp8inductor.core.diagnostics import Fp8DidNotRunError
 from tests.distributed import ranks
 from tests.helpers import Lambda, assert_close, error, fp8, our_warnings
 from tests.trainers.models import SIZES, checkpointed, in_fp8, linears, llama, tokens

@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 
 from bench.measure import saved_bytes
 from bench.models import LlamaBlock
-from fp8inductor import devices
+from fp8inductor.core import devices
 from fp8inductor.passes import pipeline
 from tests.helpers import Lambda, assert_close, error, errors, fp8, our_warnings, step
 

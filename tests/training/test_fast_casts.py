@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fp8inductor.passes import hooks
+from fp8inductor.passes import runner
 from fp8inductor.planning import cost
 from tests.helpers import Lambda, assert_close, error, fp8, step
 
@@ -41,7 +41,7 @@ def matches():
         counts[name] = counts.get(name, 0) + (found or 0)
 
     with (
-        hooks.observing(count),
+        runner.observing(count),
         torch._inductor.config.patch(fx_graph_cache=False),
     ):
         yield counts

@@ -15,7 +15,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.utils import prune
 
 import fp8inductor
-from fp8inductor import compat
+from fp8inductor.compat import distributed
 from tests.helpers import Lambda, converted, error, fp8, logged_sites, our_warnings
 
 
@@ -62,7 +62,7 @@ def fsdp1():
             auto_wrap_policy=ModuleWrapPolicy([Block]),
         )
 
-    compat.join_fake_process_group(0, 2)
+    distributed.join_fake_process_group(0, 2)
     yield wrap
     dist.destroy_process_group()
 

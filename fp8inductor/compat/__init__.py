@@ -1,0 +1,1 @@
+"""torch's private interfaces, by subject. No module outside this and `fsdp` touches them."""

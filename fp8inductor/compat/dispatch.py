@@ -1,0 +1,88 @@
+"""Fake tensors, dispatch modes, pytrees and autograd's sequence numbers."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import utils as dynamo_utils
+from torch._higher_order_ops.utils import registered_hop_fake_fns
+from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.utils._device import DeviceContext
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+__all__ = [
+    "TorchDispatchMode",
+    "no_dispatch",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+"""What an op on fake tensors raises if its result, or the result's shape, depends on values."""
+
+
+def no_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+@contextlib.contextmanager
+def without_meta_default() -> Iterator[None]:
+    """Suspends an enclosing ``with torch.device("meta")``."""
+    modes = dynamo_utils.get_torch_function_mode_stack()
+    dynamo_utils.set_torch_function_mode_stack(
+        [x for x in modes if not (isinstance(x, DeviceContext) and x.device.type == "meta")]
+    )
+    try:
+        yield
+    finally:
+        dynamo_utils.set_torch_function_mode_stack(modes)
+
+
+def fake_rule(op: Any) -> Callable[..., Any] | None:
+    """A higher-order op's rule for fake tensors, if torch finds it by the mode's exact class."""
+    if not isinstance(op, torch._ops.HigherOrderOperator) or op in registered_hop_fake_fns:
+        return None
+    return op.python_key_table.get(FakeTensorMode)
+
+
+def last_autograd_number() -> int:
+    """The sequence number of the autograd node that was made last."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_autograd_number() -> int | None:
+    """The sequence number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def dtype_asked_of_to(*args: Any, **kwargs: Any) -> torch.dtype | None:
+    kwargs.pop("copy", None)
+    return torch._C._nn._parse_to(*args, **kwargs)[1]
+
+
+@contextlib.contextmanager
+def fake_mode_of(values: Sequence[Any]) -> Iterator[None]:
+    mode = next((v.fake_mode for v in values if isinstance(v, FakeTensor)), V.fake_mode)
+    with mode, enable_python_dispatcher():
+        yield
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    return id(tensor._base if tensor._base is not None else tensor)
+
+
+def is_plain_tensor(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor.layout == torch.strided

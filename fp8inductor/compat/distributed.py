@@ -1,0 +1,20 @@
+"""DTensor's local tensors, and the fake process group."""
+
+from typing import Any
+
+import torch
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor. Any other tensor is returned as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def with_local_tensor(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
+    return type(dtensor)(local, dtensor._spec, requires_grad=False)
+
+
+def join_fake_process_group(rank: int, size: int) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)

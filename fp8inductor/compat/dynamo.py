@@ -1,0 +1,105 @@
+"""Dynamo's frames and graph breaks, and how a module is compiled in place."""
+
+import functools
+import sys
+import types
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import fx, nn
+from torch._dynamo import config, eval_frame
+from torch._dynamo import utils as dynamo_utils
+
+
+def graph_breaks() -> list[Any]:
+    """Where dynamo ended a graph early since its last reset: each has a reason and a user_stack."""
+    return list(dynamo_utils.graph_break_reasons)
+
+
+def untraceable_counts() -> Counter[str]:
+    """How often dynamo gave each message, which it also does when it gives up a whole frame."""
+    return dynamo_utils.counters["graph_break"] + dynamo_utils.counters["unimplemented"]
+
+
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+
+
+def callee(frame: FrameType) -> Any:
+    """The module or compiled function that this frame of torch's is calling, if it is one."""
+    if frame.f_code is _MODULE_CALL:
+        module = frame.f_locals["self"]
+        return getattr(module, "_orig_mod", module)
+    if frame.f_code.co_name == "compile_wrapper" and "fn" in frame.f_code.co_freevars:
+        function = frame.f_locals["fn"]
+        return getattr(function, "__self__", function)
+    return None
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def has_fsdp_weights(graph: fx.GraphModule) -> bool:
+    inputs = graph.graph.find_nodes(op="placeholder")
+    sources = (getattr(node.meta.get("grapharg"), "source", None) for node in inputs)
+    return any(source and source.guard_source.is_fsdp_module() for source in sources)
+
+
+def untraced(function: _Function) -> _Function:
+    """Dynamo will start no graph in this function, but may in those that it calls."""
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Dynamo never starts a graph in torch's own `forward`."""
+    return type(module).forward.__module__.startswith("torch.nn.")
+
+
+def in_own_frame(method: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
+    """`method` bound to a stock module, as a place for dynamo to start a graph."""
+    return types.MethodType(_copy(method, repr(module)), module)
+
+
+@functools.cache
+def _copy(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    """Each kind of module gets a code object of its own, and with it its own recompile limit."""
+    return types.FunctionType(function.__code__.replace(), function.__globals__)
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """What calling a module runs, hooks included, if it is not compiled."""
+    return module._call_impl
+
+
+def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """As ``Module.compile`` does. Dynamo ignores it when inlining, and copies drop it."""
+    module._compiled_call_impl = call
+
+
+@untraced
+def caller() -> Any:
+    """Inside a function given to `replace_call`, the module that it is called for."""
+    return callee(sys._getframe(2))
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As inside a checkpoint that is not compiled."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+class DroppedCheckpoints:
+    """Watches for dynamo leaving a checkpointed function out of its graphs, for a side effect."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self.any_new()
+
+    def any_new(self) -> bool:
+        """Since the last call. Dynamo keeps only its messages, which name the remedy."""
+        remedy = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+        before = self._count
+        self._count = sum(n for text, n in untraceable_counts().items() if remedy in text)
+        return self._count > before and not getattr(config, remedy)

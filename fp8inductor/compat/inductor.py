@@ -1,0 +1,78 @@
+"""Configuring and calling Inductor, and the differences between torch's versions."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import compile_fx, config, custom_graph_pass, pattern_matcher
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+aten = torch.ops.aten
+
+InferenceAwarePass: Any = getattr(
+    custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass
+)
+"""After partitioning, torch 2.13 and later call such a pass with `is_inference` too."""
+
+
+def modes() -> list[str]:
+    return list(torch._inductor.list_mode_options())
+
+
+def option_names() -> list[str]:
+    return list(config.get_config_copy())
+
+
+def config_patches(mode: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What ``backend="inductor"`` makes of a mode and options, checks included."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
+
+
+def setting(name: str, patches: Mapping[str, Any] | None = None) -> Any:
+    return (patches or {}).get(name, operator.attrgetter(name)(config))
+
+
+def custom_passes(hook: str, patches: Mapping[str, Any]) -> list[Any]:
+    """The passes set on one of Inductor's hooks, which takes a list from torch 2.13 on."""
+    passes = setting(hook, patches)
+    return list(passes) if isinstance(passes, list | tuple) else [passes] if passes else []
+
+
+def run(module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
+    return compile_fx.compile_fx(module, inputs, config_patches=patches)
+
+
+def reset_cuda_graphs() -> None:
+    if torch.cuda.is_initialized():
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()
+
+
+def import_source(source: str) -> ModuleType:
+    """Import generated code from a file in Inductor's cache: Triton reads a kernel's file."""
+    return PyCodeCache.load(source)
+
+
+def trace_artifact(name: str, content: Callable[[], str], encoding: str = "string") -> None:
+    """Add a file to the ``TORCH_TRACE`` log. Without one, `content` is not called."""
+    metadata = {"name": name, "encoding": encoding}
+    torch._logging.trace_structured("artifact", lambda: metadata, payload_fn=content)
+
+
+def sort_nodes(graph: fx.Graph) -> None:
+    pattern_matcher.stable_topological_sort(graph)
+
+
+def mutated_inputs(graph: fx.Graph) -> list[fx.Node]:
+    """Of a joint graph, which overwrites them itself or returns their new values to AOTAutograd."""
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    overwritten = [node.args[0] for node in copies]
+    results = graph.output_node().meta.get("desc") or ()
+    returned = [x.mutated_input for x in results if hasattr(x, "mutated_input")]
+    inputs = graph.find_nodes(op="placeholder")
+    return [x for x in inputs if x in overwritten or x.meta.get("desc") in returned]

@@ -1,0 +1,200 @@
+"""Every patch of torch, each with its reason. All but one end with their scope."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx, nn
+from torch._dynamo.variables import ConstantVariable, GetAttrVariable
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import compile_fx, decomposition
+from torch._inductor.virtualized import V
+
+from . import dispatch
+
+aten = torch.ops.aten
+
+
+@contextlib.contextmanager
+def keeping_gemms(keep: Callable[[Mapping[str, Any]], bool]) -> Iterator[None]:
+    """Stop Inductor from decomposing thin GEMMs into reductions, which it does ahead of any pass.
+
+    `keep` is given the metadata of the forward node being traced. A backward GEMM has none yet, and
+    is known by its autograd node. The tables are patched in place, because passing our own to
+    `compile_fx` turns the caches off on torch 2.13.
+    """
+    kept: set[int | None] = set()
+
+    def is_kept() -> bool:
+        if not keep(fx.traceback.get_current_meta()):
+            return dispatch.running_autograd_number() in kept
+        kept.add(dispatch.last_autograd_number())
+        return True
+
+    def unless_kept(decompose: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (NotImplemented if is_kept() else decompose(*args, **kwargs))
+
+    gemms = {aten.mm.default, aten.addmm.default, aten.bmm.default}
+    tables: list[Any] = [decomposition.decompositions, decomposition.fast_random_decomps()]
+    with contextlib.ExitStack() as stack:
+        for table in tables:
+            originals = {gemm: table[gemm] for gemm in gemms if gemm in table}
+            stack.callback(table.update, originals)
+            table.update({gemm: unless_kept(original) for gemm, original in originals.items()})
+        yield
+
+
+@contextlib.contextmanager
+def stopping_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> Iterator[None]:
+    """Inductor runs its graph passes, and hands over each result instead of generating code.
+
+    `receive` is also told which graph it is: "forward", "backward" or "inference".
+    """
+    from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
+
+    def stop(
+        module: fx.GraphModule,
+        inputs: Any,
+        is_inference: bool = False,
+        is_backward: bool = False,
+        **_: Any,
+    ) -> Any:
+        view_to_reshape(module)
+        with V.set_fake_mode(compile_fx.fake_tensor_prop(module, inputs)):
+            post_grad_passes(module, is_inference)
+        receive(module, "inference" if is_inference else "backward" if is_backward else "forward")
+        return make_boxed_func(module)
+
+    stopping = functools.partial(compile_fx.compile_fx, inner_compile=stop)
+    with (
+        mock.patch.object(compile_fx, "compile_fx", stopping),
+        torch._functorch.config.patch(
+            enable_autograd_cache=False, force_non_lazy_backward_lowering=True
+        ),
+    ):
+        yield
+
+
+def tracing_checkpoints() -> Any:
+    """Without this, a side effect in a checkpointed function keeps all of it out of the graph."""
+    if torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint:
+        # A patch would write back the value that `divert_inductor` forces, and so outlast it.
+        return contextlib.nullcontext()
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def multiplied_recompile_limits(factor: int) -> Any:
+    return torch._dynamo.config.patch(
+        recompile_limit=torch._dynamo.config.recompile_limit * factor,
+        accumulated_recompile_limit=torch._dynamo.config.accumulated_recompile_limit * factor,
+    )
+
+
+Compiler = Callable[[fx.GraphModule, Any, Mapping[str, Any]], Any]
+"""Given a graph, its example inputs and Inductor's config patches."""
+
+_Inductor = torch._TorchCompileInductorWrapper
+_INDUCTORS_INIT, _INDUCTORS_CALL = _Inductor.__init__, _Inductor.__call__
+
+
+class _Diverted(_Inductor):
+    """A ``backend="inductor"`` that was asked for under `divert_inductor`, and stays diverted."""
+
+    compiler: Compiler
+
+    def __call__(self, module: Any, inputs: Any, *, config_patches: Any = None) -> Any:
+        return self.compiler(module, inputs, self.config | (config_patches or {}))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _Diverted)
+            and self.compiler == other.compiler
+            and super().__eq__(other)
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class _Diversion:
+    compiler: Compiler
+    has_unguarded_graphs: bool = False
+
+
+_diversions: list[_Diversion] = []
+"""The open ones. The last is in force."""
+
+_patches = contextlib.ExitStack()
+_lock = threading.Lock()
+
+
+def divert_inductor(compiler: Compiler) -> contextlib.ExitStack:
+    """Send the graphs of ``backend="inductor"`` to `compiler`, until the result is closed.
+
+    Checkpoints are traced as under `tracing_checkpoints`. Both hold for every thread, and
+    diversions may be closed in any order.
+    """
+    diversion = _Diversion(compiler)
+    with _lock:
+        if not _diversions:
+            # `config.patch` holds for one thread only, in some versions of torch.
+            entry = torch._dynamo.config._config["skip_fwd_side_effects_in_bwd_under_checkpoint"]  # type: ignore[attr-defined]
+            _patches.enter_context(mock.patch.object(entry, "env_value_force", True))
+            _patches.enter_context(mock.patch.multiple(_Inductor, __init__=_init, __call__=_call))
+        _diversions.append(diversion)
+    # What was compiled on one side of the switch carries no guard against the other.
+    torch.compiler.reset()
+    undo = contextlib.ExitStack()
+    undo.callback(_close, diversion)
+    return undo
+
+
+def _close(diversion: _Diversion) -> None:
+    with _lock:
+        _diversions.remove(diversion)
+        if not _diversions:
+            _patches.close()
+    if diversion.has_unguarded_graphs:
+        torch.compiler.reset()
+
+
+def _in_force(backend: Any) -> _Diversion | None:
+    with _lock:
+        # AOTInductor's wrapper is a subclass.
+        return _diversions[-1] if _diversions and type(backend) is _Inductor else None
+
+
+def _init(self: Any, *args: Any, **kwargs: Any) -> None:
+    _INDUCTORS_INIT(self, *args, **kwargs)
+    if diversion := _in_force(self):
+        self.__class__ = _Diverted
+        vars(self)["compiler"] = diversion.compiler
+
+
+def _call(self: Any, module: Any, inputs: Any, **kwargs: Any) -> Any:
+    if not (diversion := _in_force(self)):
+        return _INDUCTORS_CALL(self, module, inputs, **kwargs)
+    diversion.has_unguarded_graphs = True
+    return diversion.compiler(module, inputs, self.config | (kwargs.get("config_patches") or {}))
+
+
+def trace_parameter_types() -> None:
+    """Lets dynamo trace ``type(weight).__module__.startswith``, which torch 2.13's cannot.
+
+    PEFT asks that of a base weight, in a loop over its adapters. A break in a loop makes dynamo
+    give up the whole function, and with it the call of the base linear.
+
+    This one lasts for the process: torch has no hook that runs for a backend before dynamo traces.
+    It changes no result, and acts only on that expression.
+    """
+    original = GetAttrVariable.call_method
+
+    def call_method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.name == "__module__" and getattr(self.obj, "value", None) is nn.Parameter:
+            return ConstantVariable.create(nn.Parameter.__module__).call_method(*args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    GetAttrVariable.call_method = call_method  # type: ignore[method-assign]

@@ -1,0 +1,22 @@
+"""What an op's schema says about its arguments."""
+
+from typing import Any
+
+import torch
+
+OpOverload = torch._ops.OpOverload
+
+
+def mutates(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def custom_op_name(target: Any) -> str:
+    """``namespace::name`` of an op, the name of a higher-order op, and nothing for a function."""
+    return getattr(target, "_qualified_op_name", getattr(target, "_name", ""))
+
+
+def written_arguments(target: Any) -> list[tuple[int, str]]:
+    """The position and keyword of each argument that an op's schema says it writes."""
+    arguments = getattr(getattr(target, "_schema", None), "arguments", ())
+    return [(at, x.name) for at, x in enumerate(arguments) if x.is_write]

@@ -1,0 +1,1 @@
+"""What every stage shares: options, formats, recipes, devices, tags and diagnostics."""

@@ -1,0 +1,113 @@
+"""The backend's options: their defaults, their environment variables and their checks."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..compat import inductor
+from .devices import TARGETS
+from .recipes import RECIPES
+
+_ENV_PREFIX = "FP8INDUCTOR_"
+BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    recipe: str = "rowwise"
+    policy: str = "auto"
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    fast_accum: bool = True
+    target: str | None = None
+    fp8_all_gather: bool = False
+    strict: bool = False
+    mode: str = "default"
+    fast_casts: bool = False
+
+
+_DEFAULTS = dataclasses.asdict(Options())
+
+
+def parse(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
+    """Split ``torch.compile``'s options into ours and Inductor's config patches."""
+    ours, theirs = _from_environment(), {}
+    inductor_names = inductor.option_names()
+    for key, value in (given or {}).items():
+        name = str(key).replace("-", "_")
+        if name in _DEFAULTS:
+            ours[name] = _checked(name, value, f"option {name!r}")
+        elif name in inductor_names:
+            theirs[name] = value
+        else:
+            nearest = _nearest(name, _DEFAULTS, inductor_names)
+            raise ValueError(f"fp8inductor: unknown option {key!r}. Did you mean {nearest!r}?")
+    options = Options(**ours)
+    return options, inductor.config_patches(options.mode, theirs)
+
+
+def _from_environment() -> dict[str, Any]:
+    variables = {_ENV_PREFIX + name.upper(): name for name in _DEFAULTS}
+    values = {}
+    for variable, text in os.environ.items():
+        if not variable.startswith(_ENV_PREFIX) or not (text := text.strip()):
+            continue
+        if variable not in variables:
+            raise ValueError(
+                f"fp8inductor: unknown environment variable {variable}. "
+                f"Did you mean {_nearest(variable, variables)}?"
+            )
+        name = variables[variable]
+        value: Any = text.lower()
+        if isinstance(_DEFAULTS[name], bool):
+            value = BOOLEANS.get(value, text)
+        elif isinstance(_DEFAULTS[name], tuple):
+            value = [pattern.strip() for pattern in text.split(",") if pattern.strip()]
+        values[name] = _checked(name, value, variable)
+    return values
+
+
+def _checked(name: str, value: Any, origin: str) -> Any:
+    default = _DEFAULTS[name]
+    if isinstance(default, bool):
+        if not isinstance(value, bool):
+            raise ValueError(f"fp8inductor: {origin} must be True or False, not {value!r}")
+        return value
+    if isinstance(default, tuple):
+        patterns = [value] if isinstance(value, str) else value
+        if not isinstance(patterns, list | tuple | set | frozenset) or not all(
+            isinstance(pattern, str) for pattern in patterns
+        ):
+            raise ValueError(
+                f"fp8inductor: {origin} must be a list of globs on module names, "
+                f"such as ['*.k_proj'], not {value!r}"
+            )
+        return tuple(sorted(patterns))
+    choices = {
+        "recipe": list(RECIPES),
+        "policy": ["auto", "always"],
+        "target": list(TARGETS),
+        "mode": inductor.modes(),
+    }[name]
+    if value is None and name in ("target", "mode"):
+        return default
+    if value not in choices:
+        raise ValueError(
+            f"fp8inductor: {value!r} is not valid for {origin}. "
+            f"Did you mean {_nearest(str(value), choices)!r}? Choose from: {', '.join(choices)}"
+        )
+    return value
+
+
+def _nearest(word: str, preferred: Iterable[str], others: Sequence[str] = ()) -> str:
+    """The most similar name. One of `others` wins only if it is clearly closer."""
+
+    def similarity(name: str) -> float:
+        ratio = difflib.SequenceMatcher(None, word.lower(), name.lower()).ratio()
+        return ratio - 0.2 * (name in others)
+
+    return max([*preferred, *others], key=similarity)

@@ -1,1 +1,0 @@
-"""FP8 all-gather for FSDP2, which happens outside the compiled graph."""

@@ -1,0 +1,1 @@
+"""Sharded and gathered weights, for FSDP2's FP8 all-gather, which happens outside the graph."""

@@ -1,0 +1,214 @@
+"""Casts a rank's shard of a weight for FSDP2's all-gather, through FSDP2's extension interface.
+
+FSDP2 looks for that interface on a parameter's local tensor. `to_empty` and ``assign=True`` replace
+that tensor, and checkpoints would have to know a subclass of it. So the parameter stays as it is,
+and FSDP2's own record of it hands out a `Shard` instead.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_param
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+from .. import ops
+from ..core.recipes import E4M3, Recipe
+from ..kernels import casts
+from ..kernels.program import Builder, Program
+from .gathered import GatheredWeight
+
+_ALIGNMENT = 16
+"""NCCL leaves its fast path if a rank's message is no multiple of this many bytes."""
+
+
+class _GatheredInFp8(FSDPParam):
+    fp8_shard: "Shard"
+
+    @property
+    def _sharded_local_tensor(self) -> Any:
+        return self.fp8_shard
+
+
+class Shard:
+    """One parameter that FSDP2 manages."""
+
+    def __init__(self, record: Any, message: "_Message") -> None:
+        self._record, self._message = record, message
+        self._recipe: Recipe
+
+    @classmethod
+    def all_in(cls, model: nn.Module) -> Iterator["Shard"]:
+        states = {id(s): s for m in model.modules() if (s := _state(m)) is not None}
+        for state in states.values():
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for group in filter(None, groups):
+                yield from _Message(group).shards
+
+    @property
+    def owners(self) -> list[tuple[nn.Module, str]]:
+        """Each module that has the parameter, and under which name."""
+        info = self._record._module_info
+        shared = zip(info.shared_modules, info.shared_param_names, strict=True)
+        return [(info.module, info.param_name), *shared]
+
+    @property
+    def parameter(self) -> Tensor:
+        return self._record.sharded_param
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """The ranks that gather it, if there are several."""
+        group = getattr(self._record.mesh_info, "shard_process_group", None)
+        return group if group is not None and group.size() > 1 else None
+
+    @property
+    def was_gathered(self) -> bool:
+        return bool(self._record.all_gather_outputs)
+
+    @property
+    def obstacle(self) -> str | None:
+        record = self._record
+        if record.fsdp_placement.dim != 0:
+            return "it is not sharded by rows"
+        if record.post_forward_mesh_info not in (None, record.mesh_info):
+            return "FSDP2 has no extensions when reshard_after_forward is a number"
+        if type(record.sharded_param._local_tensor) is not Tensor:
+            return "it is a tensor subclass"
+        return None
+
+    @property
+    def in_fp8(self) -> bool:
+        return isinstance(self._record, _GatheredInFp8)
+
+    @property
+    def nbytes(self) -> int:
+        """Its part of a rank's message."""
+        if self.in_fp8:
+            scales = self.size()[0] if self._recipe.per_slice else 1
+            return self.size().numel() + scales * torch.float32.itemsize
+        return self.size().numel() * (self._record.param_dtype or self.parameter.dtype).itemsize
+
+    def gather_in(self, recipe: Recipe | None) -> None:
+        """With no recipe, in high precision."""
+        if recipe is not None:
+            self._recipe = recipe
+            self._record.__class__, self._record.fp8_shard = _GatheredInFp8, self
+        elif self.in_fp8:
+            self._record.__class__ = FSDPParam
+        self._record._init_extensions()
+
+    def on_device(self) -> Tensor:
+        """The padded shard, which under CPU offload is a copy."""
+        padded = self._record._sharded_param_data.detach().view(self.size())
+        return padded.to(self._record.device, non_blocking=True)
+
+    def amax(self, padded: Tensor) -> Tensor:
+        return self._run(_amax_program, padded)[0]
+
+    def _run(self, program: Any, padded: Tensor, *others: Tensor) -> list[Tensor]:
+        dtype = self._record.mp_policy.param_dtype or padded.dtype
+        return ops.run(program(padded.shape, dtype, self._recipe), [padded, *others])
+
+    # What FSDP2 calls on a local tensor.
+
+    def size(self) -> torch.Size:
+        return self._record.padded_sharded_param_size
+
+    def to(self, *_: Any, **__: Any) -> "Shard":
+        return self
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, shape: Any, strides: Any, module: Any, policy: Any
+    ) -> tuple[Sequence[Any], None]:
+        if self._recipe.per_slice:
+            padded = self.on_device()
+            amax = self.amax(padded)
+        else:
+            padded, amax = self._message.with_global_amax(self)
+        data, scale = self._run(_cast_program, padded, amax)
+        parts = [data[:, : self.size()[1]].contiguous(), _of_own_shape(scale.view(-1))]
+        if padding := self._message.padding_after(self):
+            parts.append(_of_own_shape(data.new_empty(padding, dtype=torch.uint8)))
+        return tuple(parts), None
+
+    def fsdp_post_all_gather(
+        self, gathered: Sequence[Tensor], metadata: None, dtype: torch.dtype, *, out: Any = None
+    ) -> tuple[Tensor, list[Tensor]] | None:
+        if out is not None:  # it is made of views of `gathered`, which FSDP2 has filled again
+            return None
+        rows, (data, scales, *_) = self._record._orig_size[0], gathered
+        scale = scales[:rows, None] if self._recipe.per_slice else scales[0]
+        weight = GatheredWeight(data[:rows].detach(), scale.detach(), dtype, self._message.in_pass)
+        return weight, []
+
+
+def _of_own_shape(x: Tensor) -> Any:
+    """Where torch has this record, a bare tensor must have the shape of the padded shard."""
+    record = getattr(_fsdp_param, "AllGatherInput", None)
+    return x if record is None else record(x, dim=0)
+
+
+def _state(module: nn.Module) -> Any:
+    return module._get_fsdp_state() if isinstance(module, FSDPModule) else None
+
+
+class _Message:
+    """The parameters that FSDP2 gathers in one collective."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.shards = [Shard(record, self) for record in group.fsdp_params]
+        self._waiting: dict[Shard, tuple[Tensor, Tensor]] = {}
+
+    def in_pass(self) -> bool:
+        """Whether the forward or backward pass of their module is running."""
+        return self._group._training_state != TrainingState.IDLE
+
+    def with_global_amax(self, shard: Shard) -> tuple[Tensor, Tensor]:
+        """The padded shard and the amax of its whole weight. One all-reduce serves the message.
+
+        No amax is kept for a later gather. A write through ``.data`` leaves no trace, and one that
+        a single rank makes must not change which collectives that rank runs.
+        """
+        if shard not in self._waiting:
+            padded = {x: x.on_device() for x in self.shards if x.in_fp8}
+            amaxes = torch.stack([x.amax(data) for x, data in padded.items()])
+            # As integers they are in the same order, and no backend can drop a NaN.
+            dist.all_reduce(amaxes.view(torch.int32), dist.ReduceOp.MAX, shard.group)
+            self._waiting = {x: (padded[x], amax) for x, amax in zip(padded, amaxes, strict=True)}
+        return self._waiting.pop(shard)
+
+    def padding_after(self, shard: Shard) -> int:
+        """In bytes. The last shard in FP8 pads for all."""
+        if shard is not next(x for x in reversed(self.shards) if x.in_fp8):
+            return 0
+        return -sum(x.nbytes for x in self.shards) % _ALIGNMENT
+
+
+def _rounded(program: Program, dtype: torch.dtype, outputs: slice) -> Program:
+    """`program` on a matrix that is first rounded, as FSDP2's mixed precision would round it."""
+    builder, rounding = Builder(program.shape), str(dtype).removeprefix("torch.")
+
+    def load(position: int, index: Any) -> int:
+        value = builder.load(position, index)
+        return builder.add(rounding, value) if position == 0 and dtype.itemsize == 2 else value
+
+    return builder.finish(builder.replay(program, range(2), load)[outputs])[0]
+
+
+@functools.cache
+def _amax_program(shape: Sequence[int], dtype: torch.dtype, recipe: Recipe) -> Program:
+    which = ops.PER_ROW if recipe.per_slice else ops.PER_TENSOR
+    return _rounded(casts.amax(shape), dtype, slice(which, which + 1))
+
+
+@functools.cache
+def _cast_program(shape: Sequence[int], dtype: torch.dtype, recipe: Recipe) -> Program:
+    program = casts.quantize(shape, recipe.per_slice, E4M3, recipe.power_of_two, False, False)
+    return _rounded(program, dtype, slice(None))

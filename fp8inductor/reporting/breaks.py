@@ -1,0 +1,32 @@
+"""Collects dynamo's graph breaks."""
+
+from ..compat import dynamo
+from ..planning.sites import users_line
+from .records import GraphBreak
+
+
+class BreakLog:
+    """The breaks since it was made."""
+
+    def __init__(self) -> None:
+        self._earlier = {id(found): found for found in dynamo.graph_breaks()}
+        self._counts = dynamo.untraceable_counts()
+
+    def read(self) -> list[GraphBreak]:
+        breaks = [
+            GraphBreak(
+                _headline(found.reason),
+                users_line([(frame.filename, frame.lineno) for frame in found.user_stack]),
+            )
+            for found in dynamo.graph_breaks()
+            if id(found) not in self._earlier
+        ]
+        # A break in a loop or a `try` block ends no graph: dynamo drops the frame, and the line.
+        located = {found.reason for found in breaks}
+        messages = map(_headline, dynamo.untraceable_counts() - self._counts)
+        breaks += [GraphBreak(reason, "?") for reason in messages if reason not in located]
+        return list(dict.fromkeys(breaks))
+
+
+def _headline(message: str) -> str:
+    return message.strip().partition("\n")[0]

@@ -1,0 +1,140 @@
+"""Collects the reports of real compiles."""
+
+import contextlib
+import functools
+import statistics
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+from torch import fx, nn
+
+from ..core.options import Options
+from ..planning.plan import Decision
+from . import names
+from .breaks import BreakLog
+from .describe import Planned, describe
+from .graph_runs import Entry, Tally, calls_in_progress
+from .records import GraphBreak, Report, Unreached
+
+_collectors: list["_Collector"] = []
+
+
+@contextlib.contextmanager
+def capture() -> Iterator[list[Report]]:
+    """Yields a list that gains a report for each call of a model during which the backend compiles.
+
+    A hit in Inductor's or AOTAutograd's cache counts as a compile.
+    """
+    collector = _Collector()
+    _collectors.append(collector)
+    try:
+        yield collector.reports
+    finally:
+        _collectors.remove(collector)
+        collector.close()
+
+
+def compiling(
+    module: fx.GraphModule, decisions: Sequence[Decision], options: Options
+) -> Callable[[Any], Any]:
+    """Returns a decorator for the compiled graph, which outside `capture` leaves it as it is."""
+    if not _collectors:
+        return lambda compiled: compiled
+    graph = describe(module, decisions, options)
+    for collector in _collectors:
+        collector.compiled()
+
+    def watch(compiled: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(compiled)
+        def run(*inputs: Any) -> Any:
+            for collector in _collectors:
+                collector.ran(graph, inputs)
+            return compiled(*inputs)
+
+        return run
+
+    return watch
+
+
+class _Call:
+    """One call of the outermost module or compiled function, which its frame identifies."""
+
+    def __init__(self, frame: FrameType | None, model: nn.Module | None) -> None:
+        self.frame, self.tally = frame, Tally(model)
+        self.published: Report | None = None
+        """Its report so far, once something has been compiled."""
+        self.breaks: list[GraphBreak] = []
+        self.linears = {} if model is None else _linears(model)
+
+    def report(self) -> Report:
+        entries = self.tally.entries
+        reached = {name for entry in entries for name in (entry.site.name, *entry.weights)}
+        per_element = _flops_per_weight_element(entries)
+        unreached = tuple(
+            Unreached(name, round(size * per_element))
+            for name, size in self.linears.items()
+            if not {name, names.join(name, "weight")} & reached
+        )
+        return Report(tuple(entry.site for entry in entries), tuple(self.breaks), unreached)
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.reports: list[Report] = []
+        self._calls: dict[int, _Call] = {}  # by thread
+        self._breaks = BreakLog()
+
+    def compiled(self) -> None:
+        call = self._current_call()
+        if call.published is None:
+            call.published = call.report()
+            self.reports.append(call.published)
+
+    def ran(self, graph: Sequence[Planned], inputs: Sequence[Any]) -> None:
+        call = self._current_call()
+        call.tally.ran(graph, inputs)
+        self._publish(call)
+
+    def close(self) -> None:
+        for call in self._calls.values():
+            self._publish(call)
+        self._calls.clear()
+
+    def _current_call(self) -> _Call:
+        calls = calls_in_progress()
+        frame = calls[-1][0] if calls else None
+        call = self._calls.get(threading.get_ident())
+        if call is None or call.frame is not frame:
+            # A compiled function may call several models, so its sites keep the backend's names.
+            outermost = calls[-1][1] if calls else None
+            model = outermost if isinstance(outermost, nn.Module) else None
+            call = self._calls[threading.get_ident()] = _Call(frame, model)
+        return call
+
+    def _publish(self, call: _Call) -> None:
+        if call.published is None:
+            return
+        found, self._breaks = self._breaks.read(), BreakLog()
+        call.breaks = list(dict.fromkeys(call.breaks + found))
+        old, call.published = call.published, call.report()
+        self.reports[:] = [call.published if report is old else report for report in self.reports]
+
+
+def _linears(model: nn.Module) -> dict[str, int]:
+    """The size of each one's weight. GPT-2's linears are of a class named Conv1D."""
+    sizes = {}
+    for module, name in names.of_modules(model).items():
+        if isinstance(module, nn.Linear):
+            sizes[name] = module.in_features * module.out_features
+        elif type(module).__name__ == "Conv1D" and isinstance(module.weight, nn.Parameter):
+            sizes[name] = module.weight.numel()
+    return sizes
+
+
+def _flops_per_weight_element(entries: Sequence[Entry]) -> float:
+    """Nothing watches what runs eagerly, so it is taken to see as many tokens as a typical site."""
+    sites = [entry.site for entry in entries]
+    rates = [s.flops / (s.shape[1] * s.shape[2]) for s in sites if s.shape and all(s.shape)]
+    return statistics.median(rates) if rates else 0

@@ -1,0 +1,130 @@
+"""Turns the decisions for one graph into records that hold no node and no tensor."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from ..compat import distributed, sources, symbolic
+from ..compat.dispatch import tree_leaves
+from ..core.options import Options
+from ..planning import probe
+from ..planning.plan import Decision
+from ..planning.provenance import Provenance, dotted_name, op_name, value_of
+from ..planning.sites import Site
+from .records import SiteReport
+
+
+class Planned(NamedTuple):
+    site: SiteReport
+    """Named as the backend sees it, relative to the frame that dynamo compiled."""
+    weights: dict[int, str]
+    """The parameters behind its weight: their names, by their positions in the graph's inputs."""
+    forward_flops: int
+    tokens: sympy.Expr
+    symbols: dict[int, sympy.Expr]
+    """The graph's dynamic sizes, by their positions in its inputs."""
+
+    def sized_for(self, inputs: Sequence[Any]) -> "Planned":
+        """A graph with dynamic shapes also runs at other sizes than it was compiled at."""
+        if self.tokens.is_number or not (shape := self.site.shape) or not shape[0]:
+            return self
+        sizes = {symbol: inputs[at] for at, symbol in self.symbols.items()}
+        tokens = self.tokens.subs(sizes)
+        if not tokens.is_number:  # it depends on data
+            return self
+        flops, fp8_flops, forward_flops = (
+            x // shape[0] * int(tokens)
+            for x in (self.site.flops, self.site.fp8_flops, self.forward_flops)
+        )
+        site = replace(self.site, flops=flops, fp8_flops=fp8_flops, shape=(int(tokens), *shape[1:]))
+        return self._replace(site=site, forward_flops=forward_flops)
+
+
+def describe(
+    module: fx.GraphModule, decisions: Sequence[Decision], options: Options
+) -> list[Planned]:
+    provenance = Provenance(module)
+    positions = {node: at for at, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    symbols = {
+        at: symbolic.expression(value_of(node))
+        for node, at in positions.items()
+        if isinstance(value_of(node), torch.SymInt)
+    }
+    described = []
+    for decision in decisions:
+        site = decision.site
+        weights = {
+            positions[parameter]: dotted_name(sources.source_of(parameter))
+            for parameter in site.parameters(provenance)
+        }
+        flops = _forward_flops(site)
+        tokens = symbolic.expression(site.symbolic_tokens if site.tokens * site.in_features else 0)
+        record = _record(decision, options, flops)
+        described.append(Planned(record, weights, flops, tokens, symbols))
+    return described
+
+
+def _record(decision: Decision, options: Options, forward_flops: int) -> SiteReport:
+    site, converted = decision.site, decision.converted
+    common = (site.label, converted, decision.reason, site.source_line)
+    if site.weight_position is None:
+        return SiteReport(*common, forward_flops * _gemm_count(site.node))
+    weight = value_of(site.weight)
+    recipe = site.recipe(options.recipe)
+    in_fp8 = set(site.roles) & set(recipe.roles) if converted else ()
+    return SiteReport(
+        *common,
+        flops=forward_flops * len(site.roles),
+        fp8_flops=forward_flops * len(in_fp8),
+        recipe=recipe.name if converted else None,
+        speedup=decision.speedup,
+        shape=(site.tokens, site.in_features, site.out_features),
+        weight_shape=tuple(map(symbolic.hint, distributed.local_tensor(weight).shape)),
+        placement=",".join(map(_placement, getattr(weight, "placements", ()))) or None,
+    )
+
+
+def _placement(placement: object) -> str:
+    dim = getattr(placement, "dim", None)
+    return type(placement).__name__.lstrip("_") + ("" if dim is None else f"({dim})")
+
+
+def _gemm_count(node: fx.Node) -> int:
+    if not any(getattr(x, "requires_grad", False) for x in tree_leaves(value_of(node))):
+        return 1
+    return 1 + min(sum(x.requires_grad for x in _tensors(node)), 2)
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [x for x in map(value_of, probe.arguments(node)) if isinstance(x, torch.Tensor)]
+
+
+def grouped_flops(a: torch.Tensor, b: torch.Tensor) -> int:
+    """Each element of one operand meets one row or column of the other, whatever the groups."""
+    sizes = (*b.shape, a.shape[-2]) if a.dim() > b.dim() else (*a.shape, b.shape[-1])
+    return 2 * math.prod(map(symbolic.hint, sizes))
+
+
+def _forward_flops(site: Site) -> int:
+    if site.hidden_weight:
+        return 2 * site.tokens * site.in_features * site.out_features
+    if "grouped_mm" in op_name(site.node):
+        return grouped_flops(*_tensors(site.node)[:2])
+    try:
+        gemms = probe.gemms(site.node)
+    except Exception:
+        # The planner probes only what it may convert. The rest need not run on meta tensors.
+        if not site.obstacle:
+            raise
+        return 0
+    return sum(
+        2 * gemm.batch * gemm.depth * gemm.operands[0].width * gemm.operands[1].width
+        for gemm in gemms
+        if site.weight_position is None
+        or any(x.sources == {site.weight_position} for x in gemm.operands)
+    )

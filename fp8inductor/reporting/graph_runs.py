@@ -1,0 +1,100 @@
+"""Follows the graphs that run during one call of a model, and gives their sites their full names.
+
+The backend sees names relative to the frame that dynamo compiled, and one graph may serve every
+block of a model. Only the parameters that a graph is called with tell which block it is.
+"""
+
+import dataclasses
+import inspect
+from collections import defaultdict
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..compat import dynamo
+from ..planning.provenance import unwrapped
+from . import names
+from .describe import Planned
+from .records import SiteReport
+
+
+class Entry(NamedTuple):
+    """One run of one site."""
+
+    site: SiteReport
+    label: str
+    """The name that `include` and `exclude` are matched against."""
+    weights: frozenset[str]
+    """Every full name of the parameters behind its weight."""
+    forward_flops: int
+
+    def moved(self, old: str, new: str) -> "Entry":
+        site = dataclasses.replace(self.site, name=names.moved(self.site.name, old, new))
+        weights = frozenset(names.moved(weight, old, new) for weight in self.weights)
+        return Entry(site, names.moved(self.label, old, new), weights, self.forward_flops)
+
+
+def calls_in_progress() -> list[tuple[FrameType, Any]]:
+    """The modules and compiled functions on this thread's stack, innermost first."""
+    calls = []
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if (called := dynamo.callee(frame)) is not None:
+            calls.append((frame, called))
+    return calls
+
+
+class Tally:
+    def __init__(self, model: nn.Module | None) -> None:
+        self.graphs: list[list[Entry]] = []
+        """The sites of each run of a graph."""
+        self.frames: set[str] = set()
+        """The modules from which a graph was called."""
+        self._names = names.of_modules(model) if model is not None else {}
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for graph in self.graphs for entry in graph]
+
+    def ran(self, graph: Sequence[Planned], inputs: Sequence[Any]) -> None:
+        stack = [
+            called
+            for _, called in calls_in_progress()
+            if isinstance(called, nn.Module) and called in self._names
+        ]
+        frame = self._names[stack[0]] if stack else ""
+        self.frames.add(frame)
+        self.graphs.append([])
+        wanted = {id(inputs[position]) for planned in graph for position in planned.weights}
+        found = self._find_parameters(wanted, stack)
+        for planned in graph:
+            site, weights, forward_flops, *_ = planned.sized_for(inputs)
+            pairs = [(full, own) for at, own in weights.items() for full in found[id(inputs[at])]]
+            prefixes = (
+                full.removesuffix(own).rstrip(".")
+                for full, own in pairs
+                if f".{full}".endswith(f".{own}")
+            )
+            name = names.join(next(prefixes, frame), site.name)
+            if not self._is_known(name, pairs):  # relative to another local than the weight is
+                name = names.of_site(frame, pairs[0][0]) if pairs else frame or site.name
+            renamed = dataclasses.replace(site, name=name)
+            full_names = frozenset(full for full, _ in pairs)
+            self.graphs[-1].append(Entry(renamed, site.name, full_names, forward_flops))
+
+    def _is_known(self, name: str, pairs: Sequence[tuple[str, str]]) -> bool:
+        return name in self._names.values() or any(name == full == own for full, own in pairs)
+
+    def _find_parameters(self, ids: set[int], stack: Sequence[nn.Module]) -> dict[int, list[str]]:
+        """Looked up on every run, because FSDP2 swaps a module's parameters while it runs."""
+        found: dict[int, list[str]] = defaultdict(list)
+        for module in stack:
+            missing = ids - found.keys()
+            if not missing:
+                break
+            for name, parameter in module.named_parameters(remove_duplicate=False):
+                if id(parameter) in missing:
+                    found[id(parameter)].append(names.join(self._names[module], unwrapped(name)))
+        return found

@@ -1,0 +1,164 @@
+"""Tells the user what was planned. It runs ahead of the caches, so a cache hit reports too."""
+
+import functools
+import logging
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+from torch import fx, nn
+
+from ..compat import dynamo, inductor, sources
+from ..core.diagnostics import converted_by_auto, fp8_did_not_run, log, logs, warn_once
+from ..core.options import Options
+from ..planning import torchao_layers
+from ..planning.plan import GATHERED, Decision
+from .describe import describe
+from .graph_runs import calls_in_progress
+from .records import Report
+
+_CHECKPOINTS = (
+    "checkpointed layers have side effects, so dynamo leaves them out and they run in high "
+    "precision. Use fp8inductor.prepare(model), or set "
+    "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True"
+)
+_FLAT_PARAMETERS = (
+    "dynamo does not compile the modules under FSDP1 with use_orig_params=False, so they run in "
+    "high precision. Set use_orig_params=True"
+)
+_FEW_TOKENS = (
+    "a batch has too few tokens to gain from FP8, so policy='auto' runs it in high precision. "
+    "Larger batches still run in FP8"
+)
+
+dropped_checkpoints = dynamo.DroppedCheckpoints()
+
+
+def log_plan(module: fx.GraphModule, decisions: Sequence[Decision], options: Options) -> None:
+    if not decisions:
+        return
+
+    @functools.cache
+    def report() -> Report:
+        return Report(tuple(planned.site for planned in describe(module, decisions, options)))
+
+    log_sites(report, "graph")
+    inductor.trace_artifact("fp8inductor_sites", lambda: "\n".join(_lines(report(), "graph")))
+    inductor.trace_artifact("fp8inductor_report", lambda: report().to_json(), "json")
+
+
+def log_sites(report: Callable[[], Report], scope: str) -> None:
+    if logs(logging.INFO):
+        for line in _lines(report(), scope):
+            log.info("%s", line)
+
+
+def _lines(report: Report, scope: str) -> Iterator[str]:
+    """People grep these: a new field goes just ahead of `reason`, and none is ever removed."""
+    for site in report.sites:
+        fields = {
+            "site": site.name,
+            "converted": "yes" if site.converted else "no",
+            "recipe": site.recipe,
+            "shape": site.shape and "x".join(map(str, site.shape)),
+            "source": site.source,
+            "placement": site.placement,
+            "speedup": site.speedup and f"{site.speedup:.2f}",
+            "reason": site.reason,
+        }
+        yield " ".join(f"{key}={value or '-'}" for key, value in fields.items())
+    count = sum(site.converted for site in report.sites)
+    yield (
+        f"converted {count} of {len(report.sites)} sites in this {scope}, "
+        f"{report.coverage:.1%} of its matmul FLOPs"
+    )
+
+
+def shortfalls(decisions: Sequence[Decision]) -> Iterator[str]:
+    """Where FP8 does not run although the user would expect it to."""
+
+    def left_alone(cause: str) -> list[Decision]:
+        return [decision for decision in decisions if decision.cause == cause]
+
+    if left_alone("foreign"):
+        yield torchao_layers.ADVICE
+    for decision in left_alone("device"):
+        yield f"{decision.reason}: compiling with plain Inductor"
+    for reason in dict.fromkeys(decision.reason for decision in left_alone("unsupported")):
+        alike = [decision for decision in left_alone("unsupported") if decision.reason == reason]
+        yield f"{_listed(alike)} will not run in FP8: {reason}"
+    if left_alone("policy") and not any(decision.converted for decision in decisions):
+        yield _nothing_converted(decisions)
+
+
+def _listed(decisions: Sequence[Decision]) -> str:
+    others = f" and {len(decisions) - 1} more" if len(decisions) > 1 else ""
+    return decisions[0].site.label + others
+
+
+def _nothing_converted(decisions: Sequence[Decision]) -> str:
+    """Size is blamed only for the matmuls that were judged by it. It names no site, so that the
+    graphs of one model share one warning."""
+    weighted = [x for x in decisions if x.site.weight_position is not None or x.site.unsupported]
+    others = sorted({x.reason for x in weighted if x.cause != "policy"})
+    rest = f", apart from those left for other reasons ({'; '.join(others)})" if others else ""
+    message = (
+        "policy='auto' converted nothing in a graph, because the matmuls in that graph are too "
+        f"small to gain from FP8{rest}. TORCH_LOGS=fp8inductor gives the reasons; policy='always' "
+        "converts the small ones"
+    )
+    if all(x.speedup is None for x in weighted if x.cause == "policy"):  # as adapters are
+        message += (
+            ". If the model has larger linears that are in no graph, dynamo did not compile them: "
+            "fp8inductor.explain lists those"
+        )
+    return message
+
+
+def _converted_before(
+    module: fx.GraphModule, decisions: Sequence[Decision], callers: Sequence[object]
+) -> bool:
+    """Whether "auto" has converted one of these sites in this model, at another token count.
+
+    Blocks share graphs, so a site goes by its code and sizes. A model goes by the modules that are
+    being called and those whose weights the graph takes.
+    """
+
+    def key(decision: Decision) -> Hashable:
+        site = decision.site
+        return (site.source_line, site.in_features, site.out_features, site.stack)
+
+    priced = [decision for decision in decisions if decision.speedup is not None]
+    if not priced:
+        return False
+    owners = filter(None, map(sources.owner_of, module.graph.find_nodes(op="placeholder")))
+    modules = {owner.module for owner in owners} | {x for x in callers if isinstance(x, nn.Module)}
+    functions = {x for x in callers if isinstance(x, types.FunctionType)}
+    converted, before = {key(x) for x in priced if x.converted}, set[Hashable]()
+    for holder in modules or functions:
+        before |= converted_by_auto.get(holder, set())
+        converted_by_auto.setdefault(holder, set()).update(converted)
+    return not before.isdisjoint(map(key, priced))
+
+
+def warn(module: fx.GraphModule, decisions: Sequence[Decision], options: Options) -> None:
+    callers = [called for _, called in calls_in_progress()]
+    # A short last batch must not end a run that is otherwise in FP8.
+    if _converted_before(module, decisions, callers) and not any(x.converted for x in decisions):
+        if any(decision.cause == "policy" for decision in decisions):
+            warn_once(_FEW_TOKENS)
+        decisions = [decision for decision in decisions if decision.cause != "policy"]
+    for message in shortfalls(decisions):
+        fp8_did_not_run(message, strict=options.strict)
+    if any(isinstance(x, nn.Module) and sources.is_untraceable_fsdp(x) for x in callers):
+        fp8_did_not_run(_FLAT_PARAMETERS, strict=options.strict)
+    if dropped_checkpoints.any_new():
+        fp8_did_not_run(_CHECKPOINTS, strict=options.strict)
+    converted = [decision.site for decision in decisions if decision.converted]
+    gathered = any(decision.reason.startswith(GATHERED) for decision in decisions)
+    if options.fp8_all_gather and converted and not gathered and dynamo.has_fsdp_weights(module):
+        warn_once(
+            "fp8_all_gather is set, but a graph's weights are gathered in high precision. Call "
+            "fp8inductor.prepare or fp8inductor.enable_fp8_all_gather after FSDP2's fully_shard"
+        )
+    if any(site.device.type == "cpu" for site in converted):
+        warn_once("on a CPU, FP8 is emulated: the same numbers, without the speed")

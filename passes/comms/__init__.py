@@ -1,0 +1,1 @@
+"""Passes that send FP8 between ranks."""

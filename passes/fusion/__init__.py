@@ -1,0 +1,1 @@
+"""Passes that turn casts into kernels, and fuse them."""

@@ -1,0 +1,94 @@
+"""Runs a kernel on a forward GEMM's result before that leaves the registers.
+
+    kernel(_scaled_mm(a, b))  ->  gemm_kernel(a, b)
+
+That saves reading the result, and writing it unless something else needs it. But the Triton GEMM is
+slower than cuBLAS, and its tensor cores wait for the epilogue, so the cost model weighs the two.
+"""
+
+import operator
+
+import torch
+from torch import fx
+
+from ... import ops
+from ...compat import symbolic
+from ...core import devices
+from ...core.options import Options
+from ...kernels import indexing
+from ...kernels.gemm import epilogue
+from ...kernels.indexing import AXES, Index
+from ...kernels.program import Builder
+from ...planning import cost
+from ..ir import graphs
+from ..ir.graphs import arg, aten, shape, val
+from ..ir.kernel_nodes import drop_unused_outputs, kernel, program_of, replay
+from ..joint.rewrite import ROLE
+
+_VIEWS = (*graphs.RESHAPES, aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default)
+
+
+def fuse_epilogues(graph: fx.Graph, options: Options) -> int:
+    drop_unused_outputs(graph)
+    fused = 0
+    for gemm in graphs.find(graph, aten._scaled_mm.default):
+        device = val(gemm).device
+        gpu = devices.planning_target(device, options.target)
+        if gpu and devices.is_hopper(device) and _is_plain(gemm):
+            views, readers = graphs.downstream(gemm, graphs.one_of(*_VIEWS, operator.getitem))
+            first = min((node for node in readers if node.target is kernel), default=None)
+            fused += first is not None and _fuse(gemm, views, first, len(readers) > 1, gpu)
+    return fused
+
+
+def _is_plain(gemm: fx.Node) -> bool:
+    is_static = all(size.is_number for size in (*shape(gemm), *shape(arg(gemm, 0))))
+    return ROLE in gemm.meta and arg(gemm, 7) and val(gemm).dtype == torch.bfloat16 and is_static
+
+
+def _part(view: fx.Node, index: Index, gemm: fx.Node, width: int) -> int | None:
+    """Which `width` columns of the GEMM's result the load takes, if it takes them as they lie."""
+    rows, cols = shape(gemm)
+    terms = [indexing.strided_digits(index, graphs.strides(view), axis) for axis in AXES]
+    found = [[(digit.step, digit.size, stride) for digit, stride in axis] for axis in terms]
+    part, rest = divmod(symbolic.expression(val(view).storage_offset()), width)
+    return int(part) if found == [[(1, rows, cols)], [(1, width, 1)]] and not rest else None
+
+
+def _fuse(gemm: fx.Node, views: list[fx.Node], node: fx.Node, kept: bool, gpu: devices.Gpu) -> bool:
+    program, (rows, cols) = program_of(node), shape(gemm)
+    parts = next((n for n in (1, 2) if program.shape == (rows, cols / n)), None)
+    if parts is None or program.encode()[1] or not epilogue.fits(program, parts):
+        return False
+    if not graphs.is_aligned(program.shape[1]) or _feeds_concat(node):
+        return False
+    if not cost.epilogue_pays(int(shape(arg(gemm, 0))[1]), int(cols), program, kept, gpu):
+        return False
+
+    builder, matrix = Builder(program.shape), indexing.matrix_index(program.shape)
+    products = [builder.load(part, matrix) for part in range(parts)]
+
+    def load(x: fx.Node, index: Index) -> int:
+        part = _part(x, index, gemm, program.shape[1]) if x in views else None
+        return builder.load(x, index) if part is None else products[part]
+
+    results = replay(node, builder, load)
+    fused, inputs = builder.finish([output for output, _ in results])
+    delayed = graphs.dependents_before([gemm], node)
+    if inputs[:parts] != [*range(parts)] or delayed is None or {gemm, *delayed} & set(inputs):
+        return False
+    graphs.move_before(delayed, node.next)
+    a, b, scale_a, scale_b, bias = (arg(gemm, position) for position in range(5))
+    with graphs.emit_before(node) as emit:
+        operands = (a, emit.transpose(b), scale_a, scale_b, bias)
+        new = emit(ops.gemm_kernel, *operands, fused.encode()[0], inputs[parts:], parts, kept)
+        new.meta["fp8_program"] = fused
+        replaced = [old for _, old in results] + [gemm] * kept
+        items = [emit.item(new, position) for position in range(len(replaced))]
+    for old, item in zip(replaced, items, strict=True):
+        graphs.replace(old, item)
+    return True
+
+
+def _feeds_concat(node: fx.Node) -> bool:
+    return any(user.target is ops.concat for result in node.users for user in result.users)

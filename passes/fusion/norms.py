@@ -1,0 +1,81 @@
+"""Computes a norm, or its backward, in the kernel that takes the amax of its result.
+
+    rstd = rsqrt(mean(x * x)); kernel(x, rstd, gain) -> amax  ->  kernel(x, gain) -> amax, rstd
+
+A norm is any reduction along the kernel's rows, so the built-in ones and those written out by hand
+are the same to this pass. The kernel also writes those results of the norm that others need.
+"""
+
+from torch import fx
+
+from ...core.options import Options
+from ...kernels import indexing
+from ...kernels.indexing import COL, Index
+from ...kernels.program import Builder, Output
+from ..ir import graphs, producers
+from ..ir.graphs import val
+from ..ir.kernel_nodes import (
+    emit_kernel,
+    fits_in_one_row_block,
+    inputs_of,
+    is_cast,
+    kernel,
+    program_of,
+    replay,
+)
+from .absorb import choose_inlined, is_stored
+
+_MAX_CLAIMS = 32
+
+
+def fuse_norms(graph: fx.Graph, options: Options) -> int:
+    inlined = choose_inlined(graph)
+    return sum(
+        _fuse(node, inlined)
+        for node in graphs.find(graph, kernel)
+        if not is_cast(node) and fits_in_one_row_block(program_of(node).shape)
+    )
+
+
+def _fuse(node: fx.Node, inlined: set[fx.Node]) -> bool:
+    """Claim the kernel's latest input, again and again.
+
+    Whatever is left to load then precedes all that was claimed, so the kernel can move up to there,
+    ahead of every other user of those values.
+    """
+    shape = program_of(node).shape
+    claimed: dict[fx.Node, Index] = {}
+    while True:
+        builder = Builder(shape)
+        translate = producers.Translator(builder, lambda x: x in claimed or x in inlined)
+        results = replay(node, builder, translate)
+        program, inputs = builder.finish([output for output, _ in results])
+        if not inputs:  # the amax of a constant
+            return False
+        latest = max(inputs)
+        loads = [
+            v.attr[1] for v in program.values if v.op == "load" and inputs[v.attr[0]] is latest
+        ]
+        if len(claimed) == _MAX_CLAIMS or loads != [_claimable_at(latest, shape)]:
+            break
+        claimed[latest] = loads[0]
+    if not (claimed and program.needs_whole_rows):
+        return False
+
+    for value, index in claimed.items():
+        if COL not in indexing.axes_of(index) or is_stored(value) or value in inputs_of(node):
+            results.append((Output(translate(value, index), val(value).dtype, index), value))
+    emit_kernel(min(claimed), builder, results)
+    return True
+
+
+def _claimable_at(node: fx.Node, shape: tuple[indexing.Size, indexing.Size]) -> Index | None:
+    """The index under which the kernel could compute and write each element exactly once."""
+    reduces = producers.is_row_reduction(node, shape[COL])
+    if not (reduces or producers.is_pointwise(node)) or not graphs.is_contiguous(node):
+        return None
+    matrix = indexing.matrix_index(shape)
+    per_row = indexing.reshape(matrix[:1], graphs.shape(node))
+    return (
+        per_row if reduces or per_row is not None else indexing.reshape(matrix, graphs.shape(node))
+    )

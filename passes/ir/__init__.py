@@ -1,0 +1,1 @@
+"""What the passes share: building and reading nodes, listings, and `verify`."""

@@ -1,0 +1,250 @@
+"""Helpers for reading and editing ATen graphs."""
+
+import contextlib
+import copy
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...compat import dispatch, schemas, symbolic
+from ...kernels.indexing import Size, contiguous_strides, divides
+from ...kernels.program import ALIGNMENT
+
+aten = torch.ops.aten
+
+RESHAPES = (
+    aten.view.default,
+    aten.reshape.default,
+    aten._unsafe_view.default,
+    aten.alias.default,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+)
+CONVERT = torch.ops.prims.convert_element_type.default
+ALL_GATHER = torch.ops._c10d_functional.all_gather_into_tensor.default
+REDUCE_SCATTER = torch.ops._c10d_functional.reduce_scatter_tensor.default
+WAIT = torch.ops._c10d_functional.wait_tensor.default
+
+# Without `recompute` and `ac_graph_id`, a new node silently undoes activation checkpointing.
+_INHERITED = ("recompute", "ac_graph_id", "partitioner_tag", "custom", "seq_nr", "stack_trace")
+
+
+def val(node: Any) -> Any:
+    """The fake tensor, or other value, that a node computes."""
+    return node.meta.get("val")
+
+
+def arg(node: fx.Node, position: int) -> Any:
+    return node.args[position]
+
+
+def shape(node: fx.Node) -> tuple[Size, ...]:
+    return tuple(map(symbolic.expression, val(node).shape))
+
+
+def strides(node: fx.Node) -> tuple[Size, ...]:
+    return tuple(map(symbolic.expression, val(node).stride()))
+
+
+def is_contiguous(node: fx.Node) -> bool:
+    layout = zip(shape(node), strides(node), contiguous_strides(shape(node)), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in layout)
+
+
+def is_aligned(size: Size) -> bool:
+    return divides(ALIGNMENT, size)
+
+
+def numel(node: fx.Node) -> int:
+    """An estimate, for weighing choices. A broadcast dimension takes no memory."""
+    x = val(node)
+    sizes = (
+        size for size, stride in zip(x.shape, x.stride(), strict=True) if symbolic.hint(stride)
+    )
+    return math.prod(map(symbolic.hint, sizes))
+
+
+def stored_bytes(node: fx.Node) -> int:
+    return numel(node) * val(node).dtype.itemsize
+
+
+def find(graph: fx.Graph, target: Any) -> list[fx.Node]:
+    return graph.find_nodes(op="call_function", target=target)
+
+
+def results(node: fx.Node) -> list[tuple[int, fx.Node]]:
+    """The used results of a node that returns several, each with its position."""
+    return [(arg(user, 1), user) for user in node.users if user.users]
+
+
+def downstream(
+    node: fx.Node, passes_on: Callable[[fx.Node], bool]
+) -> tuple[list[fx.Node], list[fx.Node]]:
+    """`node` with the users that only pass its value on, and then all that read any of those."""
+    carriers, readers, pending = {node}, set(), [node]
+    while pending:
+        for user in pending.pop().users:
+            if not passes_on(user):
+                readers.add(user)
+            elif user not in carriers:
+                carriers.add(user)
+                pending.append(user)
+    return sorted(carriers), sorted(readers)
+
+
+def one_of(*targets: Any) -> Callable[[fx.Node], bool]:
+    return lambda node: node.target in targets
+
+
+def is_view(node: fx.Node) -> bool:
+    view = arg(node, 0) if node.target is operator.getitem else node
+    return view.target in RESHAPES or getattr(view.target, "is_view", False)
+
+
+def is_returned(node: fx.Node) -> bool:
+    """Whether the graph hands the node's memory to its caller."""
+    return any(reader.op == "output" for reader in downstream(node, is_view)[1])
+
+
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, fx.Node) and isinstance(val(x), torch.Tensor)
+
+
+class SameValues:
+    """Value numbering over the ops in `targets`. It must learn the nodes in the graph's order."""
+
+    def __init__(self, targets: Sequence[Any]) -> None:
+        self._targets = targets
+        self._firsts: dict[fx.Node, fx.Node] = {}
+        self._by_key: dict[Hashable, fx.Node] = {}
+
+    def learn(self, node: fx.Node) -> None:
+        if node.target is aten.alias.default:
+            self._firsts[node] = self.first(arg(node, 0))
+        elif node.target in self._targets:
+            details = "" if node.target in RESHAPES else repr(node.args[1:])
+            key = (node.target, self.first(arg(node, 0)), shape(node), details)
+            self._firsts[node] = self._by_key.setdefault(key, node)
+
+    def first(self, node: fx.Node) -> fx.Node:
+        """The earliest node that is known to hold the same values."""
+        return self._firsts.get(node, node)
+
+
+def erase_unused(node: fx.Node) -> None:
+    """Erase `node` if nothing uses it, and then whatever only it used."""
+    pending, erased = [node], set()
+    while pending:
+        node = pending.pop()
+        if node not in erased and not node.users and not node.is_impure():
+            pending += node.all_input_nodes
+            erased.add(node)
+            node.graph.erase_node(node)
+
+
+def replace(old: fx.Node, new: fx.Node) -> None:
+    old.replace_all_uses_with(new)
+    erase_unused(old)
+
+
+def fake_result(node: Any) -> Any:
+    args, kwargs = fx.map_arg(node.args, val), fx.map_arg(node.kwargs, val)
+    with dispatch.fake_mode_of([val(x) for x in node.all_input_nodes]):
+        return node.target(*args, **kwargs)
+
+
+class Emitter:
+    """Adds ops, with their fake values and the tags of the node that they stand in for."""
+
+    def __init__(self, origin: fx.Node) -> None:
+        self.graph = origin.graph
+        self.meta = {key: origin.meta[key] for key in _INHERITED if key in origin.meta}
+
+    def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        node = self.graph.call_function(target, args, kwargs)
+        node.meta = self.meta | {"val": fake_result(node)}
+        return node
+
+    def with_meta(self, **meta: Any) -> "Emitter":
+        other = copy.copy(self)
+        other.meta = self.meta | meta
+        return other
+
+    def item(self, node: fx.Node, position: int) -> fx.Node:
+        return self(operator.getitem, node, position)
+
+    def size(self, node: fx.Node, dim: int) -> int | fx.Node:
+        size = shape(node)[dim]
+        return int(size) if size.is_number else self(aten.sym_size.int, node, dim)
+
+    def leading(self, node: fx.Node, dim: int, like: fx.Node) -> fx.Node:
+        """The first entries of a contiguous matrix along `dim`, as many as `like` has."""
+        if not symbolic.is_data_dependent(val(like).shape[dim]):
+            return self(aten.slice.Tensor, node, dim, 0, self.size(like, dim))
+        # A slice would ask whether the end lies within the matrix, and not be able to tell.
+        sizes = [self.size(like if d == dim else node, d) for d in range(2)]
+        return self(aten.as_strided.default, node, sizes, [self.size(node, 1), 1])
+
+    def transpose(self, node: fx.Node) -> fx.Node:
+        *batch, rows, cols = range(val(node).dim())
+        return self(aten.permute.default, node, [*batch, cols, rows])
+
+    def contiguous(self, node: fx.Node) -> fx.Node:
+        return self(aten.clone.default, node, memory_format=torch.contiguous_format)
+
+    def convert(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        return node if val(node).dtype == dtype else self(CONVERT, node, dtype)
+
+    def view(self, node: fx.Node, sizes: Sequence[int | fx.Node]) -> fx.Node:
+        return self(aten.view.default, node, list(sizes))
+
+
+@contextlib.contextmanager
+def emit_before(node: fx.Node) -> Iterator[Emitter]:
+    with node.graph.inserting_before(node):
+        yield Emitter(node)
+
+
+def add_bias(emit: Emitter, product: fx.Node, gemm: fx.Node) -> fx.Node:
+    """What addmm or baddbmm makes of its product. mm and bmm make nothing of it."""
+    if getattr(gemm.target, "overloadpacket", None) not in (aten.addmm, aten.baddbmm):
+        return product
+    bias, alpha, beta = arg(gemm, 0), gemm.kwargs.get("alpha", 1), gemm.kwargs.get("beta", 1)
+    if alpha != 1:
+        product = emit(aten.mul.Tensor, product, alpha)
+    if beta == 0:  # the bias is then ignored, even if it is NaN
+        return product
+    return emit(aten.add.Tensor, product, bias if beta == 1 else emit(aten.mul.Tensor, bias, beta))
+
+
+def between(start: fx.Node, end: fx.Node) -> Iterator[fx.Node]:
+    while (start := start.next) is not end:
+        yield start
+
+
+def dependents_before(nodes: Sequence[fx.Node], end: fx.Node) -> dict[fx.Node, None] | None:
+    """All that lies before `end` and would have to wait if `nodes` moved down to there.
+
+    None if that would reorder a side effect. Ranks must agree on the order of their collectives.
+    """
+    dependents = dict.fromkeys(nodes)
+    for node in between(min(nodes), end):
+        if any(x in dependents for x in node.all_input_nodes):
+            namespace = getattr(node.target, "namespace", "")
+            if node.is_impure() or "c10d" in namespace or namespace == "higher_order":
+                return None
+            dependents[node] = None
+        elif schemas.mutates(node.target):
+            return None
+    return {node: None for node in dependents if node not in nodes}
+
+
+def move_before(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
+    for node in nodes:
+        anchor.prepend(node)

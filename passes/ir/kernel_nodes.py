@@ -1,0 +1,107 @@
+"""Kernels as graph nodes, between `outline_casts` and `lower`. A node holds its Program itself."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+from torch import fx
+
+from ...kernels import tiling
+from ...kernels.indexing import COL, Index, Size, without_units
+from ...kernels.program import Builder, Output, Program
+from . import graphs
+from .graphs import arg, val
+
+Results = list[tuple[Output, fx.Node]]
+"""Outputs, each with the node that it takes the place of."""
+
+
+def kernel(inputs: Sequence[Any]) -> list[Any]:
+    raise NotImplementedError("a kernel node cannot run before it is lowered")
+
+
+def program_of(node: fx.Node) -> Program:
+    return node.meta["fp8_program"]
+
+
+def inputs_of(node: fx.Node) -> list[fx.Node]:
+    return arg(node, 0)
+
+
+def results_of(node: fx.Node, outputs: Sequence[Output]) -> Results:
+    return [(outputs[position], user) for position, user in graphs.results(node)]
+
+
+def replay(
+    node: fx.Node, builder: Builder, load: Callable[[fx.Node, Index], int] | None = None
+) -> Results:
+    """Add a kernel node's program to `builder`."""
+    return results_of(node, builder.replay(program_of(node), inputs_of(node), load))
+
+
+def is_cast(node: fx.Node) -> bool:
+    return any(value.op == "scale" for value in program_of(node).values)
+
+
+def matrix_loads(program: Program, inputs: Sequence[fx.Node]) -> list[tuple[fx.Node, Index]]:
+    return [(inputs[position], index) for position, index in program.matrix_loads]
+
+
+def forwarding(builder: Builder, results: Results) -> Callable[[fx.Node, Index], int]:
+    """A `load` that takes what the kernel itself writes from registers, where it can.
+
+    It cannot take another cell's value, or a reduction over the rows: those stay loads, for the
+    caller to find.
+    """
+    written = {
+        (node, without_units(output.indices)): output.value
+        for output, node in results
+        if not builder.reduces_rows(output.value) and val(node).dtype.itemsize > 1
+    }
+
+    def load(node: fx.Node, index: Index) -> int:
+        value = written.get((node, without_units(index)))
+        return builder.load(node, index) if value is None else value
+
+    return load
+
+
+def fits_in_one_row_block(shape: Sequence[Size], most: int = tiling.MAX_ROW_LENGTH) -> bool:
+    length = sympy.sympify(shape[COL])
+    return bool(length.is_number and length <= most)
+
+
+def emit_kernel(before: fx.Node, builder: Builder, results: Results) -> fx.Node:
+    """Add a kernel that computes `results`, and erase what it replaces.
+
+    Equal results are written once, unless the graph returns both. Autograd would take one buffer
+    for two parameters' gradients, and add to it twice.
+    """
+    slots: dict[fx.Node, tuple[Output, int]] = {}
+    returned: Counter[Output] = Counter()
+    for output, old in results:
+        if old not in slots:
+            is_returned = graphs.is_returned(old)
+            slots[old] = (output, returned[output] if is_returned else 0)
+            returned[output] += is_returned
+    values = {slot: val(old) for old, slot in slots.items()}
+    program, inputs = builder.finish([output for output, _ in values])
+    with graphs.emit_before(before) as emit:
+        node = emit.graph.call_function(kernel, (inputs,))
+        node.meta = emit.meta | {"fp8_program": program, "val": list(values.values())}
+        new = {slot: emit.item(node, position) for position, slot in enumerate(values)}
+    for old, slot in slots.items():
+        old.replace_all_uses_with(new[slot])
+    for old in slots:
+        graphs.erase_unused(old)
+    return node
+
+
+def drop_unused_outputs(graph: fx.Graph) -> None:
+    for node in reversed(graphs.find(graph, kernel)):
+        if 0 < len(graphs.results(node)) < len(program_of(node).outputs):
+            builder = Builder(program_of(node).shape)
+            emit_kernel(node, builder, replay(node, builder))
+            for user in list(node.users):
+                graphs.erase_unused(user)

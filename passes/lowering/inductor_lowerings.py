@@ -1,0 +1,97 @@
+"""Has Inductor allocate our kernels' outputs and launch them, with no Python op in between."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ... import ops
+from ...compat import inductor_ir, symbolic
+from ...kernels import codegen, launch, tiling
+from ...kernels.indexing import Size, contiguous_strides
+from ...kernels.program import Program, aligned
+
+POOL = "fp8_pool"
+"""In the metadata of a kernel's result: its Slot."""
+
+
+class Slot(NamedTuple):
+    """A place in a zeroed fp32 buffer that several results share."""
+
+    pool: int
+    sizes: tuple[Size, ...]
+    position: int
+
+
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@inductor_ir.register_lowering(ops.kernel)
+def _lower_kernel(text: str, inputs: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
+    device = inputs[0].get_device()
+    if not runs_triton(device):
+        return inductor_ir.call_eagerly(ops.kernel, text, inputs, sizes)
+    program = Program.decode(text, [inductor_ir.simplify(size) for size in sizes])
+    inputs, strides = zip(*map(inductor_ir.realize, inputs), strict=True)
+    placed = {}
+    for result in inductor_ir.current_node().users:
+        if concat := _concat_of(result):
+            placed[result.args[1]] = _window(result, concat)
+        elif POOL in result.meta:
+            placed[result.args[1]] = _pooled(result, device)
+    width = inductor_ir.hint(program.shape[1])
+    tiles = tiling.choose(program, width, [x.get_dtype() for x in inputs], device)
+    placed_strides: Any = {position: x.get_stride() for position, x in placed.items()}
+    code = codegen.generate(program, tiles, strides, placed_strides)
+    buffers = [
+        placed[i] if i in placed else inductor_ir.allocate(b.shape, b.dtype, device, b.zeroed)
+        for i, b in enumerate(code.buffers)
+    ]
+    function = launch.load(code.name, code.source, tiles.warps)
+    inductor_ir.launch_triton(function, code.blocks, [*inputs, *buffers, *code.sizes])
+    return [
+        inductor_ir.sum_first_dim(tensor, output.dtype) if buffer.partial else tensor
+        for tensor, buffer, output in zip(buffers, code.buffers, program.outputs, strict=True)
+    ]
+
+
+@inductor_ir.register_lowering(ops.concat)
+def _lower_concat(parts: Sequence[Any], dim: int) -> Any:
+    whole = inductor_ir.state().get(inductor_ir.current_node())
+    return inductor_ir.call_eagerly(ops.concat, parts, dim) if whole is None else whole
+
+
+def _concat_of(result: fx.Node) -> fx.Node | None:
+    """The concatenation that `result` can be written into, along with all its other parts."""
+    concat: Any = next(iter(result.users), None)
+    if concat is None or concat.target is not ops.concat:
+        return None
+    parts = concat.args[0]
+    exclusive = len(set(parts)) == len(parts) and all(len(part.users) == 1 for part in parts)
+    from_kernels = all(part.args and part.args[0].target is ops.kernel for part in parts)
+    return concat if exclusive and from_kernels else None
+
+
+def _shape(node: fx.Node) -> list[Size]:
+    return [inductor_ir.simplify(symbolic.expression(size)) for size in node.meta["val"].shape]
+
+
+def _window(part: fx.Node, concat: Any) -> Any:
+    parts, dim = concat.args
+    wholes, like = inductor_ir.state(), concat.meta["val"]
+    if concat not in wholes:
+        wholes[concat] = inductor_ir.allocate(_shape(concat), like.dtype, like.device, zeroed=False)
+    strides = contiguous_strides(_shape(concat))
+    start = sum(_shape(earlier)[dim] for earlier in parts[: parts.index(part)])
+    return inductor_ir.window(wholes[concat], _shape(part), strides, start * strides[dim])
+
+
+def _pooled(result: fx.Node, device: torch.device) -> Any:
+    slot, pools = result.meta[POOL], inductor_ir.state()
+    sizes = [aligned(inductor_ir.simplify(size)) for size in slot.sizes]
+    if slot.pool not in pools:
+        pools[slot.pool] = inductor_ir.allocate([sum(sizes)], torch.float32, device, zeroed=True)
+    shape, offset = _shape(result), sum(sizes[: slot.position])
+    return inductor_ir.window(pools[slot.pool], shape, contiguous_strides(shape), offset)
