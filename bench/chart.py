@@ -4,63 +4,45 @@ python -m bench.chart blocks.json --out blocks.svg
 """
 
 import argparse
-import itertools
+import io
 import json
 from collections.abc import Mapping
-from html import escape
 from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
 
 from .blocks import speeds
 
-_COLOURS = ["#0b5cad", "#6fb1e8", "#d9822b", "#f2c48d", "#b8bcc2", "#3d9970", "#8e6bbf"]
-_BAR, _GAP, _MARGIN = 24, 22, 40
-_TOP, _BASE = 70, 250
-_LETTER = 6.5
-"""About the width of one, to leave room for text."""
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "",  # the ids are otherwise random
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 
 
-def _text(x: float, y: float, text: str, attributes: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}"{attributes}>{escape(text)}</text>'
-
-
-def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
-    size = f'width="{width:.0f}" height="{height:.0f}"'
-    return f'<rect x="{x:.0f}" y="{y:.0f}" {size} fill="{colour}"/>'
-
-
+@matplotlib.rc_context(_STYLE)
 def draw(title: str, groups: Mapping[str, Mapping[str, float]]) -> str:
     """`groups` holds speeds over bf16, by block and then by contender."""
-    names = dict.fromkeys(name for bars in groups.values() for name in bars)
-    colours = dict(zip(names, itertools.cycle(_COLOURS)))
-    unit = (_BASE - _TOP) / max(1, *(max(bars.values()) for bars in groups.values()))
-    start = ' text-anchor="start"'
-    parts = [_text(_MARGIN, 18, title, f'{start} font-size="14"')]
-    legend_end = x = float(_MARGIN)
-    for name, colour in colours.items():
-        parts += [_box(legend_end, 30, 10, 10, colour), _text(legend_end + 14, 39, name, start)]
-        legend_end += 28 + _LETTER * len(name)
-    for block, bars in groups.items():
-        lines = block.split(":")
-        width = max(_BAR * len(bars), _LETTER * max(map(len, lines)))
+    names = list(dict.fromkeys(name for bars in groups.values() for name in bars))
+    figure = Figure(figsize=(max(6, 0.4 * len(groups) * (len(names) + 1)), 3))
+    axes, width, handles = figure.subplots(), 1 / (len(names) + 1), {}
+    for x, bars in enumerate(groups.values()):
         for place, (name, speed) in enumerate(bars.items()):
-            left, height = x + width / 2 + _BAR * (place - len(bars) / 2), round(unit * speed)
-            parts.append(_box(left + 1, _BASE - height, _BAR - 2, height, colours[name]))
-            parts.append(
-                _text(left + _BAR / 2, _BASE - height - 4, f"{speed:.2f}", ' font-size="10"')
-            )
-        parts += [_text(x + width / 2, _BASE + 16 + 14 * i, line) for i, line in enumerate(lines)]
-        x += width + _GAP
-    level = _BASE - round(unit)
-    parts.append(
-        f'<path d="M{_MARGIN - 4} {level}H{x - _GAP + 4:.0f}" stroke="#333" opacity=".5"/>'
-    )
-    parts.append(_text(_MARGIN / 2, level + 4, "bf16"))
-    width, height = round(max(x, legend_end, 2 * _MARGIN + 7.5 * len(title))), _BASE + 52
-    opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
-        'font-family="sans-serif" font-size="12" text-anchor="middle" fill="#222">'
-    )
-    return "\n".join([opening, _box(0, 0, width, height, "#fff"), *parts, "</svg>\n"])
+            centre = x + width * (place - (len(bars) - 1) / 2)
+            handles[name] = axes.bar(centre, speed, 0.92 * width, color=f"C{names.index(name)}")
+            axes.bar_label(handles[name], fmt="%.2f", fontsize=8)
+    axes.axhline(1, color="grey", linewidth=0.8)
+    axes.set_xticks(range(len(groups)), [block.replace(":", "\n") for block in groups])
+    axes.set_yticks([1], ["bf16"])
+    axes.set_title(title)
+    axes.legend(handles.values(), names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    svg = io.StringIO()
+    figure.savefig(svg, format="svg", bbox_inches="tight", metadata={"Date": None, "Creator": None})
+    return svg.getvalue()
 
 
 def main() -> None:

@@ -122,10 +122,18 @@ def test_auto_is_compared_with_the_better_contender():
 
 
 def test_bars_are_as_tall_as_their_speeds():
-    svg = ElementTree.fromstring(chart.draw("a & b", {"block": {"one": 1.0, "two": 2.0}}))
-    one, two = (int(box.get("height")) for box in svg.findall("{*}rect")[-2:])
-    assert two == 2 * one
-    assert {"a & b", "block", "two", "2.00"} <= {text.text for text in svg.findall("{*}text")}
+    svg = ElementTree.fromstring(chart.draw("title", {"block": {"one": 1.0, "two": 2.0}}))
+    outlines = [x.get("d").split() for x in svg.findall(".//{*}path[@clip-path]")[:2]]
+    one, two = (float(words[2]) - float(words[8]) for words in outlines)
+    assert one > 0 and two == pytest.approx(2 * one)
+
+
+def test_the_chart_is_repeatable_and_keeps_labels_as_plain_text():
+    groups = {"$x^2$:ragged": {"_one": 1.0, "$two$": 2.0}, "other": {"$two$": 1.5}}
+    svg = chart.draw("a & b", groups)
+    texts = {text.text for text in ElementTree.fromstring(svg).findall(".//{*}text")}
+    assert {"a & b", "$x^2$", "ragged", "_one", "$two$", "2.00", "bf16"} <= texts
+    assert svg == chart.draw("a & b", groups)
 
 
 def _script(command, folder):
