@@ -1,5 +1,6 @@
 """The benchmarks' own logic. The slow tests run each script at a tiny size."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -14,6 +15,9 @@ import torch
 from bench import chart, contenders, measure, processes, sweep, workloads
 from bench.models import DENSE
 from bench.workloads import Workload
+from fp8inductor.kernels import casts, codegen, indexing
+from fp8inductor.kernels.gemm import epilogue, grouped
+from fp8inductor.kernels.tiling import Tiling
 
 
 @pytest.fixture
@@ -111,9 +115,42 @@ def test_the_graphed_variant_reaches_the_backend(variant, graphed, monkeypatch):
     assert seen == [("rowwise", graphed)]
 
 
-def test_our_gemm_kernels_count_as_gemms():
-    names = ["fp8_gemm_silu", "fp8_quantize", "triton_poi_fused_gemm", "cudnn_sdpa_gemm"]
-    assert [*map(measure.category, names)] == ["gemm", "other", "other", "attention"]
+_SHAPE = (256, 256)
+_PROGRAMS = [
+    casts.amax(_SHAPE),
+    casts.row_lengths(_SHAPE),
+    casts.quantize(_SHAPE, True, torch.float8_e4m3fn, True, transpose=False, pad_rows=False),
+    casts.quantize(_SHAPE, True, torch.float8_e4m3fn, True, transpose=True, pad_rows=False),
+]
+
+
+def _inputs(program):
+    ranks = dict(value.attr for value in program.values if value.op == "load")
+    return [torch.empty(indexing.shape_of(ranks[i])) for i in sorted(ranks)]
+
+
+@pytest.mark.parametrize("program", _PROGRAMS)
+def test_generated_casts_do_not_count_as_gemms(program):
+    strides = [x.stride() for x in _inputs(program)]
+    name = codegen.Writer(program, strides, Tiling(128, 128, warps=8, stages=3)).name()
+    assert measure.category(name) == "other"
+
+
+def test_gemms_with_an_epilogue_count_as_gemms():
+    program, matrix, scale = casts.amax(_SHAPE), torch.empty(_SHAPE), torch.ones(())
+    gemm = epilogue.Gemm(matrix, matrix, scale, scale, None)
+    assert measure.category(epilogue.generate(gemm, program, [], 1, True).name) == "gemm"
+
+
+def test_grouped_kernels_count_as_gemms_if_they_multiply_matrices():
+    kernels = [getattr(x, "fn", None) for name, x in vars(grouped).items() if name[:4] == "fp8_"]
+    kinds = {(measure.category(x.__name__), "tl.dot(" in inspect.getsource(x)) for x in kernels}
+    assert kinds == {("gemm", True), ("other", False)}
+
+
+def test_other_libraries_kernels_are_told_apart():
+    names = ["nvjet_tst_128x256", "triton_poi_fused_gemm", "cudnn_sdpa_gemm"]
+    assert [*map(measure.category, names)] == ["gemm", "other", "attention"]
 
 
 def test_auto_is_compared_with_the_better_contender():
