@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fp8inductor import ops
-from fp8inductor.core.recipes import E4M3
+from fp8inductor.core.recipes import RECIPES, Operand, Role
 from fp8inductor.kernels import casts, launch, tiling
 from fp8inductor.kernels.program import Program
 
@@ -24,13 +24,13 @@ def _programs(x: Tensor) -> Iterator[tuple[str, Program, list[Tensor]]]:
     yield "amax", casts.amax(x.shape), [x]
     of_rows, of_columns, of_all = ops.amax(x)
     for layout, transpose in (("row-major", False), ("transposed", True)):
-        for scale, amax, power_of_two, squares in (
-            ("per row", of_columns if transpose else of_rows, True, False),
-            ("per tensor", of_all, False, False),
-            ("by strip", None, True, False),
-            ("by square", None, True, True),
+        for scale, amax, to in (
+            ("per row", of_columns if transpose else of_rows, RECIPES["rowwise"].weight_format),
+            ("per tensor", of_all, RECIPES["tensorwise"].weight_format),
+            ("1x128 blocks", None, RECIPES["blockwise"].formats[Role.FORWARD, Operand.INPUT]),
+            ("128x128 blocks", None, RECIPES["blockwise"].weight_format),
         ):
-            program = ops.cast_program(x.shape, amax, E4M3, power_of_two, transpose, False, squares)
+            program = casts.quantize(x.shape, to, transpose, pad_rows=False)
             yield f"{layout}, {scale}", program, [x] if amax is None else [x, amax]
 
 

@@ -36,7 +36,7 @@ class Job(NamedTuple):
 def _timing_passes() -> Iterator[dict[str, float]]:
     """Yields a dict that fills with the seconds in each pass, and in planning."""
     seconds: dict[str, float] = defaultdict(float)
-    last, decide = 0.0, backend.decide
+    last, decide = 0.0, backend.Compiler.decide
 
     def passed(name: str, matches: int | None, graph: fx.Graph) -> None:
         nonlocal last
@@ -50,7 +50,7 @@ def _timing_passes() -> Iterator[dict[str, float]]:
         seconds["planning"] += time.perf_counter() - start
         return decisions
 
-    with runner.observing(passed), mock.patch.object(backend, "decide", timed_decide):
+    with runner.observing(passed), mock.patch.object(backend.Compiler, "decide", timed_decide):
         yield seconds
 
 

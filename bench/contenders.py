@@ -6,16 +6,16 @@ import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
 
-from fp8inductor.backend import fp8
+from fp8inductor.backend import Compiler
 from fp8inductor.compat import inductor
-from fp8inductor.core.options import Options
-from fp8inductor.core.recipes import E4M3, RECIPES
-from fp8inductor.passes import pipeline
+from fp8inductor.core.formats import E4M3
+from fp8inductor.core.options import Options, parse
+from fp8inductor.core.recipes import RECIPES
+from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
 
 from . import parallel
@@ -84,17 +84,10 @@ def _backend(
             ours[switch] = True
         else:
             ours["policy"] = switch
-    known = {p.__name__ for passes in pipeline.STAGES.values() for p in passes}
-    if unknown := set(skipped) - known:
-        raise ValueError(f"no such pass: {', '.join(unknown)}. Choose from {sorted(known)}")
-    stages = {
-        hook: [p for p in passes if p.__name__ not in skipped]
-        for hook, passes in pipeline.STAGES.items()
-    }
+    runner.check_left_out(skipped)
 
     def backend(module: fx.GraphModule, inputs: list[Any], options: Any = None) -> Any:
-        with mock.patch.dict(pipeline.STAGES, stages):
-            return fp8(module, inputs, options=ours | (options or {}))
+        return Compiler(*parse(ours | (options or {})), without=frozenset(skipped))(module, inputs)
 
     return backend
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import fx
@@ -10,23 +11,26 @@ from .compat import inductor, monkeypatches
 from .core import diagnostics, tags
 from .core.options import Options, parse
 from .passes import runner
+from .passes.ir.context import Context
 from .planning import marks, plan
 from .planning.host_time import Copies
 from .reporting import capture, messages
 
 
 class Backend:
+    """What the name "fp8" stands for."""
+
     __name__ = "fp8"
 
     def __call__(
         self,
         module: fx.GraphModule,
-        example_inputs: Sequence[Any],
+        inputs: Sequence[Any],
         *,
         options: Mapping[str, Any] | None = None,
         mode: str | None = None,
     ) -> Any:
-        return compile_graph(module, example_inputs, *parse({"mode": mode} if mode else options))
+        return Compiler(*parse({"mode": mode} if mode else options))(module, inputs)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
@@ -52,44 +56,51 @@ class _Runs:
         return run if self._started else compiled
 
 
-def compile_graph(
-    module: fx.GraphModule,
-    example_inputs: Sequence[Any],
-    options: Options,
-    patches: dict[str, Any],
-    stamped: bool = False,
-) -> Any:
-    decisions = decide(module, options, patches, stamped)
-    messages.log_plan(module, decisions, options)
-    watch = capture.compiling(module, decisions, options)
-    messages.warn(module, decisions, options)
-    return runs.counted(watch(carry_out(module, example_inputs, decisions, options, patches)))
+@dataclass
+class Compiler:
+    """The backend with its options. It compares by value, so that equal ones share their graphs."""
 
+    __name__ = "fp8"
 
-def decide(
-    module: fx.GraphModule,
-    options: Options,
-    patches: Mapping[str, Any],
-    stamped: bool = False,
-    copies: Copies | None = None,
-) -> list[plan.Decision]:
-    """The first half of a compile, and all that `explain` runs of it."""
-    graphed = inductor.setting("triton.cudagraphs", patches)
-    return plan.decide(module, options, graphed, stamped, copies or {})
+    options: Options
+    patches: dict[str, Any]
+    """Of Inductor's config."""
+    stamped: bool = False
+    """Whether `prepare` has stamped its verdict on each module."""
+    without: frozenset[str] = frozenset()
+    """The passes to leave out."""
 
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        patches: Mapping[str, Any] | None = None,
+    ) -> Any:
+        compiler = replace(self, patches={**self.patches, **(patches or {})})
+        decisions = compiler.decide(module)
+        messages.log_plan(module, decisions, self.options)
+        watch = capture.compiling(module, decisions, self.options)
+        messages.warn(module, decisions, self.options)
+        return runs.counted(watch(compiler.compile(module, inputs, decisions)))
 
-def carry_out(
-    module: fx.GraphModule,
-    example_inputs: Sequence[Any],
-    decisions: Sequence[plan.Decision],
-    options: Options,
-    patches: dict[str, Any],
-) -> Any:
-    if not any(decision.converted for decision in decisions):
-        return inductor.run(module, example_inputs, patches)
-    patches = runner.install(patches, options, marks.mark(module, decisions))
-    with monkeypatches.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
-        return inductor.run(module, example_inputs, patches)
+    def decide(self, module: fx.GraphModule, copies: Copies | None = None) -> list[plan.Decision]:
+        """The first half of a compile, and all that `explain` runs of it."""
+        graphed = inductor.setting("triton.cudagraphs", self.patches)
+        return plan.decide(module, self.options, graphed, self.stamped, copies or {})
+
+    def compile(
+        self, module: fx.GraphModule, inputs: Sequence[Any], decisions: Sequence[plan.Decision]
+    ) -> Any:
+        used = {decision.site.device for decision in decisions if decision.converted}
+        if not used:
+            return inductor.run(module, inputs, self.patches)
+        context = Context.of(self.options, used, marks.mark(module, decisions, self.options.recipe))
+        patches = runner.install(self.patches, context, self.without)
+        with monkeypatches.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
+            return inductor.run(module, inputs, patches)
+
+    def reset(self) -> None:
+        fp8.reset()
 
 
 monkeypatches.trace_parameter_types()

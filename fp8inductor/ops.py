@@ -1,7 +1,7 @@
 """The ops that the passes put into graphs.
 
 `amax` and `quantize` stand for a cast until the graph is partitioned. They then become `kernel`
-ops, which Inductor launches as Triton on a GPU and as their twins elsewhere. `emulated_scaled_mm`
+ops, which Inductor launches as Triton on a GPU and as plain torch elsewhere. `emulated_scaled_mm`
 takes the place of ``aten._scaled_mm`` on a CPU.
 """
 
@@ -13,10 +13,13 @@ import torch
 from torch import Tensor
 
 from .compat import symbolic
+from .core.formats import Format
 from .kernels import casts, launch, reference
-from .kernels.gemm import dense, epilogue
+from .kernels.gemm import epilogue, scaled
 from .kernels.indexing import COL, ROW, Size
-from .kernels.program import BLOCK, Program, aligned, block_count
+from .kernels.program import Program, aligned, block_count
+
+aten = torch.ops.aten
 
 _library = torch.library.Library("fp8inductor", "DEF")
 
@@ -45,6 +48,12 @@ columns' amaxes for the backward.
 
 PER_ROW, PER_COLUMN, PER_TENSOR = range(3)
 
+
+def amax_for(to: Format, transpose: bool = False) -> int:
+    """Which of them a cast to this format takes."""
+    return PER_TENSOR if to.per_tensor else PER_COLUMN if transpose else PER_ROW
+
+
 row_lengths = _define("row_lengths(Tensor x) -> Tensor[]", lambda x: [_fake_amax(x)[PER_ROW]])
 """The Euclidean length of each row, as its one result."""
 
@@ -56,51 +65,30 @@ def amax_program(shape: Sequence[Size], counted: Tensor | None = None) -> Progra
     return casts.amax(shape, ROW if of_rows else COL)
 
 
-def cast_program(
-    shape: Sequence[Size],
-    amax: Tensor | None,
-    dtype: torch.dtype,
-    power_of_two: bool,
-    transpose: bool,
-    pad_rows: bool,
-    squares: bool = False,
-) -> Program:
-    """What `quantize` computes with these arguments."""
-    if amax is None:
-        return casts.quantize_blocks(shape, dtype, power_of_two, transpose, squares)
-    return casts.quantize(shape, amax.dim() > 0, dtype, power_of_two, transpose, pad_rows)
-
-
 def _fake_quantize(
-    x: Tensor,
-    amax: Tensor | None,
-    dtype: torch.dtype,
-    power_of_two: bool,
-    transpose: bool,
-    pad_rows: bool,
-    squares: bool = False,
+    x: Tensor, amax: Tensor | None, format: str, transpose: bool, pad_rows: bool
 ) -> tuple[Tensor, Tensor]:
-    rows, cols = (x.t() if transpose else x).shape
-    if amax is None:
-        down, across = block_count(rows), block_count(cols)
-        scales = (down, across) if squares else (across, down * BLOCK)
-        data = x.new_empty((down * BLOCK, across * BLOCK), dtype=dtype)
-        return data, x.new_empty(scales, dtype=torch.float32)
-    expected = (1, x.shape[1]) if transpose else (x.shape[0], 1)
-    assert amax.dim() == 0 or symbolic.same_shape(amax.shape, expected), (amax.shape, expected)
-    rows = aligned(rows) if pad_rows else rows
-    scale = amax.new_empty((rows, 1) if amax.dim() else ())
-    return x.new_empty((rows, aligned(cols)), dtype=dtype), scale
+    to, (rows, cols) = Format.decode(format), (x.t() if transpose else x).shape
+    scales: tuple[int, ...]
+    if to.in_blocks:
+        down, across = block_count(rows, to.multiple), block_count(cols, to.multiple)
+        rows, scales = down * to.multiple, (down * (to.multiple // to.block[0]), across)
+        scales = scales[::-1] if to.transposed_scales else scales
+    else:
+        rows = aligned(rows) if pad_rows else rows
+        scales = (rows, 1) if to.per_row else ()
+    data = x.new_empty((rows, aligned(cols, to.multiple)), dtype=to.dtype)
+    return data, x.new_empty(scales, dtype=to.scale_dtype)
 
 
 quantize = _define(
-    "quantize(Tensor x, Tensor? amax, ScalarType dtype, bool power_of_two, bool transpose,"
-    " bool pad_rows, bool squares=False) -> (Tensor, Tensor)",
+    "quantize(Tensor x, Tensor? amax, str format, bool transpose, bool pad_rows)"
+    " -> (Tensor, Tensor)",
     _fake_quantize,
 )
 """`x`, or its transpose, as a row-major FP8 matrix with padded rows, and its scale.
 
-Without `amax`, each strip of a row finds its own, or with `squares` each square.
+`format` is an encoded `Format`. One that is in blocks takes no `amax`, and always pads the rows.
 """
 
 
@@ -129,8 +117,9 @@ def _run_amax(
     return [rows if row_bound is None else row_bound.clone(), *others]
 
 
-def _run_quantize(x: Tensor, amax: Tensor | None, *settings: Any) -> list[Tensor]:
-    return run(cast_program(x.shape, amax, *settings), [x] if amax is None else [x, amax])
+def _run_quantize(x: Tensor, amax: Tensor | None, format: str, *layout: bool) -> list[Tensor]:
+    program = casts.quantize(x.shape, Format.decode(format), *layout)
+    return run(program, [x] if amax is None else [x, amax])
 
 
 # Besides kernels on a CPU, freezing and compiled autograd run these ops as they stand.
@@ -149,17 +138,17 @@ emulated_scaled_mm = _define(
     " ScalarType out_dtype) -> Tensor",
     lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[1]), dtype=rest[-1]),
 )
-_library.impl("emulated_scaled_mm", dense.scaled_twin, _EVERYWHERE)
+_library.impl("emulated_scaled_mm", scaled.scaled_reference, _EVERYWHERE)
 
 block_scaled_mm = _define(
-    "block_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType out_dtype)"
-    " -> Tensor",
+    "block_scaled_mm(Tensor self, Tensor mat2, Tensor scale_a, Tensor scale_b, str format_a,"
+    " str format_b, ScalarType out_dtype) -> Tensor",
     lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[0]), dtype=rest[-1]),
 )
-"""``a @ b.T`` with a scale for each block. It is an op of its own, because Inductor's templates and
-async TP would take such a ``_scaled_mm`` for one with a scale for each row.
+"""``self @ mat2.T`` with a scale for each block. It is an op of its own, because Inductor's
+templates and async TP would take such a ``_scaled_mm`` for one with a scale for each row.
 """
-_library.impl("block_scaled_mm", dense.block, _EVERYWHERE)
+_library.impl("block_scaled_mm", scaled.block_scaled, _EVERYWHERE)
 
 
 def _fake_grouped(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
@@ -173,7 +162,7 @@ grouped_scaled_mm = _define(
     _fake_grouped,
 )
 """``_grouped_mm(a, b.mT, ends)`` with a scale for each row of `a` and of `b`."""
-_library.impl("grouped_scaled_mm", dense.grouped, _EVERYWHERE)
+_library.impl("grouped_scaled_mm", scaled.grouped, _EVERYWHERE)
 
 
 def _fake_gemm_kernel(a: Tensor, b: Tensor, *rest: Any) -> list[Tensor]:
@@ -183,9 +172,9 @@ def _fake_gemm_kernel(a: Tensor, b: Tensor, *rest: Any) -> list[Tensor]:
 
 
 def _run_gemm_kernel(*args: Any) -> list[Tensor]:
-    gemm, (program, *rest) = epilogue.Gemm(*args[:5]), args[5:]
+    gemm, (program, *rest) = epilogue.Operands(*args[:5]), args[5:]
     if not gemm.a.is_cuda:
-        return epilogue.run_twin(gemm, _decode(program, ()), *rest)
+        return epilogue.run_reference(gemm, _decode(program, ()), *rest)
     with torch.cuda.device(gemm.a.device):
         return epilogue.run(gemm, _decode(program, ()), *rest)
 
@@ -195,7 +184,8 @@ gemm_kernel = _define(
     " Tensor[] inputs, int parts, bool keeps_result) -> Tensor[]",
     _fake_gemm_kernel,
 )
-"""An `epilogue.Gemm`, and an encoded `Program` of its result."""
+"""An `epilogue.Operands`, and an encoded `Program` of its result."""
 _library.impl("gemm_kernel", _run_gemm_kernel, _EVERYWHERE)
 
-FP8_GEMMS = (torch.ops.aten._scaled_mm.default, block_scaled_mm, grouped_scaled_mm)
+GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+FP8_GEMMS = (aten._scaled_mm.default, block_scaled_mm, grouped_scaled_mm)

@@ -1,10 +1,12 @@
-"""The whole pipeline. A pass takes a graph and the options, and returns how often it matched."""
+"""The whole pipeline: each pass, and the passes that must have run before it.
+
+A pass takes a graph and its context, and returns how often it matched.
+"""
 
 from collections.abc import Callable
 
 from torch import fx
 
-from ..core.options import Options
 from .comms.async_tp import adjoin_collectives, trace_fused_collectives
 from .comms.gather_in_fp8 import gather_in_fp8
 from .comms.reuse_fp8 import reuse_fp8
@@ -16,13 +18,15 @@ from .fusion.merge import merge_amaxes, merge_casts, merge_small_casts
 from .fusion.norms import fuse_norms
 from .fusion.one_pass import cast_in_one_pass
 from .fusion.outline import outline_casts
+from .ir.context import Context
 from .joint.bounds import bound_scales
 from .joint.derive_layouts import derive_layouts
 from .joint.fold_batches import fold_batches
 from .joint.grouped import rewrite_grouped_gemms
+from .joint.label import label_gemms
 from .joint.mutations import save_mutated_inputs
 from .joint.recompute import recompute_casts
-from .joint.refresh_views import refresh_views
+from .joint.refresh_views import refresh_views, refresh_views_again
 from .joint.rewrite import rewrite_gemms
 from .joint.share_casts import share_casts
 from .joint.siblings import merge_forward_gemms, merge_grad_input_gemms, merge_grad_weight_gemms
@@ -31,43 +35,53 @@ from .lowering.accumulators import pool_accumulators
 from .lowering.launches import lower
 from .lowering.regions import copy_region_slices
 
-Pass = Callable[[fx.Graph, Options], int]
 
-STAGES: dict[str, list[Pass]] = {
+class Pass:
+    def __init__(self, run: Callable[[fx.Graph, Context], int], *needs: Callable[..., int]) -> None:
+        self.run, self.name, self.needs = run, run.__name__, [x.__name__ for x in needs]
+
+
+STAGES = {
     # Forward and backward in one graph, before Inductor pads or fuses any GEMM.
     "joint_custom_pre_pass": [
-        fold_batches,
-        rewrite_grouped_gemms,
-        rewrite_gemms,
-        gather_in_fp8,
-        split_gradients,
-        share_casts,
-        bound_scales,
-        merge_forward_gemms,
-        merge_grad_input_gemms,
-        merge_grad_weight_gemms,
-        reuse_fp8,
-        derive_layouts,
-        adjoin_collectives,
-        refresh_views,
+        Pass(label_gemms),
+        Pass(fold_batches, label_gemms),
+        Pass(rewrite_grouped_gemms, label_gemms),
+        Pass(rewrite_gemms, fold_batches, rewrite_grouped_gemms),
+        Pass(gather_in_fp8, rewrite_gemms),
+        Pass(split_gradients, rewrite_gemms),
+        Pass(share_casts, rewrite_gemms),
+        Pass(bound_scales, rewrite_gemms),
+        Pass(merge_forward_gemms, rewrite_gemms),
+        Pass(merge_grad_input_gemms, rewrite_gemms),
+        Pass(merge_grad_weight_gemms, rewrite_gemms),
+        Pass(reuse_fp8, rewrite_gemms),
+        Pass(derive_layouts, rewrite_gemms),
+        Pass(adjoin_collectives, rewrite_gemms),
+        Pass(refresh_views),
     ],
     # The last word before the partitioner chooses what is saved for backward.
-    "joint_custom_post_pass": [recompute_casts, save_mutated_inputs, refresh_views],
+    "joint_custom_post_pass": [
+        Pass(save_mutated_inputs),
+        Pass(recompute_casts, save_mutated_inputs),
+        Pass(refresh_views_again, refresh_views),
+    ],
     # Forward and backward apart: it is now known which tensors are in memory.
     "post_grad_custom_post_pass": [
-        trace_fused_collectives,
-        defer_scales,
-        outline_casts,
-        absorb_producers,
-        fuse_norms,
-        fuse_column_sums,
-        merge_amaxes,
-        cast_in_one_pass,
-        merge_casts,
-        merge_small_casts,
-        fuse_epilogues,
-        lower,
-        pool_accumulators,
-        copy_region_slices,
+        Pass(trace_fused_collectives),
+        Pass(defer_scales, trace_fused_collectives),
+        Pass(outline_casts, rewrite_gemms, trace_fused_collectives),
+        Pass(absorb_producers, outline_casts),
+        Pass(fuse_norms, outline_casts),
+        Pass(fuse_column_sums, outline_casts),
+        Pass(merge_amaxes, outline_casts),
+        Pass(cast_in_one_pass, outline_casts),
+        Pass(merge_casts, outline_casts),
+        Pass(merge_small_casts, outline_casts),
+        Pass(fuse_epilogues, outline_casts),
+        Pass(lower, outline_casts, refresh_views_again),
+        Pass(pool_accumulators, lower),
+        Pass(copy_region_slices, lower),
     ],
 }
+PASSES = [graph_pass for stage in STAGES.values() for graph_pass in stage]

@@ -1,25 +1,31 @@
-"""Runs the pipeline from Inductor's hooks, under a key that keeps its caches honest."""
+"""Runs the pipeline from Inductor's hooks: it times, logs and verifies each pass."""
 
 import contextlib
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import fx
 
+from .. import ops
 from ..compat import inductor
 from ..core.diagnostics import log, logs
-from ..core.options import Options
 from . import pipeline
+from .ir.context import Context
 from .ir.listing import full_listing
+from .ir.verify import verify
+from .lowering import inductor_lowerings
 
 Observer = Callable[[str, int | None, fx.Graph], None]
 """Given a hook's name and None ahead of its first pass, then each pass's name and matches."""
 
 _observers: list[Observer] = []
+
+always_verify = False
+"""Tests switch it on."""
 
 
 @contextlib.contextmanager
@@ -48,9 +54,13 @@ def _show(name: str, matches: int | None, graph: fx.Graph) -> None:
 class Stage(inductor.InferenceAwarePass):
     """The user's own passes for one hook, then ours."""
 
-    def __init__(self, hook: str, users: Sequence[Any], options: Options, key: str) -> None:
-        self.users, self.passes, self.options, self.key = users, pipeline.STAGES[hook], options, key
-        self.hook = hook
+    def __init__(
+        self, hook: str, users: Sequence[Any], context: Context, without: Collection[str]
+    ) -> None:
+        self.hook, self.users, self.context = hook, users, context
+        self.passes = [x for x in pipeline.STAGES[hook] if x.name not in without]
+        # Every stage's key holds all that is left out, because each one's graph depends on it.
+        self.key = repr((_source_hash(), context, sorted(without)))
 
     def __call__(self, graph: fx.Graph, **told: bool) -> None:
         for user_pass in self.users:
@@ -58,16 +68,20 @@ class Stage(inductor.InferenceAwarePass):
         inductor.sort_nodes(graph)  # Inductor's patterns, such as attention's, leave that for later
         _show(self.hook, None, graph)
         for graph_pass in self.passes:
-            _show(graph_pass.__name__, graph_pass(graph, self.options), graph)
+            with inductor.timed(f"fp8inductor.{graph_pass.name}"):
+                matches = graph_pass.run(graph, self.context)
+            _show(graph_pass.name, matches, graph)
+            if always_verify or log.isEnabledFor(logging.DEBUG):
+                done = pipeline.PASSES[: pipeline.PASSES.index(graph_pass) + 1]
+                verify(graph, [x.name for x in done])
         graph.lint()
 
     def uuid(self) -> str | None:
         """None turns the caches off: if a user's pass has no key, or the passes are logged."""
-        if logs(logging.DEBUG):
-            return None
         keys = [p.uuid() if isinstance(p, inductor.CustomGraphPass) else None for p in self.users]
-        ours = [graph_pass.__name__ for graph_pass in self.passes]
-        return repr((self.key, ours, keys)) if all(keys) else None
+        if logs(logging.DEBUG) or not all(keys):
+            return None
+        return hashlib.sha256(repr((self.key, keys)).encode()).hexdigest()
 
 
 def check(patches: Mapping[str, Any]) -> None:
@@ -79,18 +93,29 @@ def check(patches: Mapping[str, Any]) -> None:
             )
 
 
-def install(patches: Mapping[str, Any], options: Options, plan: object) -> dict[str, Any]:
-    """`patches` with the pipeline added. The caches do not see the plan's tags, so it is keyed."""
+def check_left_out(without: Collection[str]) -> None:
+    if unknown := set(without) - {x.name for x in pipeline.PASSES}:
+        raise ValueError(f"no such pass: {', '.join(sorted(unknown))}")
+    for graph_pass in pipeline.PASSES:
+        if graph_pass.name not in without and (needed := set(graph_pass.needs) & set(without)):
+            raise ValueError(f"{min(needed)} cannot be left out: {graph_pass.name} needs it")
+
+
+def install(
+    patches: Mapping[str, Any], context: Context, without: Collection[str] = ()
+) -> dict[str, Any]:
+    """`patches` with the pipeline added, apart from the passes in `without`."""
     check(patches)
-    key = hashlib.sha256(repr((_source_hash(), options, plan)).encode()).hexdigest()
+    check_left_out(without)
+    inductor_lowerings.register()
     return dict(patches) | {
-        hook: Stage(hook, inductor.custom_passes(hook, patches), options, key)
+        hook: Stage(hook, inductor.custom_passes(hook, patches), context, without)
         for hook in pipeline.STAGES
     }
 
 
 @functools.cache
 def _source_hash() -> str:
-    folders = (Path(inductor.__file__).parent, Path(__file__).parent)
+    folders = (Path(ops.__file__).parent, Path(__file__).parent)
     files = {file.resolve() for folder in folders for file in folder.rglob("*.py")}
     return hashlib.sha256(b"".join(sorted(file.read_bytes() for file in files))).hexdigest()

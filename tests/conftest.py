@@ -1,14 +1,12 @@
 import os
-from collections import Counter
 
 import pytest
 import torch
 
 from fp8inductor.compat import inductor, monkeypatches
 from fp8inductor.core import diagnostics
+from fp8inductor.passes import runner
 from tests.distributed import ranks
-
-_CASE = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser):
@@ -16,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    runner.always_verify = True
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
         torch._inductor.config.compile_threads = 1
@@ -24,10 +23,6 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     # The longest tests start first, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: item.path.name != "test_processes.py")
-    cases = Counter()
-    for item in items:
-        item.stash[_CASE] = cases[item.function]
-        cases[item.function] += 1
     if not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)):
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -47,14 +42,14 @@ def _fresh_compiler(monkeypatch):
 def _codegen(request, monkeypatch):
     """Compiling C++ takes most of a CPU test's time, and comes after all of our passes.
 
-    So of a test's CPU cases only the first goes that far. The others, and the tests marked
-    `interpreted`, run the graph that Inductor would have compiled.
+    So a CPU test that is marked `interpreted` runs the graph that Inductor would have compiled,
+    except for the case that the mark names.
     """
     node = request.node
-    params = node.callspec.params if hasattr(node, "callspec") else {}
-    is_later_case = params.get("device") == "cpu" and node.stash[_CASE] > 0
-    is_marked = node.get_closest_marker("interpreted") and params.get("device") != "cuda"
-    if request.config.getoption("codegen") or not (is_later_case or is_marked):
+    on_gpu = hasattr(node, "callspec") and node.callspec.params.get("device") == "cuda"
+    mark = node.get_closest_marker("interpreted")
+    is_excepted = mark and node.name.endswith(f"[{mark.kwargs.get('but')}]")
+    if not mark or is_excepted or on_gpu or request.config.getoption("codegen"):
         yield
         return
     monkeypatch.setattr(ranks, "codegen", False)

@@ -95,8 +95,8 @@ def _interpreting():
         patch(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor))
         patch(mock.patch.object(triton.JITFunction, "__call__", _call_device_function))
         patch(mock.patch.object(tl, "inline_asm_elementwise", _assembly))
-        for name, twin in (_LIBDEVICE | {"rint": "round"}).items():
-            patch(mock.patch.object(libdevice, name, _through_torch(getattr(torch, twin))))
+        for name, reference in (_LIBDEVICE | {"rint": "round"}).items():
+            patch(mock.patch.object(libdevice, name, _through_torch(getattr(torch, reference))))
         # The interpreter rebinds names in triton.language, which would break a later real compile.
         spaces = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)
         before = [(space, dict(vars(space))) for space in spaces]

@@ -65,18 +65,16 @@ def test_failures_lose_no_results(forking):
     }
 
 
-def test_a_name_sets_options_and_skips_passes(monkeypatch):
-    def backend(module, inputs, options):
-        stages = contenders.pipeline.STAGES.values()
-        seen.update(options, passes={p.__name__ for passes in stages for p in passes})
-        return module
-
-    seen = {}
-    monkeypatch.setattr(contenders, "fp8", backend)
-    model = torch.nn.Linear(2, 2)
-    contenders.compile_as("tensorwise+always-share_casts+strict", model)(torch.ones(2))
-    assert {"share_casts", "rewrite_gemms"} & seen.pop("passes") == {"rewrite_gemms"}
-    assert seen == {"recipe": "tensorwise", "policy": "always", "strict": True}
+@pytest.mark.interpreted
+def test_a_name_sets_options_and_skips_passes():
+    ran = set()
+    compiled = contenders.compile_as("tensorwise+always-share_casts", torch.nn.Linear(2, 2))
+    with contenders.runner.observing(lambda name, *_: ran.add(name)):
+        found = measure.first_step(lambda: compiled(torch.ones(2)))[1]
+    assert {"share_casts", "rewrite_gemms"} & ran == {"rewrite_gemms"}
+    assert sum(found.values()) == 1
+    with pytest.raises(ValueError, match="outline_casts cannot be left out"):
+        contenders.check("rowwise-outline_casts")
 
 
 @pytest.mark.parametrize("name", ["rowise", "rowwise+target", "rowwise-nothing", "bf16+always"])

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from bench import contenders, measure, processes
 from bench.models import Mlp
-from fp8inductor.core.recipes import E4M3
+from fp8inductor.core.formats import E4M3
 
 _LARGE = {"cuda": (8192, 4096, 14336), "cpu": (64, 64, 64)}
 """M, K and N: the up projection of Llama 8B."""

@@ -86,7 +86,7 @@ def _make_fake(model: nn.Module) -> None:
 
 
 def concrete(program: Program) -> Program:
-    """A program of static shape, with ints for sizes, as the twin and the launcher take it."""
+    """A program of static shape, with ints for sizes, as the reference and the launcher take it."""
     return Program.decode(program.encode()[0], ())
 
 

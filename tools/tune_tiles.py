@@ -17,7 +17,7 @@ import triton
 from bench.models import BLOCKS, DENSE
 from fp8inductor.kernels import codegen, launch, tiling
 from fp8inductor.kernels.indexing import AXES
-from fp8inductor.kernels.program import BLOCK, Program
+from fp8inductor.kernels.program import Program
 from fp8inductor.kernels.tiling import Tiling
 
 from .tracing import concrete, random_like, trace
@@ -59,7 +59,8 @@ def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
         choices = itertools.product((2, 4, 8), (4, 8), (2, 4))
         others = [chosen._replace(warps=w, vector=v, slabs=s) for w, v, s in choices]
     elif program.blocked:
-        heights, widths = ((BLOCK,) if axis in program.blocked else (32, 64, 128) for axis in AXES)
+        sides = dict(program.block_sides)
+        heights, widths = ((sides[axis],) if axis in sides else (32, 64, 128) for axis in AXES)
         vectors = (0, 4, 8) if program.transposes else (0,)
         tilings = itertools.product(heights, widths, (4, 8, 16), vectors)
         others = [Tiling(r, c, warps=w, vector=v) for r, c, w, v in tilings]

@@ -15,7 +15,7 @@ from rich.text import Text
 from ..core import devices, options
 from ..core.diagnostics import Fp8DidNotRunError
 from ..inspection import numerics, stages
-from ..inspection.explain import Rehearsal
+from ..inspection.explain import FakeRun
 from ..inspection.fakes import CannotInspectError
 from ..integrations import config_files
 from ..passes import runner
@@ -64,20 +64,20 @@ def _with_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _rehearsed(args: argparse.Namespace) -> Iterator[tuple[Rehearsal, Report]]:
+def _explained(args: argparse.Namespace) -> Iterator[tuple[FakeRun, Report]]:
     with sharding.as_one_rank(args.rank or 0, args.tp):
         example, notes = models.load(args, weights=False)
         if args.tp:
             notes += sharding.shard(example.model, args.tp)
-        rehearsal = Rehearsal(example, args.options)
-        report = rehearsal.explain().report
-        if rehearsal.options.target is None and rehearsal.options.policy == "auto":
+        fake_run = FakeRun(example, args.options)
+        report = fake_run.explain().report
+        if fake_run.options.target is None and fake_run.options.policy == "auto":
             notes.append("planned for a CPU, where speed is not weighed. Try --target h100")
-        yield rehearsal, dataclasses.replace(report, notes=(*report.notes, *notes))
+        yield fake_run, dataclasses.replace(report, notes=(*report.notes, *notes))
 
 
 def _explain(args: argparse.Namespace) -> Outcome:
-    with _rehearsed(args) as (_, report):
+    with _explained(args) as (_, report):
         output = report.to_json() if args.json else str(report)
     if args.min_coverage is not None and report.coverage < args.min_coverage:
         shares = f"{report.coverage:.2%} is below --min-coverage {args.min_coverage:.2%}"
@@ -87,9 +87,9 @@ def _explain(args: argparse.Namespace) -> Outcome:
 
 def _dump(args: argparse.Namespace) -> Outcome:
     folder = Folder(args.out)
-    with _rehearsed(args) as (rehearsal, report):
+    with _explained(args) as (fake_run, report):
         title = args.model + (f", rank {args.rank or 0} of {args.tp}" if args.tp else "")
-        files = dump.files(title, report, stages.record(rehearsal))
+        files = dump.files(title, report, stages.record(fake_run))
     folder.write(files)
     return Outcome(f"wrote {len(files)} files: open {args.out / dump.PAGE}")
 

@@ -13,8 +13,8 @@ from torch import fx
 
 from .. import ops
 from ..core import tags
+from ..ops import GEMMS
 from ..passes.ir.listing import node_line, result_type, target_name
-from ..planning.probe import GEMMS
 from ..planning.provenance import dotted_name
 
 _WIDTH, _HEIGHT = 196, 52

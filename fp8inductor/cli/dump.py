@@ -8,8 +8,7 @@ import jinja2
 
 from ..inspection.stages import Compilation, Step
 from ..passes.ir.listing import full_listing
-from ..reporting import tables
-from ..reporting.records import Report
+from ..reporting.records import Report, site_grid, summary
 from . import drawing
 
 PAGE = "index.html"
@@ -43,8 +42,8 @@ def _page(title: str, report: Report, compilations: Sequence[Compilation]) -> st
     template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
         title=title,
-        grid=tables.site_grid(report),
-        summary=list(tables.summary(report)),
+        grid=site_grid(report),
+        summary=list(summary(report)),
         compilations=compilations,
         diff=_diff,
         draw=drawing.draw,

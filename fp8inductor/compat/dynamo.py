@@ -12,6 +12,8 @@ import torch
 from torch import fx, nn
 from torch._dynamo import config, eval_frame
 from torch._dynamo import utils as dynamo_utils
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.nn.parallel import DistributedDataParallel
 
 
 def graph_breaks() -> list[Any]:
@@ -103,3 +105,11 @@ class DroppedCheckpoints:
         before = self._count
         self._count = sum(n for text, n in untraceable_counts().items() if remedy in text)
         return self._count > before and not getattr(config, remedy)
+
+
+def whole_graph(piece: fx.GraphModule) -> fx.GraphModule | None:
+    """The graph that dynamo cut `piece` out of, as it does under DDP."""
+    if DistributedDataParallel._get_active_ddp_module() is None:
+        return None
+    whole = InstructionTranslator.current_tx().output.graph.owning_module
+    return None if whole is None or whole.graph is piece.graph else whole

@@ -1,5 +1,6 @@
 """Configuring and calling Inductor, and the differences between torch's versions."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.utils import dynamo_timed
 from torch._inductor import compile_fx, config, custom_graph_pass, pattern_matcher
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -76,3 +78,8 @@ def mutated_inputs(graph: fx.Graph) -> list[fx.Node]:
     returned = [x.mutated_input for x in results if hasattr(x, "mutated_input")]
     inputs = graph.find_nodes(op="placeholder")
     return [x for x in inputs if x in overwritten or x.meta.get("desc") in returned]
+
+
+def timed(name: str) -> contextlib.AbstractContextManager[Any]:
+    """The time appears in torch's own breakdown of a compile, and in ``TORCH_TRACE``."""
+    return dynamo_timed(name)

@@ -1,5 +1,6 @@
 """What an op's schema says about its arguments."""
 
+import functools
 from typing import Any
 
 import torch
@@ -20,3 +21,9 @@ def written_arguments(target: Any) -> list[tuple[int, str]]:
     """The position and keyword of each argument that an op's schema says it writes."""
     arguments = getattr(getattr(target, "_schema", None), "arguments", ())
     return [(at, x.name) for at, x in enumerate(arguments) if x.is_write]
+
+
+@functools.cache
+def parameters(op: OpOverload) -> dict[str, Any]:
+    """Each argument's default, by name and in order. None if it has none."""
+    return {x.name: x.default_value for x in op._schema.arguments}

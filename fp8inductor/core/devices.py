@@ -55,7 +55,10 @@ def planning_target(device: torch.device, target: str | None) -> Gpu | None:
 def why_not(device: torch.device, recipe: Recipe, grouped: bool = False) -> str | None:
     if problem := why_no_fp8(device):
         return problem
-    if recipe.blocks and not has_cublas_scales(device):
+    blocks = {x.block for x in recipe.formats.values() if x.in_blocks}
+    if device.type == "cuda" and not blocks <= {(1, 128), (128, 128)}:
+        return f"torch has no GEMM for the blocks of recipe={recipe.name!r}"
+    if blocks and not has_cublas_scales(device):
         return f"recipe={recipe.name!r} needs a Hopper GPU and torch built with CUDA 12.9 or later"
     if grouped and not is_hopper(device):
         return "grouped FP8 GEMMs need a Hopper GPU"
@@ -63,7 +66,7 @@ def why_not(device: torch.device, recipe: Recipe, grouped: bool = False) -> str 
 
 
 def is_hopper(device: torch.device) -> bool:
-    """The Triton GEMMs are written for it. A CPU runs their twins."""
+    """The Triton GEMMs are written for it. A CPU runs their references."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
 
 

@@ -1,12 +1,10 @@
-"""Recipes: which GEMMs run in FP8, in which formats and with which scales."""
+"""Recipes: which GEMMs run in FP8, and the format of each of their operands."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from enum import Enum
 
-import torch
-
-E4M3 = torch.float8_e4m3fn
-E5M2 = torch.float8_e5m2
+from .formats import ALL, E4M3, E5M2, Format
 
 
 class Role(Enum):
@@ -17,37 +15,63 @@ class Role(Enum):
     GRAD_WEIGHT = "grad_weight"
 
 
+class Operand(Enum):
+    INPUT = "input"
+    WEIGHT = "weight"
+    GRAD_OUTPUT = "grad_output"
+
+
+FACTORS = {
+    Role.FORWARD: (Operand.INPUT, Operand.WEIGHT),
+    Role.GRAD_INPUT: (Operand.GRAD_OUTPUT, Operand.WEIGHT),
+    Role.GRAD_WEIGHT: (Operand.GRAD_OUTPUT, Operand.INPUT),
+}
+
+
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    per_slice: bool
-    """One scale per slice along the GEMM's contraction, rather than one per tensor."""
-    power_of_two: bool
-    gradient_dtype: torch.dtype = E4M3
-    roles: tuple[Role, ...] = tuple(Role)
-    blocks: bool = False
-    """A GEMM's operands have a scale for each strip of a slice, and weights for each square.
+    formats: Mapping[tuple[Role, Operand], Format]
+    """A GEMM that is not listed stays in high precision."""
+    wire: Format
+    """What an all-gather carries. A gradient keeps the element type that its GEMMs take."""
 
-    `per_slice` then describes only what an all-gather carries.
-    """
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return tuple(dict.fromkeys(role for role, _ in self.formats))
+
+    @property
+    def weight_format(self) -> Format:
+        return self.formats[Role.FORWARD, Operand.WEIGHT]
 
     @property
     def for_groups(self) -> "Recipe":
-        """What grouped GEMMs run under: CUDA has them only with a scale for each slice."""
-        return self if self.per_slice and not self.blocks else RECIPES["rowwise"]
+        """What grouped GEMMs run under: they take only a scale for each row."""
+        return self if all(x.per_row for x in self.formats.values()) else RECIPES["rowwise"]
 
+
+def formats(
+    input: Format, weight: Format, grad_output: Format, roles: tuple[Role, ...] = tuple(Role)
+) -> dict[tuple[Role, Operand], Format]:
+    """For a recipe in which an operand has the same format in both of its GEMMs."""
+    by_operand = dict(zip(Operand, (input, weight, grad_output), strict=True))
+    return {(role, operand): by_operand[operand] for role in roles for operand in FACTORS[role]}
+
+
+_ROWS = Format(E4M3, (1, ALL))
+_TENSOR = Format(E4M3, (ALL, ALL), power_of_two=False)
+_1X128 = Format(E4M3, (1, 128), transposed_scales=True)  # as cuBLAS reads them
 
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        Recipe("rowwise", per_slice=True, power_of_two=True),
-        Recipe("tensorwise", per_slice=False, power_of_two=False, gradient_dtype=E5M2),
+        Recipe("rowwise", formats(_ROWS, _ROWS, _ROWS), wire=_ROWS),
+        Recipe("tensorwise", formats(_TENSOR, _TENSOR, replace(_TENSOR, dtype=E5M2)), wire=_TENSOR),
         Recipe(
             "rowwise_with_gw_hp",
-            per_slice=True,
-            power_of_two=True,
-            roles=(Role.FORWARD, Role.GRAD_INPUT),
+            formats(_ROWS, _ROWS, _ROWS, roles=(Role.FORWARD, Role.GRAD_INPUT)),
+            wire=_ROWS,
         ),
-        Recipe("blockwise", per_slice=True, power_of_two=True, blocks=True),
+        Recipe("blockwise", formats(_1X128, Format(E4M3, (128, 128)), _1X128), wire=_ROWS),
     )
 }

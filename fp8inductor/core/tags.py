@@ -13,10 +13,7 @@ from torch import fx
 
 MATMUL = "fp8_matmul"
 WEIGHT = "fp8_weight"
-NO_PARAMETER = "fp8_no_parameter"
-"""On a matmul whose weight is computed from buffers or data alone."""
-SAME_ON_ALL_RANKS = "fp8_same_on_all_ranks"
-"""On a matmul that every rank converts and traces alike, so that its collectives may be changed."""
+"""The value of either tag is the number of its site."""
 
 
 def put(node: fx.Node, key: str, value: str) -> None:

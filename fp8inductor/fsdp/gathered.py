@@ -73,7 +73,7 @@ class GatheredWeight(Tensor):
         return repr((self, self._scale.shape, self.requires_grad))
 
     @property
-    def per_slice(self) -> bool:
+    def per_row(self) -> bool:
         return self._scale.dim() > 0
 
     def _dequantized(self) -> Tensor:

@@ -18,7 +18,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from .. import ops
-from ..core.recipes import E4M3, Recipe
+from ..core.formats import Format
 from ..kernels import casts
 from ..kernels.program import Builder, Program
 from .gathered import GatheredWeight
@@ -40,7 +40,7 @@ class Shard:
 
     def __init__(self, record: Any, message: "_Message") -> None:
         self._record, self._message = record, message
-        self._recipe: Recipe
+        self._format: Format
 
     @classmethod
     def all_in(cls, model: nn.Module) -> Iterator["Shard"]:
@@ -90,14 +90,14 @@ class Shard:
     def nbytes(self) -> int:
         """Its part of a rank's message."""
         if self.in_fp8:
-            scales = self.size()[0] if self._recipe.per_slice else 1
+            scales = self.size()[0] if self._format.per_row else 1
             return self.size().numel() + scales * torch.float32.itemsize
         return self.size().numel() * (self._record.param_dtype or self.parameter.dtype).itemsize
 
-    def gather_in(self, recipe: Recipe | None) -> None:
-        """With no recipe, in high precision."""
-        if recipe is not None:
-            self._recipe = recipe
+    def gather_in(self, wire: Format | None) -> None:
+        """With no format, in high precision."""
+        if wire is not None:
+            self._format = wire
             self._record.__class__, self._record.fp8_shard = _GatheredInFp8, self
         elif self.in_fp8:
             self._record.__class__ = FSDPParam
@@ -113,7 +113,7 @@ class Shard:
 
     def _run(self, program: Any, padded: Tensor, *others: Tensor) -> list[Tensor]:
         dtype = self._record.mp_policy.param_dtype or padded.dtype
-        return ops.run(program(padded.shape, dtype, self._recipe), [padded, *others])
+        return ops.run(program(padded.shape, dtype, self._format), [padded, *others])
 
     # What FSDP2 calls on a local tensor.
 
@@ -126,7 +126,7 @@ class Shard:
     def fsdp_pre_all_gather(
         self, mesh: Any, shape: Any, strides: Any, module: Any, policy: Any
     ) -> tuple[Sequence[Any], None]:
-        if self._recipe.per_slice:
+        if self._format.per_row:
             padded = self.on_device()
             amax = self.amax(padded)
         else:
@@ -143,7 +143,7 @@ class Shard:
         if out is not None:  # it is made of views of `gathered`, which FSDP2 has filled again
             return None
         rows, (data, scales, *_) = self._record._orig_size[0], gathered
-        scale = scales[:rows, None] if self._recipe.per_slice else scales[0]
+        scale = scales[:rows, None] if self._format.per_row else scales[0]
         weight = GatheredWeight(data[:rows].detach(), scale.detach(), dtype, self._message.in_pass)
         return weight, []
 
@@ -203,12 +203,12 @@ def _rounded(program: Program, dtype: torch.dtype, outputs: slice) -> Program:
 
 
 @functools.cache
-def _amax_program(shape: Sequence[int], dtype: torch.dtype, recipe: Recipe) -> Program:
-    which = ops.PER_ROW if recipe.per_slice else ops.PER_TENSOR
+def _amax_program(shape: Sequence[int], dtype: torch.dtype, wire: Format) -> Program:
+    which = ops.amax_for(wire)
     return _rounded(casts.amax(shape), dtype, slice(which, which + 1))
 
 
 @functools.cache
-def _cast_program(shape: Sequence[int], dtype: torch.dtype, recipe: Recipe) -> Program:
-    program = casts.quantize(shape, recipe.per_slice, E4M3, recipe.power_of_two, False, False)
+def _cast_program(shape: Sequence[int], dtype: torch.dtype, wire: Format) -> Program:
+    program = casts.quantize(shape, wire, transpose=False, pad_rows=False)
     return _rounded(program, dtype, slice(None))

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..compat import distributed
 from ..compat.dispatch import TorchDispatchMode, tree_leaves
-from ..planning.probe import GEMMS
+from ..ops import GEMMS
 from ..planning.provenance import unwrapped
 from ..reporting import names
 

@@ -39,7 +39,7 @@ def kind_of(x: Tensor) -> Hashable:
     return (x.shape, x.dtype, x.requires_grad, getattr(x, "placements", None))
 
 
-class Census(Watcher):
+class EagerTrace(Watcher):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.blocks: list[BlockCall] = []

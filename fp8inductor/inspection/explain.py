@@ -16,10 +16,10 @@ from ..planning.plan import Decision
 from ..reporting import messages
 from ..reporting.breaks import BreakLog
 from ..reporting.describe import describe
-from ..reporting.graph_runs import Entry, Tally
+from ..reporting.graph_runs import Entry, GraphRuns
 from ..reporting.records import Report
 from . import folding
-from .eager_trace import Census
+from .eager_trace import EagerTrace
 from .fakes import FakeMode, fake_copy
 
 _GUESSED = (
@@ -37,7 +37,7 @@ def explain(model: nn.Module, *inputs: Any, options: Mapping[str, Any] | None = 
     if not isinstance(model, nn.Module):
         raise TypeError(f"fp8inductor: explain takes an nn.Module, not {type(model).__name__}")
     with dispatch.without_meta_default():
-        return Rehearsal(Example(model, inputs, {}), options).explain().report
+        return FakeRun(Example(model, inputs, {}), options).explain().report
 
 
 class Example(NamedTuple):
@@ -51,22 +51,23 @@ class Explanation(NamedTuple):
     entries: list[Entry]
 
 
-class Rehearsal:
+class FakeRun:
     """A fake copy of a model that has run once eagerly, and is ready to be traced."""
 
     def __init__(self, example: Example, options: Mapping[str, Any] | None) -> None:
-        self.options, self.patches = parse(options)
+        self.compiler = backend.Compiler(*parse(options))
+        self.options = self.compiler.options
         self._mode = FakeMode()
         model = getattr(example.model, "_orig_mod", example.model)
         self._model, (self._args, self._kwargs) = fake_copy(model, example[1:], self._mode)
-        self._census = Census(self._model)
-        with self._mode, torch.compiler.set_stance("force_eager"), self._census.watching():
+        self._eager = EagerTrace(self._model)
+        with self._mode, torch.compiler.set_stance("force_eager"), self._eager.watching():
             self._model(*self._args, **self._kwargs)
         self._copies: Copies = {}
         self.foldable = True
 
     def repeats(self, keep_ends: bool) -> list[folding.Repeat]:
-        blocks = self._census.blocks if self.foldable else []
+        blocks = self._eager.blocks if self.foldable else []
         return folding.find_repeats(blocks, self.options, keep_ends)
 
     def trace(self, compiler: Callable[..., Any], repeats: Sequence[folding.Repeat]) -> None:
@@ -76,11 +77,11 @@ class Rehearsal:
 
     def decide(self, module: fx.GraphModule) -> list[Decision]:
         """For a graph of the running `trace`, as if it held the skipped blocks too."""
-        return backend.decide(module, self.options, self.patches, copies=self._copies)
+        return self.compiler.decide(module, self._copies)
 
     def explain(self) -> Explanation:
         repeats = self.repeats(keep_ends=True)
-        tally = Tally(self._model)
+        graph_runs = GraphRuns(self._model)
         shortfalls: list[str] = []
 
         def plan_only(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
@@ -89,7 +90,7 @@ class Rehearsal:
             return functools.partial(run, module, describe(module, decisions, self.options))
 
         def run(module: fx.GraphModule, graph: Any, *inputs: Any) -> Any:
-            tally.ran(graph, inputs)
+            graph_runs.ran(graph, inputs)
             return module(*inputs)
 
         torch.compiler.reset()
@@ -106,14 +107,14 @@ class Rehearsal:
         finally:
             torch.compiler.reset()
 
-        if not folding.is_faithful(tally, repeats):
+        if not folding.is_faithful(graph_runs, repeats):
             self.foldable = False
             return self.explain()
         if shortfalls and self.options.strict:
             fp8_did_not_run(shortfalls[0], strict=True)
-        entries = folding.unfold(tally.entries, repeats)
+        entries = folding.unfold(graph_runs.entries, repeats)
         sites = tuple(entry.site for entry in entries)
         notes = (_GUESSED,) if self._mode.guesses else ()
-        result = Report(sites, breaks, self._census.unreached(entries), notes)
+        result = Report(sites, breaks, self._eager.unreached(entries), notes)
         messages.log_sites(lambda: result, "model")
         return Explanation(result, entries)

@@ -17,7 +17,7 @@ from ..core.options import Options
 from ..planning.host_time import Copies
 from ..planning.rules import matching
 from ..reporting import names
-from ..reporting.graph_runs import Entry, Tally
+from ..reporting.graph_runs import Entry, GraphRuns
 from .eager import tensors_in
 from .eager_trace import BlockCall, kind_of
 
@@ -113,17 +113,20 @@ def skipping(repeats: Sequence[Repeat]) -> Iterator[None]:
                 repeat.module.forward = forward
 
 
-def is_faithful(tally: Tally, repeats: Sequence[Repeat]) -> bool:
+def is_faithful(graph_runs: GraphRuns, repeats: Sequence[Repeat]) -> bool:
     """Whether each skipped block would have joined its original's graph, with its own weights."""
     originals = {repeat.original for repeat in repeats}
     # Blocks that are compiled one by one share their graphs, up to dynamo's limit on recompiles.
     # Only the whole stack shows whether they stay under it.
-    if any(names.is_within(frame, block) for frame in tally.frames for block in originals):
+    if any(names.is_within(frame, block) for frame in graph_runs.frames for block in originals):
         return False
     for stack in {names.parent(repeat.name) for repeat in repeats}:
-        if sum(any(names.is_within(x.site.name, stack) for x in run) for run in tally.graphs) > 1:
+        if (
+            sum(any(names.is_within(x.site.name, stack) for x in run) for run in graph_runs.graphs)
+            > 1
+        ):
             return False
-    for entry in (x for x in tally.entries if x.site.shape):
+    for entry in (x for x in graph_runs.entries if x.site.shape):
         for block in originals:
             inside = [names.is_within(name, block) for name in (entry.site.name, *entry.weights)]
             if any(inside) and not (all(inside) and entry.weights):

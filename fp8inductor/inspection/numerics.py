@@ -17,7 +17,7 @@ from ..compat import dispatch, distributed
 from ..core.recipes import RECIPES, Role
 from . import nonfinite, rounding
 from .eager import Product, Watcher, tensors_in
-from .explain import Example, Rehearsal
+from .explain import Example, FakeRun
 from .fakes import CannotInspectError
 from .nonfinite import Origin
 from .rounding import Errors
@@ -72,8 +72,8 @@ def analyse(
         raise CannotInspectError(
             "fp8inductor: numerics needs whole, real weights and inputs, not meta or sharded ones"
         )
-    rehearsal = Rehearsal(example, options)
-    entries = rehearsal.explain().entries
+    fake_run = FakeRun(example, options)
+    entries = fake_run.explain().entries
     origin = nonfinite.among("input", ((str(at), x) for at, x in enumerate(inputs)))
     origin = origin or nonfinite.among("parameter", model.named_parameters())
 
@@ -83,7 +83,7 @@ def analyse(
         run.hook_last_product()
         notes, gradients = _backpropagate(output, [x for x in tensors if x.requires_grad])
 
-    recipe = rehearsal.options.recipe
+    recipe = fake_run.options.recipe
     sites = []
     for (name, weights), by_recipe in run.errors.items():
         same_weight = [entry for entry in entries if entry.weights & weights]
@@ -99,7 +99,7 @@ def analyse(
     if spoilt or nonfinite.kinds([*tensors_in(output), *gradients]):
         origin = origin or run.origin
     harmed = [pattern for site in sites if site.is_harmed(recipe) for pattern in site.patterns]
-    exclude = list(dict.fromkeys([*rehearsal.options.exclude, *harmed]))
+    exclude = list(dict.fromkeys([*fake_run.options.exclude, *harmed]))
     return Numerics(recipe, sites, origin, exclude, notes)
 
 

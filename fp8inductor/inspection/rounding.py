@@ -6,7 +6,6 @@ is nearly all of the signal. `worst_sqnr` does not: it weighs each error against
 magnitude, or the tensor's median if that is larger, and takes the worst row or column.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,7 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.recipes import E4M3, Recipe, Role
+from ..core.formats import Format
+from ..core.recipes import FACTORS, Recipe, Role
 from ..kernels import reference
 
 OPERANDS = ("input", "weight", "gradient")
@@ -81,40 +81,34 @@ def measure(
 
     exact = product(factors[0][1], factors[1][1])
     signal = _energy(exact)
-    known: dict[Recipe, Errors] = {}
+    known: dict[tuple[Format, ...], Errors] = {}
     errors = {}
     for recipe in recipes:
         if role not in recipe.roles:
             continue
-        alike = dataclasses.replace(recipe, name="", roles=())
-        if alike not in known:
+        formats = tuple(recipe.formats[role, operand] for operand in FACTORS[role])
+        if formats not in known:
             rounded, casts = [], {}
-            for (name, x, dim), median in zip(factors, medians, strict=True):
-                dtype = recipe.gradient_dtype if name == "gradient" else E4M3
-                values, casts[name] = _round(x, dim, dtype, recipe, median, name == "weight")
+            for (name, x, dim), to, median in zip(factors, formats, medians, strict=True):
+                values, casts[name] = _round(x, dim, to, median)
                 rounded.append(values)
             sqnr = _decibels(signal, _energy(product(*rounded).sub_(exact)))
-            known[alike] = Errors(casts, {RESULTS[role]: sqnr})
-        errors[recipe.name] = known[alike]
+            known[formats] = Errors(casts, {RESULTS[role]: sqnr})
+        errors[recipe.name] = known[formats]
     return errors
 
 
-def _round(
-    x: Tensor, dim: int, dtype: torch.dtype, recipe: Recipe, median: float, is_weight: bool
-) -> tuple[Tensor, CastError]:
+def _round(x: Tensor, dim: int, to: Format, median: float) -> tuple[Tensor, CastError]:
     """`x` as a GEMM that contracts `dim` sees it, and what was lost."""
     if x.stride(-2) < x.stride(-1):
-        rounded, error = _round(x.mT, -1 if dim == -2 else -2, dtype, recipe, median, is_weight)
+        rounded, error = _round(x.mT, -1 if dim == -2 else -2, to, median)
         return rounded.mT, error
-    if recipe.blocks:
-        dims = (-2, -1) if is_weight else (dim,)
-        amax = reference.block_maxima(x, dims)
-        scales = reference.spread(reference.scale(amax, dtype, recipe.power_of_two), dims, x.shape)
+    if to.in_blocks:
+        amax = reference.block_maxima(x, to.block if dim == -1 else to.block[::-1])
     else:
-        dims = (dim,) if recipe.per_slice else (-2, -1)
+        dims = (dim,) if to.per_row else (-2, -1)
         amax = torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
-        scales = reference.scale(amax, dtype, recipe.power_of_two)
-    limit, largest = torch.finfo(dtype).max, amax.max().item()
+    limit, largest = torch.finfo(to.dtype).max, amax.max().item()
     rounded = torch.empty_like(x)
     counts = x.new_zeros(3, dtype=torch.long)
     signal, noise, worst_row, columns = (x.new_zeros((), dtype=torch.float64) for _ in range(4))
@@ -122,8 +116,9 @@ def _round(
     step = max(_CHUNK * x.shape[-2] // x.numel(), 1)
     for start in range(0, x.shape[-2], step):
         rows = (..., slice(start, start + step), slice(None))
-        part, scale = x[rows], scales[rows] if scales.shape[-2] > 1 else scales
-        data = (part * scale.reciprocal()).clamp_(-limit, limit).to(dtype).float()
+        part, amaxes = x[rows], amax[rows] if amax.shape[-2] > 1 else amax
+        scale = reference.scale(amaxes, to.dtype, to.power_of_two)
+        data = (part * scale.reciprocal()).clamp_(-limit, limit).to(to.dtype).float()
         difference = torch.mul(data, scale, out=rounded[rows]) - part
         tallied = (part, data, data.abs() == limit)
         counts += torch.stack([values.count_nonzero() for values in tallied])

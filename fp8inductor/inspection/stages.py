@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .. import backend, ops
+from .. import ops
 from ..compat import monkeypatches, symbolic
 from ..kernels import codegen, tiling
 from ..kernels.gemm import epilogue
@@ -15,7 +15,7 @@ from ..kernels.program import Program
 from ..passes import runner
 from ..passes.ir import graphs
 from ..passes.ir.listing import full_listing, node_line
-from .explain import Rehearsal
+from .explain import FakeRun
 
 
 class Step(NamedTuple):
@@ -47,33 +47,33 @@ class Compilation:
     kernels: list[Kernel] = field(default_factory=list)
 
 
-def record(rehearsal: Rehearsal) -> list[Compilation]:
+def record(fake_run: FakeRun) -> list[Compilation]:
     """A repeated block appears once."""
-    recorder = _Recorder(rehearsal)
+    recorder = _Recorder(fake_run)
     torch.compiler.reset()
     try:
         with (
             runner.observing(recorder.passed),
             monkeypatches.stopping_before_codegen(recorder.finished),
         ):
-            rehearsal.trace(recorder.compile, rehearsal.repeats(keep_ends=False))
+            fake_run.trace(recorder.compile, fake_run.repeats(keep_ends=False))
     finally:
         torch.compiler.reset()
     return recorder.compilations
 
 
 class _Recorder:
-    def __init__(self, rehearsal: Rehearsal) -> None:
+    def __init__(self, fake_run: FakeRun) -> None:
         self.compilations: list[Compilation] = []
-        self._decide = rehearsal.decide
-        self._options, self._patches = rehearsal.options, rehearsal.patches
+        self._decide = fake_run.decide
+        self._compile = fake_run.compiler.compile
         self._listing = self._graph = ""
 
     def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
         decisions = self._decide(module)
         sites = [decision.site.label for decision in decisions]
         self.compilations.append(Compilation(module.print_readable(print_output=False), sites))
-        return backend.carry_out(module, example_inputs, decisions, self._options, self._patches)
+        return self._compile(module, example_inputs, decisions)
 
     def passed(self, name: str, matches: int | None, graph: fx.Graph) -> None:
         before, self._listing = self._listing, full_listing(graph)
@@ -104,7 +104,7 @@ class _Recorder:
 def _gemm_source(node: fx.Node) -> str:
     arguments: Any = fx.map_arg(node.args, graphs.val)
     text, *rest = arguments[5:]
-    kernel = epilogue.generate(epilogue.Gemm(*arguments[:5]), Program.decode(text, ()), *rest)
+    kernel = epilogue.generate(epilogue.Operands(*arguments[:5]), Program.decode(text, ()), *rest)
     return f"# {node_line(node)}\n{kernel.source}"
 
 

@@ -53,7 +53,7 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
         fp8_did_not_run(message, strict=settings.strict)
 
     for shard, reason in reasons.items():
-        shard.gather_in(None if reason else recipe)
+        shard.gather_in(None if reason else recipe.wire)
         if shard.parameter.dim() == 2 and logs(logging.INFO):
             module, attribute = shard.owners[0]
             name = f"{names.get(module, '')}.{attribute}".lstrip(".")

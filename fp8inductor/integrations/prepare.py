@@ -1,6 +1,5 @@
 """Compiles a model in place, block by block, and notices what then still runs in high precision."""
 
-import dataclasses
 import functools
 import glob
 import re
@@ -8,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import fx, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
@@ -65,7 +64,7 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
     regions, left_out = _choose_regions(model, by_name, settings)
     _warn_of_unreached_weights(model, regions, by_name, settings)
 
-    compiler = _Compiler(settings, patches)
+    compiler = backend.Compiler(settings, patches, stamped=True)
     uncalled = _included_linears(model, regions, by_name, settings)
     calls = {
         region: uncalled.watching_region(region, _compiled(region, compiler, len(regions)))
@@ -164,23 +163,7 @@ def _is_wanted(linear: nn.Module, options: Options) -> bool:
     return options.policy == "always" or max(sizes, default=0) >= plan.MIN_WEIGHT
 
 
-@dataclasses.dataclass
-class _Compiler:
-    """Compares by value, so that models prepared alike share their graphs."""
-
-    __name__ = "fp8"
-
-    options: Options
-    patches: dict[str, Any]
-
-    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        return backend.compile_graph(module, inputs, self.options, self.patches, stamped=True)
-
-    def reset(self) -> None:
-        backend.fp8.reset()
-
-
-def _compiled(region: nn.Module, compiler: _Compiler, count: int) -> Callable[..., Any]:
+def _compiled(region: nn.Module, compiler: backend.Compiler, count: int) -> Callable[..., Any]:
     call = dynamo.plain_call(region)
     if dynamo.is_stock(region):
         call = dynamo.in_own_frame(_call, region)
@@ -201,7 +184,9 @@ def _compiled(region: nn.Module, compiler: _Compiler, count: int) -> Callable[..
     return run
 
 
-def _compile(call: Callable[..., Any], compiler: _Compiler, count: int) -> Callable[..., Any]:
+def _compile(
+    call: Callable[..., Any], compiler: backend.Compiler, count: int
+) -> Callable[..., Any]:
     compiled = torch.compile(call, backend=compiler)
 
     # Blocks share their code, and with it one recompile limit. Yet each may need graphs of its own:

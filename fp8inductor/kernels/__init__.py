@@ -1,1 +1,1 @@
-"""The kernel generator: an IR (`program`) that runs as Triton (`codegen`) or torch (`twin`)."""
+"""The kernel generator: an IR (`program`) that runs as Triton (`codegen`) or as torch."""

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from ..core.formats import Format
 from .indexing import AXES, COL, ROW, Digit, Size, matrix_index
-from .program import BLOCK, Builder, Output, Program, block_count
+from .program import Builder, Output, Program, block_count
 
 
 def amax(shape: Sequence[Size], masked_axis: int | None = None) -> Program:
@@ -36,53 +37,52 @@ def row_lengths(shape: Sequence[Size]) -> Program:
     return builder.finish([Output(length, torch.float32, (rows, ()))])[0]
 
 
-def quantize(
-    shape: Sequence[Size],
-    per_slice: bool,
-    dtype: torch.dtype,
-    power_of_two: bool,
-    transpose: bool,
-    pad_rows: bool,
-) -> Program:
+def quantize(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool) -> Program:
+    """It loads the matrix and, unless the format is in blocks, its amaxes."""
+    if to.in_blocks:
+        return _quantize_blocks(shape, to, transpose)
     builder = Builder(shape)
     rows, cols = matrix_index(shape)
     x = builder.load("x", (rows, cols))
-    amax_index = (((), cols) if transpose else (rows, ())) if per_slice else ()
-    scale = builder.add("scale", builder.load("amax", amax_index), attr=(dtype, power_of_two))
-    data = builder.add("mul", x, _inverse(builder, scale, power_of_two))
+    amax_index = (((), cols) if transpose else (rows, ())) if to.per_row else ()
+    data, scale = _scaled(builder, x, builder.load("amax", amax_index), to)
 
     outer, inner = (cols, rows) if transpose else (rows, cols)
     padded = (outer[0].axis,) if pad_rows else ()
     outputs = [
-        Output(data, dtype, (outer, inner), tuple(sorted((*padded, inner[0].axis)))),
-        Output(scale, torch.float32, *(((outer, ()), padded) if per_slice else ((), ()))),
+        Output(data, to.dtype, (outer, inner), tuple(sorted((*padded, inner[0].axis)))),
+        Output(scale, to.scale_dtype, *(((outer, ()), padded) if to.per_row else ((), ()))),
     ]
     return builder.finish(outputs)[0]
 
 
-def quantize_blocks(
-    shape: Sequence[Size], dtype: torch.dtype, power_of_two: bool, transpose: bool, squares: bool
-) -> Program:
-    """The data is padded to whole blocks. The scales are laid out as cuBLAS reads them: those of
-    squares like the data, and those of strips transposed.
-    """
-    builder = Builder(shape)
-    cells = matrix_index(shape)
-    blocks = [(Digit(axis, 1, block_count(shape[axis])),) for axis in AXES]
+def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool) -> Program:
+    """Both sides are padded to a multiple of a block's length."""
+    builder, cells = Builder(shape), matrix_index(shape)
     outer, inner = (COL, ROW) if transpose else (ROW, COL)
-    blocked = AXES if squares else (inner,)
+    block = to.block[::-1] if transpose else to.block
     x = builder.load("x", cells)
-    amax = builder.add("block_amax", x, attr=blocked)
-    scale = builder.add("scale", amax, attr=(dtype, power_of_two))
-    data = builder.add("mul", x, _inverse(builder, scale, power_of_two))
+    data, scale = _scaled(builder, x, builder.add("block_amax", x, attr=block), to)
 
-    index = (blocks[outer], blocks[inner]) if squares else (blocks[inner], cells[outer])
+    blocks = [
+        (Digit(axis, 1, block_count(shape[axis], to.multiple) * (to.multiple // block[axis])),)
+        if block[axis] > 1
+        else cells[axis]
+        for axis in AXES
+    ]
+    index = (
+        (blocks[inner], blocks[outer]) if to.transposed_scales else (blocks[outer], blocks[inner])
+    )
+    padded = () if block[outer] > 1 else (outer,)
     outputs = [
-        Output(data, dtype, (cells[outer], cells[inner]), AXES, BLOCK),
-        Output(scale, torch.float32, index, () if squares else (outer,), BLOCK, blocked),
+        Output(data, to.dtype, (cells[outer], cells[inner]), AXES, to.multiple),
+        Output(scale, to.scale_dtype, index, padded, to.multiple, block),
     ]
     return builder.finish(outputs)[0]
 
 
-def _inverse(builder: Builder, scale: int, power_of_two: bool) -> int:
-    return builder.add("invert_power_of_two" if power_of_two else "invert", scale)
+def _scaled(builder: Builder, x: int, amax: int, to: Format) -> tuple[int, int]:
+    """The values to store, and their scale."""
+    scale = builder.add("scale", amax, attr=(to.dtype, to.power_of_two))
+    inverse = builder.add("invert_power_of_two" if to.power_of_two else "invert", scale)
+    return builder.add("mul", x, inverse), scale

@@ -16,7 +16,7 @@ import torch
 from . import indexing
 from .indexing import AXES, COL, ROW, Index, Size, contiguous_strides
 from .pointwise import OPS
-from .program import BLOCK, REDUCTIONS, Builder, Output, Program, Value, aligned
+from .program import REDUCTIONS, Builder, Output, Program, Value, aligned
 from .tiling import Tiling
 
 _HEADER = """\
@@ -91,8 +91,8 @@ def _in_slabs(
     input_strides: Sequence[Strides],
     output_strides: Mapping[int, Strides],
 ) -> Kernel:
-    """Each square gets blocks for its strips of rows, and right after them blocks for its strips of
-    columns, which find it in the L2 cache. No block then has to hold a whole square.
+    """Each square tile gets thread blocks that scale it along its rows, and right after them ones
+    that scale it along its columns, which find it in the L2 cache. None has to hold a whole tile.
     """
     whole, slabs = Writer(program, input_strides, tiling), tiling.slabs
     across = whole.size(whole.blocks[COL])
@@ -106,7 +106,7 @@ def _in_slabs(
         (COL, f"if slab < {slabs}:", f"(down * {slabs} + slab) * {across} + along"),
         (ROW, "else:", f"square * {slabs} + slab - {slabs}"),
     ):
-        chosen = [i for i in range(len(program.outputs)) if program.strips_of(i) == {axis}]
+        chosen = [i for i in range(len(program.outputs)) if program.blocked_axes_of(i) == {axis}]
         builder = Builder(program.shape)
         outputs = builder.replay(program, range(len(input_strides)))
         half, inputs = builder.finish([outputs[i] for i in chosen])
@@ -114,7 +114,7 @@ def _in_slabs(
         writer.sizes = whole.sizes
         strides = {at: output_strides[i] for at, i in enumerate(chosen) if i in output_strides}
         buffers |= zip(chosen, writer.write(strides), strict=True)
-        lines, name = writer.body(), f"strips_{_COORDINATE[axis]}"
+        lines, name = writer.body(), f"blocks_{_COORDINATE[axis]}"
         source += _function(name, ["block", *writer.parameters()], lines)
         args = [*(f"in{i}" for i in inputs), *(f"out{i}" for i in chosen), *whole.sizes.values()]
         body += [test, *indented(f"{name}({block}, {', '.join(args)})")]
@@ -144,7 +144,7 @@ class Writer:
         self.accumulators: dict[str, str] = {}
         self.tile = f"[{tiling.rows}, {tiling.cols}]"
         self.extent = {ROW: tiling.rows, COL: tiling.cols}
-        assert all(self.extent[axis] == BLOCK for axis in program.blocked)
+        assert all(self.extent[axis] == side for axis, side in program.block_sides)
         widest = sorted(program.outputs, key=lambda output: output.multiple)
         bounds = {axis: self.bound(axis, output) for output in widest for axis in output.padded}
         self.tiles = {
@@ -295,7 +295,7 @@ class Writer:
         elif op == "block_amax":
             inside = self.zero_outside(args[0], frozenset(AXES))
             text = f"magnitude(tl.broadcast_to({inside}, {self.tile}))"
-            for axis in reversed(attr):
+            for axis in (axis for axis in reversed(AXES) if attr[axis] > 1):
                 text = f"tl.max({text}, {axis}, keep_dims=True)"
             text += ".to(tl.float32, bitcast=True)"
         elif op == "scale":

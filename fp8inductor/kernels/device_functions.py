@@ -1,4 +1,4 @@
-"""Triton functions that generated kernels call. `twin` has their counterparts in torch."""
+"""Triton functions that generated kernels call. `reference` has their counterparts in torch."""
 
 import triton
 import triton.language as tl

@@ -44,7 +44,7 @@ def prepare(
 def run(
     program: Program, inputs: Sequence[Tensor], tiles: tiling.Tiling | None = None
 ) -> list[Tensor]:
-    """The Triton counterpart of `twin.run`."""
+    """The Triton counterpart of `reference.run`."""
     dtypes = [x.dtype for x in inputs]
     tiles = tiles or tiling.choose(program, program.shape[1], dtypes, inputs[0].device)
     start, written = prepare(program, inputs, tiles)

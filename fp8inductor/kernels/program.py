@@ -14,14 +14,9 @@ import sympy
 import torch
 
 from ..compat import symbolic
+from ..core.formats import ALIGNMENT
 from . import indexing
 from .indexing import AXES, Digit, Index, Size
-
-ALIGNMENT = 16
-"""FP8 GEMMs need their contraction and their output's columns to be multiples of this."""
-
-BLOCK = 128
-"""The length of the strips, and the side of the squares, that share a scale under `blockwise`."""
 
 REDUCTIONS = ("amax", "sum")
 
@@ -30,7 +25,7 @@ class Value(NamedTuple):
     """One step of a program. `args` are positions of earlier values; `attr` depends on `op`:
 
     ``load``: (input position, Index). ``const``: the number as text. ``amax`` (of absolute
-    values) and ``sum``: the axes reduced. ``block_amax``: the axes along which BLOCK cells share
+    values) and ``sum``: the axes reduced. ``block_amax``: the rows and columns that share
     their amax. ``scale``: (FP8 dtype, power of two). The ops of `pointwise.OPS`: None.
     """
 
@@ -52,8 +47,12 @@ class Output(NamedTuple):
     padded: tuple[int, ...] = ()
     """Axes whose dimension is rounded up to `multiple` and filled with zeros."""
     multiple: int = ALIGNMENT
-    blocked: tuple[int, ...] = ()
-    """Axes along which it has one entry for each BLOCK cells."""
+    block: tuple[int, int] = (1, 1)
+    """It has one entry for this many rows and columns."""
+
+    @property
+    def blocked(self) -> tuple[int, ...]:
+        return tuple(axis for axis in AXES if self.block[axis] > 1)
 
     @property
     def is_transposed(self) -> bool:
@@ -74,7 +73,7 @@ def aligned(size: Size, multiple: int = ALIGNMENT) -> Size:
     return block_count(size, multiple) * multiple
 
 
-def block_count(size: Size, block: int = BLOCK) -> Size:
+def block_count(size: Size, block: int) -> Size:
     size = symbolic.Max(size, 1) if isinstance(size, sympy.Expr) else torch.sym_max(size, 1)
     return indexing.ceil_div(size, block)
 
@@ -123,24 +122,31 @@ class Program:
         )
 
     @cached_property
+    def block_sides(self) -> frozenset[tuple[int, int]]:
+        """Each axis along which a tile must be exactly one block, with the length of that block."""
+        blocks = (value.attr for value in self.values if value.op == "block_amax")
+        return frozenset(
+            (axis, block[axis]) for block in blocks for axis in AXES if block[axis] > 1
+        )
+
+    @cached_property
     def blocked(self) -> frozenset[int]:
-        """The axes along which a tile must be exactly one block."""
-        return frozenset(axis for v in self.values if v.op == "block_amax" for axis in v.attr)
+        return frozenset(dict(self.block_sides))
 
     @cached_property
     def blocked_values(self) -> int:
         """How many different matrices it scales by block."""
         return len({value.args for value in self.values if value.op == "block_amax"})
 
-    def strips_of(self, output: int) -> frozenset[int]:
+    def blocked_axes_of(self, output: int) -> frozenset[int]:
         """The axes of the blocks that an output depends on."""
         builder = Builder(self.shape)
         outputs = builder.replay(self, range(len(self.values)))
         return builder.finish([outputs[output]])[0].blocked
 
     @cached_property
-    def has_only_strips(self) -> bool:
-        return all(len(self.strips_of(output)) == 1 for output in range(len(self.outputs)))
+    def has_only_1d_blocks(self) -> bool:
+        return all(len(self.blocked_axes_of(output)) == 1 for output in range(len(self.outputs)))
 
     @cached_property
     def transposes(self) -> bool:
@@ -152,7 +158,9 @@ class Program:
         def swap(value: Value) -> Value:
             if value.op == "load":
                 return value._replace(attr=(value.attr[0], indexing.swap_axes(value.attr[1])))
-            if value.op in (*REDUCTIONS, "block_amax"):
+            if value.op == "block_amax":
+                return value._replace(attr=value.attr[::-1])
+            if value.op in REDUCTIONS:
                 return value._replace(attr=_other_axes(value.attr))
             return value
 
@@ -160,7 +168,7 @@ class Program:
             o._replace(
                 indices=indexing.swap_axes(o.indices),
                 padded=_other_axes(o.padded),
-                blocked=_other_axes(o.blocked),
+                block=o.block[::-1],
             )
             for o in self.outputs
         )

@@ -1,4 +1,4 @@
-"""Plain-torch twins: they define what each kernel computes, and run where there is no GPU."""
+"""Plain-torch references: they define what each kernel computes, and run where there is no GPU."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from . import indexing
 from .indexing import AXES, Index
 from .pointwise import OPS
-from .program import BLOCK, Output, Program, block_count
+from .program import Output, Program, block_count
 
 
 def scale(amax: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
@@ -42,7 +42,7 @@ def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
         elif op == "amax":
             result = _amax(args[0].expand(program.shape), attr)
         elif op == "block_amax":
-            result = spread(block_maxima(args[0].expand(program.shape), attr), attr, program.shape)
+            result = block_maxima(args[0].expand(program.shape), attr)
         elif op == "sum":
             result = args[0].expand(program.shape).sum(attr, keepdim=True)
         elif op == "scale":
@@ -62,19 +62,15 @@ def _amax(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return x.abs().amax(axes, keepdim=True)
 
 
-def block_maxima(x: Tensor, dims: Sequence[int]) -> Tensor:
+def block_maxima(x: Tensor, block: Sequence[int]) -> Tensor:
+    """For each element, the amax of its block in the last two dimensions."""
     x = x.abs()
-    for dim in dims:
-        rows, count = x.movedim(dim, -1), block_count(x.shape[dim])
-        blocks = F.pad(rows, (0, count * BLOCK - x.shape[dim])).unflatten(-1, (count, BLOCK))
-        x = blocks.amax(-1).movedim(-1, dim)
-    return x
-
-
-def spread(x: Tensor, dims: Sequence[int], shape: Sequence[int]) -> Tensor:
-    """From a value for each block to one for each element."""
-    for dim in dims:
-        x = x.repeat_interleave(BLOCK, dim).narrow(dim, 0, shape[dim])
+    for dim, side in zip((-2, -1), block, strict=True):
+        if side == 1:
+            continue
+        length, count = x.shape[dim], block_count(x.shape[dim], side)
+        blocks = F.pad(x.movedim(dim, -1), (0, count * side - length)).unflatten(-1, (count, side))
+        x = blocks.amax(-1).repeat_interleave(side, -1)[..., :length].movedim(-1, dim)
     return x
 
 
@@ -107,7 +103,12 @@ def _load(x: Tensor, index: Index, shape: Sequence[int]) -> Tensor:
 def _store(value: Tensor, output: Output, shape: Sequence[int]) -> Tensor:
     result = value.new_zeros(output.shape, dtype=output.dtype)
     if output.blocked:
-        value = value[tuple(slice(None, None, BLOCK if a in output.blocked else 1) for a in AXES)]
+        value = value[:: output.block[0], :: output.block[1]]
+        # The blocks that hold only padding get the scale that zeros would.
+        whole = indexing.shape_of(output.indices)
+        sizes = {digits[0].axis: size for digits, size in zip(output.indices, whole, strict=True)}
+        missing = (0, sizes[1] - value.shape[1], 0, sizes[0] - value.shape[0])
+        value = F.pad(value, missing, value=torch.finfo(torch.float32).tiny)
         shape = value.shape
     if all(shape[axis] for axis in indexing.axes_of(output.indices)):
         if output.dtype.is_floating_point and output.dtype.itemsize == 1:

@@ -8,13 +8,15 @@ import sympy
 import torch
 
 from .indexing import COL, ROW
-from .program import BLOCK, Program
+from .program import Program
 
 MAX_ROW_LENGTH = 16384
 """The longest row that a block can hold in registers next to its column accumulators."""
 MAX_BARE_ROW_LENGTH = 32768
 """The longest without them."""
 
+_BLOCK = 128
+"""The length of block that the tilings are tuned for."""
 _SMS = 132
 _H100_SHARED_BYTES = 227 * 1024
 
@@ -57,15 +59,17 @@ def _shared_bytes(device: torch.device) -> int:
 
 
 def _for_blocks(program: Program) -> Tiling:
+    if set((sides := dict(program.block_sides)).values()) != {_BLOCK}:
+        return Tiling(sides.get(ROW, 32), sides.get(COL, 64))
     if ROW not in program.blocked:
-        return Tiling(32, BLOCK)
+        return Tiling(32, _BLOCK)
     if COL not in program.blocked:
-        return Tiling(BLOCK, 32 if len(program.matrix_loads) > 1 else 64, vector=8)
-    if program.blocked_values > 1 and program.has_only_strips:
-        return Tiling(BLOCK, BLOCK, warps=8, vector=4, slabs=4)
+        return Tiling(_BLOCK, 32 if len(program.matrix_loads) > 1 else 64, vector=8)
+    if program.blocked_values > 1 and program.has_only_1d_blocks:
+        return Tiling(_BLOCK, _BLOCK, warps=8, vector=4, slabs=4)
     if program.blocked_values > 1:
-        return Tiling(BLOCK, BLOCK, warps=16)
-    return Tiling(BLOCK, BLOCK, warps=8, vector=8 if len(program.matrix_loads) == 1 else 4)
+        return Tiling(_BLOCK, _BLOCK, warps=16)
+    return Tiling(_BLOCK, _BLOCK, warps=8, vector=8 if len(program.matrix_loads) == 1 else 4)
 
 
 def choose(

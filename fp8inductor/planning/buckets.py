@@ -7,19 +7,9 @@ sites share an input. So the whole graph is planned, and each piece takes its pa
 from dataclasses import replace
 
 from torch import fx
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.nn.parallel import DistributedDataParallel
 
 from .provenance import value_of
 from .sites import Site
-
-
-def whole_graph(piece: fx.GraphModule) -> fx.GraphModule | None:
-    """What `piece` was cut out of, if anything."""
-    if DistributedDataParallel._get_active_ddp_module() is None:
-        return None
-    whole = InstructionTranslator.current_tx().output.graph.owning_module
-    return None if whole is None or whole.graph is piece.graph else whole
 
 
 class Piece:

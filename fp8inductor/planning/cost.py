@@ -24,7 +24,7 @@ _AMAX = 2
 _ROUND_TRIP = 4  # the write and read that a producer saves when it is fused into the cast
 
 _BLOCK_RATES = {Role.FORWARD: 0.87, Role.GRAD_INPUT: 0.87, Role.GRAD_WEIGHT: 0.71}
-"""cuBLAS with scales by block, against `Gpu.fp8_flops`. Grad-weight has strips on both sides."""
+"""cuBLAS with scales by block, against `Gpu.fp8_flops`. Grad-weight's are all 1x128."""
 
 _GROUPED_RATES = {Role.FORWARD: 1.04, Role.GRAD_INPUT: 0.83, Role.GRAD_WEIGHT: 0.79}
 """Our grouped GEMMs on Mixtral's experts, against `Gpu.fp8_flops`."""
@@ -33,9 +33,9 @@ _GROUPED_LAUNCHES = 8
 
 # What an epilogue adds to a GEMM, as measured on Llama's gate and up projections.
 _TRITON_GEMM_LOSS = 0.045
-_EPILOGUE_SECONDS = {"any": 0.15e-12, "cast": 0.3e-12, "amax of slices": 0.6e-12}
+_EPILOGUE_SECONDS = {"any": 0.15e-12, "cast": 0.3e-12, "amax of rows or columns": 0.6e-12}
 """For each cell."""
-_EPILOGUE_DEPTH = 4096
+_EPILOGUE_MIN_K = 4096
 """With a shorter contraction, the Triton GEMM falls further behind."""
 _EPILOGUE_GEMM_SECONDS = 500e-6
 """A shorter GEMM would not hide its launch from Python."""
@@ -49,7 +49,7 @@ class Prediction(NamedTuple):
         return self.speedup >= _WORTHWHILE
 
 
-class Share(NamedTuple):
+class HostShare(NamedTuple):
     """How much of the CPU's time some siblings bear."""
 
     call: float
@@ -59,10 +59,10 @@ class Share(NamedTuple):
 
 
 def predict(
-    siblings: Sequence[Site], share: Share, recipe: Recipe, gpu: Gpu, graphed: bool
+    siblings: Sequence[Site], share: HostShare, recipe: Recipe, gpu: Gpu, graphed: bool
 ) -> Prediction:
     """`graphed` says that CUDA graphs take launches off the CPU."""
-    share = Share(0, 0) if graphed else share
+    share = HostShare(0, 0) if graphed else share
     gpu = replace(
         gpu,
         launch_seconds=share.launches * gpu.launch_seconds,
@@ -92,12 +92,12 @@ def epilogue_pays(k: int, n: int, program: Program, kept: bool, gpu: Gpu) -> boo
     has = {
         "any": True,
         "cast": any(value.op == "scale" for value in program.values),
-        "amax of slices": any(v.op == "amax" and len(v.attr) == 1 for v in program.values),
+        "amax of rows or columns": any(v.op == "amax" and len(v.attr) == 1 for v in program.values),
     }
     added = _TRITON_GEMM_LOSS * gemm + cells * sum(_EPILOGUE_SECONDS[x] for x in has if has[x])
     written = sum(int(math.prod(x.shape)) * x.dtype.itemsize for x in program.outputs)
     spared = (2 if kept else 3) * m * n + written  # a GEMM hides half of the time of its write
-    is_large = k >= _EPILOGUE_DEPTH and gemm >= _EPILOGUE_GEMM_SECONDS
+    is_large = k >= _EPILOGUE_MIN_K and gemm >= _EPILOGUE_GEMM_SECONDS
     return is_large and spared / gpu.bandwidth > added
 
 
@@ -113,7 +113,8 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu) -> floa
     roles = set(site.roles)
     converted = roles & set(recipe.roles)
 
-    first_cast = _CAST if recipe.per_slice else _CAST + _AMAX
+    in_blocks = recipe.weight_format.in_blocks
+    first_cast = _CAST + _AMAX if recipe.weight_format.per_tensor else _CAST
     traffic = m * k * (first_cast - site.fused_input * _ROUND_TRIP) + k * n * first_cast
     casts = 1 + len(siblings)
     if Role.GRAD_INPUT in converted:
@@ -123,11 +124,11 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu) -> floa
         traffic += m * k * _CAST
         casts += 1
     if len(converted) > 1:
-        passes = 1 if recipe.blocks else 2
+        passes = 1 if in_blocks else 2
         traffic += m * n * (_AMAX + len(converted) - 1)
         casts += passes * len(siblings)
 
-    rates = _GROUPED_RATES if site.is_grouped else _BLOCK_RATES if recipe.blocks else {}
+    rates = _GROUPED_RATES if site.is_grouped else _BLOCK_RATES if in_blocks else {}
     bf16_gemm = _roofline(m, k, n, 2, gpu.bf16_flops, gpu)
     fp8 = traffic / gpu.bandwidth + len(roles - converted) * bf16_gemm
     for role in filter(converted.__contains__, Role):

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..compat import sources
 from . import shards
-from .cost import Share
+from .cost import HostShare
 from .provenance import Provenance
 from .sites import Site
 
@@ -15,7 +15,7 @@ Copies = Mapping[nn.Module, int]
 """How many modules each one stands for, in a graph that leaves out repeated blocks."""
 
 
-class Shares:
+class HostTime:
     """DTensor sites are counted apart: only their sizes are sure to be the same on every rank."""
 
     def __init__(self, sites: Sequence[Site], provenance: Provenance, copies: Copies) -> None:
@@ -27,12 +27,12 @@ class Shares:
                 self._products[shards.is_distributed(site)] += count * _products(site)
                 self._matmuls[shards.is_distributed(site)] += count * _matmuls(site)
 
-    def of(self, siblings: Sequence[Site]) -> Share:
+    def of(self, siblings: Sequence[Site]) -> HostShare:
         kinds = set(map(shards.is_distributed, siblings))
         products = sum(self._products[kind] for kind in kinds)
         of_flops = sum(map(_products, siblings)) / products if products else 1
         of_matmuls = sum(map(_matmuls, siblings)) / sum(self._matmuls[kind] for kind in kinds)
-        return Share(call=of_flops, launches=min(of_flops / of_matmuls, 1))
+        return HostShare(call=of_flops, launches=min(of_flops / of_matmuls, 1))
 
 
 def _products(site: Site) -> int:

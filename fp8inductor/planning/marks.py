@@ -1,44 +1,57 @@
 """Tags the converted sites in the dynamo graph, for the passes to find."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from ..core import tags
+from ..core.recipes import Recipe
 from . import probe, shards
 from .plan import Decision
 from .provenance import Provenance, value_of
 
 
-def mark(module: fx.GraphModule, decisions: Sequence[Decision]) -> list[tuple[object, ...]]:
-    """Returns what the tags say of each site, for the key of the caches, which do not see them."""
+class SitePlan(NamedTuple):
+    """What the passes may know of a converted site."""
+
+    label: str
+    recipe: Recipe
+    same_on_all_ranks: bool
+    """Whether every rank converts and traces it alike, so that its collectives may be changed."""
+    has_parameters: bool
+    """False if its weight is computed from buffers or data alone."""
+
+
+def mark(module: fx.GraphModule, decisions: Sequence[Decision], recipe: str) -> dict[str, SitePlan]:
+    """Returns each converted site's plan, by its tag."""
     # A site that is left alone counts too: where its shard is empty, it no longer reads its input.
     weighted = [x.site for x in decisions if x.site.weight_position is not None]
     alike = not any(map(shards.has_empty_shard, weighted))
     provenance = Provenance(module)
-    converted = {number: x.site for number, x in enumerate(decisions) if x.converted}
-    said: list[tuple[object, ...]] = []
-    for number, site in converted.items():
-        flags = {
-            tags.SAME_ON_ALL_RANKS: alike and shards.is_distributed(site),
-            tags.NO_PARAMETER: not provenance.parameters(site.weight),
-        }
-        for key in filter(flags.get, flags):
-            tags.put(site.node, key, "yes")
-        said.append((number, *flags.values()))
+    converted = {str(number): x.site for number, x in enumerate(decisions) if x.converted}
+    plans = {
+        tag: SitePlan(
+            site.label,
+            site.recipe(recipe),
+            same_on_all_ranks=alike and shards.is_distributed(site),
+            has_parameters=bool(site.parameters(provenance)),
+        )
+        for tag, site in converted.items()
+    }
     for node in dict.fromkeys(site.node for site in converted.values()):
         _refresh_views(node)
-    for number, site in converted.items():
+    for tag, site in converted.items():
         assert site.weight_position is not None
         alias = _alias(site.weight, site.node)
-        tags.put(alias, tags.WEIGHT, f"{site.label}#{number}")
-        tags.put(site.node, tags.MATMUL, str(number))
+        tags.put(alias, tags.WEIGHT, tag)
+        tags.put(site.node, tags.MATMUL, tag)
         probe.replace_argument(site.node, site.weight_position, alias)
     for graph_module in module.modules():
         if isinstance(graph_module, fx.GraphModule):
             graph_module.recompile()
-    return said
+    return plans
 
 
 def _refresh_views(node: fx.Node) -> None:

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..compat import dispatch, schemas, symbolic
 from ..compat.dispatch import TorchDispatchMode, tree_leaves
-from .probe import GEMMS
+from ..ops import GEMMS
 from .provenance import Provenance, is_torch_op, op_name, value_of
 
 _KINDS = {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import fx
 
+from ..compat import dynamo
 from ..core import devices
 from ..core.diagnostics import warn_once
 from ..core.options import Options
@@ -13,7 +14,7 @@ from ..core.recipes import RECIPES
 from ..fsdp.gathered import GatheredWeight
 from . import buckets, cost, rules, shards, sites, torchao_layers
 from .heads import Heads
-from .host_time import Copies, Shares
+from .host_time import Copies, HostTime
 from .provenance import Provenance, op_name
 from .sites import Site
 
@@ -35,7 +36,7 @@ def decide(
     module: fx.GraphModule, options: Options, graphed: bool, stamped: bool, copies: Copies
 ) -> list[Decision]:
     """`stamped` says that `prepare` has judged the modules' full names."""
-    whole = buckets.whole_graph(module)
+    whole = dynamo.whole_graph(module)
     if whole is None:
         return _decide(module, options, graphed, stamped, copies)
     if "fp8_plan" not in whole.meta:
@@ -62,10 +63,11 @@ def _decide(
     for site, decision in zip(found, ruled, strict=True):
         if decision is None:
             siblings[_family(site)].append(site)
-    shares = Shares(found, provenance, copies)
+    host_time = HostTime(found, provenance, copies)
     return [
         _noted(
-            decision or _by_size(site, siblings[_family(site)], shares, options, graphed), options
+            decision or _by_size(site, siblings[_family(site)], host_time, options, graphed),
+            options,
         )
         for site, decision in zip(found, ruled, strict=True)
     ]
@@ -78,7 +80,7 @@ def _noted(decision: Decision, options: Options) -> Decision:
     recipe = decision.site.recipe(options.recipe)
     if recipe.name != options.recipe:
         return decision._replace(reason=f"{decision.reason}; grouped GEMMs are {recipe.name}")
-    if recipe.blocks and shards.cuts_blocks(decision.site):
+    if recipe.weight_format.in_blocks and shards.cuts_blocks(decision.site, recipe.weight_format):
         return decision._replace(reason=f"{decision.reason}; blocks start anew at each shard")
     return decision
 
@@ -129,7 +131,7 @@ def _warn_of_mismatch(
             f"{site.label} should stay in high precision ({objection}), but its weight is gathered "
             "in FP8. Add it to the `exclude` option of enable_fp8_all_gather"
         )
-    if weight.per_slice != RECIPES[options.recipe].per_slice:
+    if weight.per_row != RECIPES[options.recipe].wire.per_row:
         warn_once(
             f"weights are gathered under another recipe than {options.recipe!r}, and so are cast "
             "twice. Give enable_fp8_all_gather the same options as torch.compile"
@@ -137,12 +139,12 @@ def _warn_of_mismatch(
 
 
 def _by_size(
-    site: Site, siblings: Sequence[Site], shares: Shares, options: Options, graphed: bool
+    site: Site, siblings: Sequence[Site], host_time: HostTime, options: Options, graphed: bool
 ) -> Decision:
     # A thin sibling, such as a LoRA adapter, would gain nothing from riding along.
     large = min(site.in_features, site.out_features) >= MIN_WEIGHT
     if large and (gpu := devices.planning_target(site.device, options.target)):
-        share = shares.of(siblings)
+        share = host_time.of(siblings)
         siblings = [shards.largest_shard(x) for x in siblings if x.out_features >= MIN_WEIGHT]
         prediction = cost.predict(siblings, share, site.recipe(options.recipe), gpu, graphed)
         reason = f"predicted {prediction.speedup:.2f}x on {gpu.name}"

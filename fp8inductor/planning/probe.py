@@ -12,11 +12,8 @@ from torch import Tensor, fx
 
 from ..compat import symbolic
 from ..compat.dispatch import TorchDispatchMode, tree_flatten, tree_leaves, tree_unflatten
+from ..ops import GEMMS
 from .provenance import value_of
-
-aten = torch.ops.aten
-
-GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 
 
 class Operand(NamedTuple):
@@ -28,9 +25,9 @@ class Operand(NamedTuple):
     """Whether it is a different matrix for each member of the batch."""
 
 
-class Gemm(NamedTuple):
+class GemmShape(NamedTuple):
     batch: int
-    depth: int
+    k: int
     operands: tuple[Operand, Operand]
 
 
@@ -44,7 +41,7 @@ def replace_argument(node: fx.Node, position: int, new: fx.Node) -> None:
     node.args, node.kwargs = tree_unflatten(leaves, structure)
 
 
-def gemms(node: fx.Node) -> list[Gemm]:
+def gemms(node: fx.Node) -> list[GemmShape]:
     leaves, structure = tree_flatten((node.args, node.kwargs))
     with torch.inference_mode(False), torch.no_grad():
         stand_ins = [_stand_in(value_of(leaf)) for leaf in leaves]
@@ -69,7 +66,7 @@ def _stand_in(value: Any) -> Any:
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Any]) -> None:
         super().__init__()
-        self.gemms: list[Gemm] = []
+        self.gemms: list[GemmShape] = []
         self.sources = {x: frozenset([i]) for i, x in enumerate(inputs) if isinstance(x, Tensor)}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -83,7 +80,7 @@ class _Recorder(TorchDispatchMode):
         if func.overloadpacket in GEMMS:
             a, b = tensors[-2:]
             operands = (self._operand(a, -2), self._operand(b, -1))
-            self.gemms.append(Gemm(a.shape[0] if a.dim() == 3 else 1, a.shape[-1], operands))
+            self.gemms.append(GemmShape(a.shape[0] if a.dim() == 3 else 1, a.shape[-1], operands))
         sources = frozenset[int]().union(*(self.sources.get(x, ()) for x in tensors))
         self.sources.update((x, sources) for x in tree_leaves(result) if isinstance(x, Tensor))
         return result

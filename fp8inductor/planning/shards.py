@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..compat import distributed, symbolic
+from ..core.formats import Format
 from ..fsdp.gathered import GatheredWeight
-from ..kernels.program import BLOCK
 from .provenance import Provenance, op_name, value_of
 from .sites import Site
 
@@ -37,13 +37,13 @@ def has_empty_shard(site: Site) -> bool:
     return min(smallest) <= 0
 
 
-def cuts_blocks(site: Site) -> bool:
+def cuts_blocks(site: Site, of: Format) -> bool:
     """Whether the edge of some shard of the weight lies within a block of the whole weight."""
     weight = value_of(site.weight)
     sizes = [symbolic.hint(size) for size in weight.shape]
     for _, dim, parts in _splits(weight):
         sizes[dim] = -(-sizes[dim] // parts)
-        if parts > 1 and dim >= weight.dim() - 2 and sizes[dim] % BLOCK:
+        if parts > 1 and dim >= weight.dim() - 2 and sizes[dim] % of.multiple:
             return True
     return False
 

@@ -239,8 +239,8 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
         tokens = data.width * gemm.batch // stack
         name, weight_name = _names(node, probe.arguments(node)[position], provenance)
         x = probe.arguments(node)[min(data.sources)] if len(data.sources) == 1 else None
-        site = Site(node, name, weight_name, position, x, tokens, gemm.depth, weight.width, stack)
-        if 0 in (tokens, gemm.depth, weight.width):
+        site = Site(node, name, weight_name, position, x, tokens, gemm.k, weight.width, stack)
+        if 0 in (tokens, gemm.k, weight.width):
             site = replace(site, obstacle="an operand is empty")
         sites.setdefault(position, site)
     return list(sites.values()) or [replace(unconvertible, obstacle=obstacle)]
@@ -255,12 +255,12 @@ def _grouped_site(bare: Site, weights: set[int], provenance: Provenance) -> Site
     (side,) = weights
     x, weight = factors[1 - side], factors[side]
     stack, *sizes = map(symbolic.hint, value_of(weight).shape)
-    depth, width = sizes if side else sizes[::-1]
+    k, width = sizes if side else sizes[::-1]
     rows = symbolic.hint(value_of(x).shape[1 - side])
-    if 0 in (stack, depth, width, rows):
+    if 0 in (stack, k, width, rows):
         return replace(bare, obstacle="an operand is empty")
     names = _names(bare.node, weight, provenance)
-    return Site(bare.node, *names, side, x, -(-rows // stack), depth, width, stack)
+    return Site(bare.node, *names, side, x, -(-rows // stack), k, width, stack)
 
 
 def _names(node: fx.Node, weight: Any, provenance: Provenance) -> tuple[str, str]:

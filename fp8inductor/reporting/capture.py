@@ -15,7 +15,7 @@ from ..planning.plan import Decision
 from . import names
 from .breaks import BreakLog
 from .describe import Planned, describe
-from .graph_runs import Entry, Tally, calls_in_progress
+from .graph_runs import Entry, GraphRuns, calls_in_progress
 from .records import GraphBreak, Report, Unreached
 
 _collectors: list["_Collector"] = []
@@ -62,14 +62,14 @@ class _Call:
     """One call of the outermost module or compiled function, which its frame identifies."""
 
     def __init__(self, frame: FrameType | None, model: nn.Module | None) -> None:
-        self.frame, self.tally = frame, Tally(model)
+        self.frame, self.graph_runs = frame, GraphRuns(model)
         self.published: Report | None = None
         """Its report so far, once something has been compiled."""
         self.breaks: list[GraphBreak] = []
         self.linears = {} if model is None else _linears(model)
 
     def report(self) -> Report:
-        entries = self.tally.entries
+        entries = self.graph_runs.entries
         reached = {name for entry in entries for name in (entry.site.name, *entry.weights)}
         per_element = _flops_per_weight_element(entries)
         unreached = tuple(
@@ -94,7 +94,7 @@ class _Collector:
 
     def ran(self, graph: Sequence[Planned], inputs: Sequence[Any]) -> None:
         call = self._current_call()
-        call.tally.ran(graph, inputs)
+        call.graph_runs.ran(graph, inputs)
         self._publish(call)
 
     def close(self) -> None:

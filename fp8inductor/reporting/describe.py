@@ -123,7 +123,7 @@ def _forward_flops(site: Site) -> int:
             raise
         return 0
     return sum(
-        2 * gemm.batch * gemm.depth * gemm.operands[0].width * gemm.operands[1].width
+        2 * gemm.batch * gemm.k * gemm.operands[0].width * gemm.operands[1].width
         for gemm in gemms
         if site.weight_position is None
         or any(x.sources == {site.weight_position} for x in gemm.operands)

@@ -46,7 +46,7 @@ def calls_in_progress() -> list[tuple[FrameType, Any]]:
     return calls
 
 
-class Tally:
+class GraphRuns:
     def __init__(self, model: nn.Module | None) -> None:
         self.graphs: list[list[Entry]] = []
         """The sites of each run of a graph."""

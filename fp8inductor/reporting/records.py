@@ -1,8 +1,13 @@
 """What a report holds. The fields are public, in Python and in JSON: add some, but remove none."""
 
 import dataclasses
+import itertools
 import json
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+from .tables import Grid, as_text, fold
 
 FORMAT_VERSION = 1
 
@@ -59,6 +64,57 @@ class Report:
         return json.dumps(summary | dataclasses.asdict(self), indent=2)
 
     def __str__(self) -> str:
-        from . import tables
+        return as_text(as_tables(self))
 
-        return tables.as_text(tables.of_report(self))
+
+def site_grid(report: Report) -> Grid:
+    """Columns that are empty throughout are left out."""
+    total = sum(site.flops for site in report.sites) + sum(x.flops for x in report.unreached)
+    rows = []
+    for name, count, site in fold((s.name, _nameless(s)) for s in report.sites):
+        shard = f"{site.placement} {_sizes(site.weight_shape)}" if site.placement else ""
+        rows.append(
+            [
+                name,
+                str(count),
+                site.recipe or "no",
+                _sizes(site.shape),
+                shard,
+                f"{count * site.flops / (total or 1):.1%}",
+                os.path.basename(site.source),
+                site.reason,
+            ]
+        )
+    headings = ["site", "n", "FP8", "tokens x in x out", "shard", "FLOPs", "source", "reason"]
+    used = [any(column) for column in zip(*rows, strict=True)]
+    return Grid(
+        list(itertools.compress(headings, used)),
+        [list(itertools.compress(row, used)) for row in rows],
+    )
+
+
+def _nameless(site: SiteReport) -> SiteReport:
+    return dataclasses.replace(site, name="")
+
+
+def _sizes(shape: Sequence[int] | None) -> str:
+    return "x".join(map(str, shape or ()))
+
+
+def summary(report: Report) -> Iterator[str]:
+    converted = sum(site.converted for site in report.sites)
+    yield (
+        f"{converted} of {len(report.sites)} sites and {report.coverage:.1%} of matmul FLOPs in FP8"
+    )
+    yield f"graph breaks: {len(report.graph_breaks)}"
+    for found in report.graph_breaks:
+        yield f"  {found.source}: {found.reason}"
+    yield f"linears that never reached the backend: {len(report.unreached)}"
+    for name, _, _ in fold((linear.name, None) for linear in report.unreached):
+        yield f"  {name}"
+    for note in report.notes:
+        yield f"note: {note}"
+
+
+def as_tables(report: Report) -> list[Grid | str]:
+    return [site_grid(report), "", *summary(report)] if report.sites else [*summary(report)]

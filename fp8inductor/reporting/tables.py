@@ -1,18 +1,14 @@
-"""Reports as tables, with repeated layers folded."""
+"""Tables of text, with repeated layers folded."""
 
-import dataclasses
 import io
 import itertools
-import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
-
-from .records import Report, SiteReport
 
 K = TypeVar("K", bound=Hashable)
 
@@ -48,59 +44,6 @@ def _span(parts: Sequence[str]) -> str:
 class Grid(NamedTuple):
     headings: list[str]
     rows: list[list[str]]
-
-
-def site_grid(report: Report) -> Grid:
-    """Columns that are empty throughout are left out."""
-    total = sum(site.flops for site in report.sites) + sum(x.flops for x in report.unreached)
-    rows = []
-    for name, count, site in fold((s.name, _nameless(s)) for s in report.sites):
-        shard = f"{site.placement} {_sizes(site.weight_shape)}" if site.placement else ""
-        rows.append(
-            [
-                name,
-                str(count),
-                site.recipe or "no",
-                _sizes(site.shape),
-                shard,
-                f"{count * site.flops / (total or 1):.1%}",
-                os.path.basename(site.source),
-                site.reason,
-            ]
-        )
-    headings = ["site", "n", "FP8", "tokens x in x out", "shard", "FLOPs", "source", "reason"]
-    used = [any(column) for column in zip(*rows, strict=True)]
-    return Grid(
-        list(itertools.compress(headings, used)),
-        [list(itertools.compress(row, used)) for row in rows],
-    )
-
-
-def _nameless(site: SiteReport) -> SiteReport:
-    return dataclasses.replace(site, name="")
-
-
-def _sizes(shape: Sequence[int] | None) -> str:
-    return "x".join(map(str, shape or ()))
-
-
-def summary(report: Report) -> Iterator[str]:
-    converted = sum(site.converted for site in report.sites)
-    yield (
-        f"{converted} of {len(report.sites)} sites and {report.coverage:.1%} of matmul FLOPs in FP8"
-    )
-    yield f"graph breaks: {len(report.graph_breaks)}"
-    for found in report.graph_breaks:
-        yield f"  {found.source}: {found.reason}"
-    yield f"linears that never reached the backend: {len(report.unreached)}"
-    for name, _, _ in fold((linear.name, None) for linear in report.unreached):
-        yield f"  {name}"
-    for note in report.notes:
-        yield f"note: {note}"
-
-
-def of_report(report: Report) -> list[Grid | str]:
-    return [site_grid(report), "", *summary(report)] if report.sites else [*summary(report)]
 
 
 def _renderable(part: Grid | str) -> RenderableType:

@@ -6,33 +6,42 @@ Siblings that gather the same value share one gather. `reuse_fp8` then hands the
 bytes. A row's scale is found where the row lives; one scale for all takes every rank's amax.
 
 Every rank must come to the same answer here, so nothing depends on the size of a weight's shard.
-The plan tags the sites for which that holds.
+The plan says for which sites that holds.
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import torch
 from torch import fx
 
 from ... import ops
-from ...core import tags
-from ...core.options import Options
-from ...core.recipes import RECIPES, Recipe, Role
+from ...compat import inductor
+from ...core.formats import Format
+from ...core.recipes import Operand, Role
 from ..ir import graphs, row_moves
-from ..ir.dequantized import dequantize
+from ..ir.casts import cast_emitter, dequantize, quantize
+from ..ir.context import Context
+from ..ir.cse import eliminate_repeats
 from ..ir.graphs import ALL_GATHER, WAIT, Emitter, arg, aten, shape, val
-from ..joint.rewrite import OPERAND, ROLE, cast_emitter
-from . import async_tp
+from ..ir.nodes import Quantize
 
 _PASSES_ON = (WAIT, graphs.CONVERT, aten.permute.default, *row_moves.MOVES)
 _PREPARES = (graphs.CONVERT, aten.clone.default, aten.constant_pad_nd.default, *graphs.RESHAPES)
 
 
-def gather_in_fp8(graph: fx.Graph, options: Options) -> int:
-    gathers = [node for node in sorted(graphs.find(graph, ALL_GATHER)) if _casts_fed_by(node)]
-    gathers = _share(gathers)
+def gather_in_fp8(graph: fx.Graph, context: Context) -> int:
+    gathers = [x for x in sorted(graphs.find(graph, ALL_GATHER)) if _casts_fed_by(x, context)]
+    carriers = {node for gather in gathers for node in _downstream(gather)}
+
+    def phase(node: fx.Node) -> Hashable | None:
+        keys = ("partitioner_tag", "recompute", "ac_graph_id")
+        return tuple(map(node.meta.get, keys)) if node in carriers else None
+
+    repeats = eliminate_repeats(graph, phase, _PREPARES) if gathers else []
+    gathers = [gather for gather in gathers if gather not in repeats]
     for gather in gathers:
-        _send_fp8(gather, RECIPES[options.recipe])
+        _send_fp8(gather, context)
     return len(gathers)
 
 
@@ -41,52 +50,34 @@ def _downstream(gather: fx.Node) -> list[fx.Node]:
     return graphs.downstream(gather, graphs.one_of(*_PASSES_ON))[0]
 
 
-def _casts_fed_by(gather: fx.Node) -> list[fx.Node]:
+def _casts_fed_by(gather: fx.Node, context: Context) -> list[Quantize]:
     """Empty if anything else needs the gathered values."""
     if val(gather).dim() < 2 or not shape(gather)[-1].is_number or len(gather.users) != 1:
         return []
     _, readers = graphs.downstream(gather, graphs.one_of(*_PASSES_ON))
-    casts = [x for x in readers if x.target not in (ops.amax, aten.sym_size.int)]
+    casts = [Quantize(x) for x in readers if x.target not in (ops.amax, aten.sym_size.int)]
     for cast in casts:
-        if cast.target is not ops.quantize or tags.get(cast.meta, tags.SAME_ON_ALL_RANKS) is None:
+        if not Quantize.of(cast.node) or not context.site(cast.node).same_on_all_ranks:
             return []
-        if cast.meta[OPERAND] == "weight" or arg(cast, 2) != arg(casts[0], 2):
+        if cast.operand is Operand.WEIGHT or cast.format.dtype != casts[0].format.dtype:
             return []
     return casts
 
 
-def _share(gathers: list[fx.Node]) -> list[fx.Node]:
-    """Remove repeated gathers, and what repeats behind them. Returns those that are left."""
-    same = graphs.SameValues(_PREPARES)
-    for node in gathers[0].graph.nodes if gathers else ():
-        same.learn(node)
-    first: dict[Hashable, fx.Node] = {}
-    repeats = []
-    for node in sorted({node for gather in gathers for node in _downstream(gather)}):
-        phase = [node.meta.get(key) for key in ("partitioner_tag", "recompute", "ac_graph_id")]
-        inputs = fx.map_arg(node.args, same.first if node.target is ALL_GATHER else lambda x: x)
-        earlier = first.setdefault((node.target, repr(inputs), *phase), node)
-        if earlier is not node:
-            node.replace_all_uses_with(earlier)
-            repeats.append(node)
-    for node in reversed(repeats):
-        node.graph.erase_node(node)
-    return [gather for gather in gathers if gather not in repeats]
-
-
-def _send_fp8(gather: fx.Node, recipe: Recipe) -> None:
+def _send_fp8(gather: fx.Node, context: Context) -> None:
     (wait,) = gather.users
-    casts = _casts_fed_by(gather)
+    casts = _casts_fed_by(gather, context)
+    wire = replace(context.site(casts[0].node).recipe.wire, dtype=casts[0].format.dtype)
     with graphs.emit_before(gather) as emit:
-        data, scale = _cast_and_gather(emit, gather, arg(casts[0], 2), recipe)
+        data, scale = _cast_and_gather(emit, gather, wire, context)
     datas, scales = {wait: data}, {wait: scale}
 
     # Dequantising last keeps the copies in between small, and next to the casts that absorb it.
-    for x in sorted({arg(cast, 0) for cast in casts}):
+    for x in sorted({cast.x for cast in casts}):
         if row_moves.source_of(x, lambda node: node is wait):
             moved = (
                 row_moves.replay(x, datas),
-                row_moves.replay(x, scales) if recipe.per_slice else scale,
+                row_moves.replay(x, scales) if wire.per_row else scale,
             )
             with graphs.emit_before(x) as emit:
                 new = dequantize(cast_emitter(emit), *moved, val(x).dtype)
@@ -103,7 +94,7 @@ def _send_fp8(gather: fx.Node, recipe: Recipe) -> None:
 
 
 def _cast_and_gather(
-    emit: Emitter, gather: fx.Node, dtype: torch.dtype, recipe: Recipe
+    emit: Emitter, gather: fx.Node, wire: Format, context: Context
 ) -> tuple[fx.Node, fx.Node]:
     """The gathered data, in the shape of the gather's result, and scales that broadcast to it."""
     shard, local = arg(gather, 0), cast_emitter(emit)
@@ -113,19 +104,19 @@ def _cast_and_gather(
         return emit(WAIT, emit(ALL_GATHER, x, *gather.args[1:]))
 
     matrix = local.view(shard, [-1, width])
-    amax = local.item(local(ops.amax, matrix), ops.PER_ROW if recipe.per_slice else ops.PER_TENSOR)
-    if not recipe.per_slice:  # an all-reduce would do, but gloo's maximum can drop a NaN
+    amax = local.item(local(ops.amax, matrix), ops.amax_for(wire))
+    if wire.per_tensor:  # an all-reduce would do, but gloo's maximum can drop a NaN
         amax = local(aten.amax.default, gathered(local.view(amax, [1])), [0])
-    cast = local(ops.quantize, matrix, amax, dtype, recipe.power_of_two, False, False)
-    cast.meta |= {ROLE: Role.FORWARD, OPERAND: "input"}
-    data, scale = local.item(cast, 0), local.item(cast, 1)
+    data, scale, _ = quantize(local, matrix, amax, wire, (Role.FORWARD, Operand.INPUT))
     if shape(data) != shape(matrix):
         data = local.contiguous(local.leading(data, 1, matrix))
 
-    if recipe.per_slice:
+    if wire.per_row:
         scale = local.view(gathered(scale), [-1, *leading[1:], 1])
-    if async_tp.can_fuse():
+    if inductor.setting("_micro_pipeline_tp") and not context.on_gloo:  # it fuses only raw FP8
         data = gathered(data)
     else:  # not every backend knows the FP8 dtypes
-        data = local(aten.view.dtype, gathered(local(aten.view.dtype, data, torch.uint8)), dtype)
+        data = local(
+            aten.view.dtype, gathered(local(aten.view.dtype, data, torch.uint8)), wire.dtype
+        )
     return local.view(data, [-1, *leading[1:], width]), scale

@@ -7,38 +7,35 @@ its kernel computes as it reads `data`. That changes no value short of underflow
 powers of two, or the scale is the same.
 """
 
-import operator
-
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ... import ops
-from ...core.options import Options
 from ..ir import dequantized, graphs
-from ..ir.graphs import arg, aten, shape, val
+from ..ir.context import Context
+from ..ir.graphs import aten, shape, val
+from ..ir.nodes import Quantize
 
 
-def reuse_fp8(graph: fx.Graph, options: Options) -> int:
+def reuse_fp8(graph: fx.Graph, context: Context) -> int:
     reused = 0
-    for cast in graphs.find(graph, ops.quantize):
-        x, amax, dtype, _, transpose, _ = (arg(cast, position) for position in range(6))
-        if (source := dequantized.match(x)) is None:
+    for cast in Quantize.all(graph):
+        if (source := dequantized.match(cast.x)) is None:
             continue
         for step in source.steps:  # backward keeps the FP8 data, not a wider copy
             step.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-        if amax is None or amax.target is not operator.getitem:  # by block, or shared by parts
+        to, amax, results = cast.format, cast.amax, cast.results
+        if cast.amaxes is None:  # its scales are by block, or shared with other parts
             continue
-        if val(source.data).dtype != dtype or val(source.scale).dim() != val(amax).dim():
+        if val(source.data).dtype != to.dtype or val(source.scale).dim() != val(amax).dim():
             continue
-        results = dict(graphs.results(cast))
         is_dense = graphs.is_contiguous(source.data) and graphs.is_contiguous(source.scale)
-        if not transpose and is_dense and shape(results[0]) == shape(source.data):
+        if not cast.transpose and is_dense and shape(results[0]) == shape(source.data):
             for position, result in results.items():
-                graphs.replace(result, source[position])  # type: ignore[arg-type]
+                graphs.replace(result, source.scale if position else source.data)
             reused += 1
-        elif val(amax).dim() == 0:
-            with graphs.emit_before(cast) as emit:
-                cast.update_arg(1, emit(aten.mul.Tensor, source.scale, torch.finfo(dtype).max))
+        elif to.per_tensor:
+            with graphs.emit_before(cast.node) as emit:
+                cast.amax = emit(aten.mul.Tensor, source.scale, torch.finfo(to.dtype).max)
             graphs.erase_unused(amax)
     return reused

@@ -1,37 +1,18 @@
 """Moves the views and pointwise ops that feed a kernel into it.
 
-    kernel(view(mul(silu(gate), up)))  ->  kernel(gate, up)
-
-A value that only kernels need is then never written to memory. A value that something else needs
-too is computed again only if that moves no more bytes than loading it. That also ends the walk at a
-residual stream, which would otherwise be summed anew in every layer.
+kernel(view(mul(silu(gate), up)))  ->  kernel(gate, up)
 """
 
-import torch
 from torch import fx
 
-from ...compat import schemas
-from ...core.options import Options
 from ...kernels.program import Builder
 from ..ir import graphs, producers
-from ..ir.graphs import arg, aten, numel, stored_bytes
+from ..ir.context import Context
+from ..ir.inlining import choose_inlined
 from ..ir.kernel_nodes import emit_kernel, inputs_of, kernel, program_of, replay
 
-_MAX_LOADS = 8
-_MAX_DEPTH = 100
-_BROADCAST_RATIO = 16
-"""An input this many times smaller than the result is as good as free to read."""
 
-# Besides pointwise ops, Inductor computes these inside their users, unless we ask for them.
-_UNSTORED = {
-    *(aten.cat, aten.slice_scatter, aten.select_scatter, aten.constant_pad_nd, aten.repeat),
-    *(aten.index, aten._unsafe_index, aten.gather, aten.embedding, aten.flip),
-    *(torch.ops.prims.iota, torch.ops.prims.rev, torch.ops.prims.inductor_random),
-}
-_SLICES = (aten.slice.Tensor, aten.select.int)
-
-
-def absorb_producers(graph: fx.Graph, options: Options) -> int:
+def absorb_producers(graph: fx.Graph, context: Context) -> int:
     inlined = choose_inlined(graph)
     absorbed = 0
     for node in graphs.find(graph, kernel):
@@ -43,55 +24,3 @@ def absorb_producers(graph: fx.Graph, options: Options) -> int:
             emit_kernel(node, builder, results)
             absorbed += 1
     return absorbed
-
-
-def _base(node: fx.Node) -> fx.Node:
-    while node.target in producers.VIEWS:
-        node = arg(node, 0)
-    return node
-
-
-def is_stored(node: fx.Node) -> bool:
-    """Whether the node would be in memory even if no kernel loaded it."""
-    while node.target in _SLICES:
-        node = _base(arg(node, 0))
-    return not _is_fusible(node) or any(user.op == "output" for user in node.users)
-
-
-def _is_fusible(node: fx.Node) -> bool:
-    target = node.target
-    return isinstance(target, schemas.OpOverload) and (
-        torch.Tag.pointwise in target.tags
-        or target is graphs.CONVERT
-        or target.overloadpacket in _UNSTORED
-    )
-
-
-def choose_inlined(graph: fx.Graph) -> set[fx.Node]:
-    """The pointwise nodes that a kernel should compute rather than load."""
-    pointwise = dict.fromkeys(filter(producers.is_pointwise, graph.nodes))
-    only_for_kernels: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        if (node in pointwise or node.target in producers.VIEWS) and all(
-            user.target is kernel or user in only_for_kernels for user in node.users
-        ):
-            only_for_kernels.add(node)
-
-    loads: dict[fx.Node, set[fx.Node]] = {}
-    depth: dict[fx.Node, int] = {}
-    for node in pointwise:
-        size = stored_bytes(node)
-        sources = [_base(x) for x in node.all_input_nodes if graphs.is_tensor(x)]
-        needed = set[fx.Node]().union(*(loads.get(x, {x}) for x in sources))
-        large = [x for x in needed if numel(x) * _BROADCAST_RATIO > numel(node)]
-        levels = 1 + max((depth.get(x, 0) for x in sources), default=0)
-        if node in only_for_kernels:
-            # Storing this node once beats storing inputs that are at least as large.
-            worthwhile = sum(stored_bytes(x) for x in large if not is_stored(x)) < size
-        else:
-            # Loading the node costs a read, and a write as well unless it is stored anyway.
-            reads = sum(map(stored_bytes, large))
-            worthwhile = reads < size if is_stored(node) else reads <= 2 * size
-        if worthwhile and len(large) <= _MAX_LOADS and levels <= _MAX_DEPTH:
-            loads[node], depth[node] = needed, levels
-    return set(loads)

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from ...core.options import Options
 from ...kernels import indexing
 from ...kernels.indexing import ROW
 from ...kernels.program import Builder, Output
 from ..ir import graphs, producers
+from ..ir.context import Context
 from ..ir.graphs import arg, aten, val
 from ..ir.kernel_nodes import (
     emit_kernel,
@@ -31,7 +31,7 @@ _MAX_SUMS = 3
 """Each one takes a register for every element of the tile."""
 
 
-def fuse_column_sums(graph: fx.Graph, options: Options) -> int:
+def fuse_column_sums(graph: fx.Graph, context: Context) -> int:
     fused = 0
     for node in graphs.find(graph, kernel):
         if is_cast(node):

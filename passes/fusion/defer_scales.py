@@ -12,42 +12,38 @@ from torch import fx
 
 from ... import ops
 from ...compat import symbolic
-from ...core.options import Options
-from ...core.recipes import RECIPES
+from ...core.recipes import FACTORS
 from ..ir import graphs, producers
-from ..ir.graphs import arg, aten, val
-from ..joint.rewrite import ROLE
+from ..ir.context import Context
+from ..ir.graphs import aten, shape, val
+from ..ir.nodes import ScaledMm
 
 _SHORT_CONTRACTION = 16384
 """Up to here, the faster GEMM gains no more than a pass of its own over the result costs."""
 
 
-def defer_scales(graph: fx.Graph, options: Options) -> int:
-    if not RECIPES[options.recipe].power_of_two:
-        return 0
-    gemms = [gemm for gemm in sorted(graphs.find(graph, aten._scaled_mm.default)) if _gains(gemm)]
+def defer_scales(graph: fx.Graph, context: Context) -> int:
+    gemms = [gemm for gemm in ScaledMm.ours(graph) if _gains(gemm, context)]
     ones: dict[torch.device, fx.Node] = {}
     for gemm in gemms:
-        with graphs.emit_before(gemm) as emit:
-            if (device := val(gemm).device) not in ones:
+        with graphs.emit_before(gemm.node) as emit:
+            if (device := val(gemm.node).device) not in ones:
                 one = emit(aten.full.default, [1], 1.0, dtype=torch.float32, device=device)
                 ones[device] = emit.view(one, [])
-            one = ones[device]
-            result = emit(aten._scaled_mm.default, *gemm.args[:2], one, one, *gemm.args[4:])
-            result.meta[ROLE] = gemm.meta[ROLE]
-            for scale in gemm.args[2:4]:
+            result = gemm.with_operands(emit, gemm.a, ones[device], scale_b=ones[device])
+            for scale in (gemm.scale_a, gemm.scale_b):
                 result = emit(aten.mul.Tensor, result, scale)
-            graphs.replace(gemm, emit.convert(result, val(gemm).dtype))
+            graphs.replace(gemm.node, emit.convert(result, gemm.out_dtype))
     return len(gemms)
 
 
-def _gains(gemm: fx.Node) -> bool:
-    if ROLE not in gemm.meta or val(gemm).dtype == torch.float16:
+def _gains(gemm: ScaledMm, context: Context) -> bool:
+    formats = context.site(gemm.node).recipe.formats
+    if not all(formats[gemm.role, x].power_of_two for x in FACTORS[gemm.role]):
         return False
-    _, _, scale, _, bias, _, _, fast_accum = gemm.args
-    if fast_accum or bias is not None or val(scale).dim() == 0:
+    if gemm.fast_accum or gemm.bias or gemm.out_dtype == torch.float16 or not shape(gemm.scale_a):
         return False
-    return symbolic.hint(val(arg(gemm, 0)).shape[1]) > _SHORT_CONTRACTION or _is_fused_away(gemm)
+    return symbolic.hint(val(gemm.a).shape[1]) > _SHORT_CONTRACTION or _is_fused_away(gemm.node)
 
 
 def _is_fused_away(node: fx.Node) -> bool:

@@ -14,36 +14,35 @@ from torch import fx
 from ... import ops
 from ...compat import symbolic
 from ...core import devices
-from ...core.options import Options
 from ...kernels import indexing
 from ...kernels.gemm import epilogue
 from ...kernels.indexing import AXES, Index
 from ...kernels.program import Builder
 from ...planning import cost
 from ..ir import graphs
-from ..ir.graphs import arg, aten, shape, val
+from ..ir.context import Context
+from ..ir.graphs import aten, shape, val
 from ..ir.kernel_nodes import drop_unused_outputs, kernel, program_of, replay
-from ..joint.rewrite import ROLE
+from ..ir.nodes import ScaledMm
 
 _VIEWS = (*graphs.RESHAPES, aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default)
 
 
-def fuse_epilogues(graph: fx.Graph, options: Options) -> int:
+def fuse_epilogues(graph: fx.Graph, context: Context) -> int:
     drop_unused_outputs(graph)
     fused = 0
-    for gemm in graphs.find(graph, aten._scaled_mm.default):
-        device = val(gemm).device
-        gpu = devices.planning_target(device, options.target)
-        if gpu and devices.is_hopper(device) and _is_plain(gemm):
-            views, readers = graphs.downstream(gemm, graphs.one_of(*_VIEWS, operator.getitem))
-            first = min((node for node in readers if node.target is kernel), default=None)
-            fused += first is not None and _fuse(gemm, views, first, len(readers) > 1, gpu)
+    for gemm in filter(_is_plain, ScaledMm.ours(graph)):
+        gpu, is_hopper, _ = context.target(gemm.node)
+        views, readers = graphs.downstream(gemm.node, graphs.one_of(*_VIEWS, operator.getitem))
+        first = next((node for node in readers if node.target is kernel), None)
+        if gpu and is_hopper and first:
+            fused += _fuse(gemm, views, first, len(readers) > 1, gpu)
     return fused
 
 
-def _is_plain(gemm: fx.Node) -> bool:
-    is_static = all(size.is_number for size in (*shape(gemm), *shape(arg(gemm, 0))))
-    return ROLE in gemm.meta and arg(gemm, 7) and val(gemm).dtype == torch.bfloat16 and is_static
+def _is_plain(gemm: ScaledMm) -> bool:
+    is_static = all(size.is_number for size in (*shape(gemm.node), *shape(gemm.a)))
+    return gemm.fast_accum and gemm.out_dtype == torch.bfloat16 and is_static
 
 
 def _part(view: fx.Node, index: Index, gemm: fx.Node, width: int) -> int | None:
@@ -55,14 +54,14 @@ def _part(view: fx.Node, index: Index, gemm: fx.Node, width: int) -> int | None:
     return int(part) if found == [[(1, rows, cols)], [(1, width, 1)]] and not rest else None
 
 
-def _fuse(gemm: fx.Node, views: list[fx.Node], node: fx.Node, kept: bool, gpu: devices.Gpu) -> bool:
-    program, (rows, cols) = program_of(node), shape(gemm)
+def _fuse(mm: ScaledMm, views: list[fx.Node], node: fx.Node, kept: bool, gpu: devices.Gpu) -> bool:
+    gemm, program, (rows, cols) = mm.node, program_of(node), shape(mm.node)
     parts = next((n for n in (1, 2) if program.shape == (rows, cols / n)), None)
     if parts is None or program.encode()[1] or not epilogue.fits(program, parts):
         return False
     if not graphs.is_aligned(program.shape[1]) or _feeds_concat(node):
         return False
-    if not cost.epilogue_pays(int(shape(arg(gemm, 0))[1]), int(cols), program, kept, gpu):
+    if not cost.epilogue_pays(int(shape(mm.a)[1]), int(cols), program, kept, gpu):
         return False
 
     builder, matrix = Builder(program.shape), indexing.matrix_index(program.shape)
@@ -78,9 +77,8 @@ def _fuse(gemm: fx.Node, views: list[fx.Node], node: fx.Node, kept: bool, gpu: d
     if inputs[:parts] != [*range(parts)] or delayed is None or {gemm, *delayed} & set(inputs):
         return False
     graphs.move_before(delayed, node.next)
-    a, b, scale_a, scale_b, bias = (arg(gemm, position) for position in range(5))
     with graphs.emit_before(node) as emit:
-        operands = (a, emit.transpose(b), scale_a, scale_b, bias)
+        operands = (mm.a, emit.transpose(mm.b), mm.scale_a, mm.scale_b, mm.bias)
         new = emit(ops.gemm_kernel, *operands, fused.encode()[0], inputs[parts:], parts, kept)
         new.meta["fp8_program"] = fused
         replaced = [old for _, old in results] + [gemm] * kept

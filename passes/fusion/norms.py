@@ -8,12 +8,13 @@ are the same to this pass. The kernel also writes those results of the norm that
 
 from torch import fx
 
-from ...core.options import Options
 from ...kernels import indexing
 from ...kernels.indexing import COL, Index
 from ...kernels.program import Builder, Output
 from ..ir import graphs, producers
+from ..ir.context import Context
 from ..ir.graphs import val
+from ..ir.inlining import choose_inlined, is_stored
 from ..ir.kernel_nodes import (
     emit_kernel,
     fits_in_one_row_block,
@@ -23,12 +24,11 @@ from ..ir.kernel_nodes import (
     program_of,
     replay,
 )
-from .absorb import choose_inlined, is_stored
 
-_MAX_CLAIMS = 32
+_MAX_FUSED = 32
 
 
-def fuse_norms(graph: fx.Graph, options: Options) -> int:
+def fuse_norms(graph: fx.Graph, context: Context) -> int:
     inlined = choose_inlined(graph)
     return sum(
         _fuse(node, inlined)
@@ -38,16 +38,16 @@ def fuse_norms(graph: fx.Graph, options: Options) -> int:
 
 
 def _fuse(node: fx.Node, inlined: set[fx.Node]) -> bool:
-    """Claim the kernel's latest input, again and again.
+    """Moves the kernel's inputs into it one at a time, always the one that is computed last.
 
-    Whatever is left to load then precedes all that was claimed, so the kernel can move up to there,
-    ahead of every other user of those values.
+    Every input that remains then comes before all that were moved, so the kernel can take the place
+    of the earliest of those, ahead of their other users.
     """
     shape = program_of(node).shape
-    claimed: dict[fx.Node, Index] = {}
+    fused: dict[fx.Node, Index] = {}
     while True:
         builder = Builder(shape)
-        translate = producers.Translator(builder, lambda x: x in claimed or x in inlined)
+        translate = producers.Translator(builder, lambda x: x in fused or x in inlined)
         results = replay(node, builder, translate)
         program, inputs = builder.finish([output for output, _ in results])
         if not inputs:  # the amax of a constant
@@ -56,20 +56,20 @@ def _fuse(node: fx.Node, inlined: set[fx.Node]) -> bool:
         loads = [
             v.attr[1] for v in program.values if v.op == "load" and inputs[v.attr[0]] is latest
         ]
-        if len(claimed) == _MAX_CLAIMS or loads != [_claimable_at(latest, shape)]:
+        if len(fused) == _MAX_FUSED or loads != [_computable_at(latest, shape)]:
             break
-        claimed[latest] = loads[0]
-    if not (claimed and program.needs_whole_rows):
+        fused[latest] = loads[0]
+    if not (fused and program.needs_whole_rows):
         return False
 
-    for value, index in claimed.items():
+    for value, index in fused.items():
         if COL not in indexing.axes_of(index) or is_stored(value) or value in inputs_of(node):
             results.append((Output(translate(value, index), val(value).dtype, index), value))
-    emit_kernel(min(claimed), builder, results)
+    emit_kernel(min(fused), builder, results)
     return True
 
 
-def _claimable_at(node: fx.Node, shape: tuple[indexing.Size, indexing.Size]) -> Index | None:
+def _computable_at(node: fx.Node, shape: tuple[indexing.Size, indexing.Size]) -> Index | None:
     """The index under which the kernel could compute and write each element exactly once."""
     reduces = producers.is_row_reduction(node, shape[COL])
     if not (reduces or producers.is_pointwise(node)) or not graphs.is_contiguous(node):

@@ -7,15 +7,15 @@ import operator
 
 from torch import fx
 
-from ...core.options import Options
 from ...kernels.indexing import Index
 from ..ir import graphs
+from ..ir.context import Context
 from ..ir.graphs import arg
 from ..ir.kernel_nodes import inputs_of, is_cast, kernel, matrix_loads, program_of
-from .merge import merge
+from ..ir.merging import merge
 
 
-def cast_in_one_pass(graph: fx.Graph, options: Options) -> int:
+def cast_in_one_pass(graph: fx.Graph, context: Context) -> int:
     casts = [node for node in graphs.find(graph, kernel) if is_cast(node)]
     transposed = {_reads(node) for node in casts if program_of(node).transposes}
     merged = 0

@@ -1,36 +1,134 @@
-"""Casts several matrices into one operand. That costs nothing: each cast writes its own part."""
+"""Builds casts, and the scaled GEMMs that take them."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
+import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import ops
-from ..joint.rewrite import Cast
-from .graphs import Emitter, arg, aten, val
+from ...compat import symbolic
+from ...core.formats import Format
+from ...core.recipes import Operand, Role
+from . import graphs
+from .context import Context
+from .graphs import Emitter, arg, aten, shape, val
+from .nodes import Gemm, Quantize, ScaledMm
 
 
-def in_blocks(quantize: fx.Node) -> bool:
-    return arg(quantize, 1) is None
+class Cast(NamedTuple):
+    data: fx.Node
+    scale: fx.Node
+    format: Format
+
+
+def cast_emitter(emit: Emitter) -> Emitter:
+    """Selective checkpointing may save a GEMM's result, but that is no reason to save its casts."""
+    if "recompute" in emit.meta:
+        return emit.with_meta(recompute=CheckpointPolicy.PREFER_RECOMPUTE)
+    return emit
+
+
+def under_transposes(x: fx.Node) -> tuple[fx.Node, bool]:
+    """The tensor that all of a site's GEMMs name, and whether `x` is its transpose."""
+    rank, transposed = val(x).dim(), False
+    while x.target in (aten.permute.default, aten.alias.default):
+        if x.target is aten.permute.default:
+            dims = [dim % rank for dim in arg(x, 1)]
+            if dims[:-2] != [*range(rank - 2)]:
+                break
+            transposed ^= dims[-1] != rank - 1
+        x = arg(x, 0)
+    return x, transposed
+
+
+def quantize(
+    emit: Emitter,
+    x: fx.Node,
+    amax: fx.Node | None,
+    to: Format,
+    use: tuple[Role, Operand],
+    transpose: bool = False,
+    pad_rows: bool = False,
+) -> Cast:
+    cast = Quantize(emit(ops.quantize, x, amax, to.encode(), transpose, pad_rows))
+    cast.role, cast.operand = use
+    return Cast(emit.item(cast.node, 0), emit.item(cast.node, 1), to)
+
+
+def cast_operand(
+    gemm: Gemm,
+    side: int,
+    x: fx.Node,
+    transpose: bool,
+    context: Context,
+    counted_rows: fx.Node | None = None,
+) -> Cast:
+    """One side of a GEMM: `x`, or its transpose, with the contraction along its rows."""
+    emit, use = cast_emitter(Emitter(gemm.node)), (gemm.role, gemm.operand(side))
+    to = context.site(gemm.node).recipe.formats[use]
+    x, flipped = under_transposes(x)
+    transpose ^= flipped
+    if to.in_blocks:
+        return quantize(emit, x, None, to, use, transpose, pad_rows=True)
+    mask = [emit.transpose(counted_rows) if flipped else counted_rows] if counted_rows else []
+    amax = emit.item(emit(ops.amax, x, *mask), ops.amax_for(to, transpose))
+    # The left operand may have any number of rows, but `_scaled_mm` must tell it from 1.
+    unknown = symbolic.is_data_dependent(val(x).shape[transpose])
+    for_cublas = side == 1 and not gemm.is_grouped
+    pad_rows = unknown or (for_cublas and not graphs.is_aligned(shape(x)[transpose]))
+    return quantize(emit, x, amax, to, use, transpose, pad_rows)
+
+
+def dequantize(emit: Emitter, data: fx.Node, scale: fx.Node, dtype: torch.dtype) -> fx.Node:
+    return emit.convert(emit(aten.mul.Tensor, emit.convert(data, torch.float32), scale), dtype)
+
+
+def scaled_mm(
+    emit: Emitter,
+    role: Role,
+    a: Cast,
+    b: Cast,
+    bias: fx.Node | None,
+    dtype: torch.dtype,
+    fast_accum: bool,
+) -> fx.Node:
+    """``a @ b.T``. Inductor's async TP reads these arguments by position."""
+    if a.format.in_blocks:  # each block's product is promoted to be scaled, so none is fast
+        formats = (a.format.encode(), b.format.encode())
+        node = emit(ops.block_scaled_mm, a.data, b.data, a.scale, b.scale, *formats, dtype)
+    else:
+        views = cast_emitter(emit)
+        scale_b = views.transpose(b.scale) if b.format.per_row else b.scale
+        factors = (a.data, views.transpose(b.data), a.scale, scale_b)
+        node = emit(aten._scaled_mm.default, *factors, bias, None, dtype, fast_accum)
+    ScaledMm(node).role = role
+    return node
+
+
+def recast(emit: Emitter, like: Quantize, x: fx.Node, amax: fx.Node | None) -> Quantize:
+    """A cast of other inputs, with the same format, layout and tags."""
+    node = emit(ops.quantize, x, amax, *like.settings)
+    node.meta = like.node.meta | {"val": val(node)}
+    return Quantize(node)
 
 
 def join(
     emit: Emitter,
-    casts: Sequence[fx.Node],
+    casts: Sequence[Quantize],
     dim: int,
     factors: Sequence[tuple[fx.Node, fx.Node]] = (),
 ) -> Cast:
-    """The `quantize` nodes' results, joined along the contraction (dim 1) or across it (dim 0).
+    """The casts' results, joined along the contraction (dim 1) or across it (dim 0).
 
-    Parts that end up under one scale are cast with the largest of their amaxes. With `factors`,
-    a power of two and its inverse for each part, they are cast as if multiplied by those, and the
-    scale is the first part's.
+    That costs nothing, because each cast writes its own part. Parts that end up under one scale
+    are cast with the largest of their amaxes. With `factors`, a power of two and its inverse for
+    each part, they are cast as if multiplied by those, and the scale is the first part's.
     """
-    amaxes: list[Any] = [arg(cast, 1) for cast in casts]
-    blocks = in_blocks(casts[0])
-    one_scale = not blocks and (dim == 1 or val(amaxes[0]).dim() == 0)
+    to, amaxes = casts[0].format, [cast.amax for cast in casts]
+    one_scale = to.per_tensor or (to.per_row and dim == 1)
     if one_scale:
         again = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
         for part, (factor, _) in enumerate(factors):
@@ -42,13 +140,11 @@ def join(
     data: list[fx.Node] = []
     scales: list[fx.Node] = []
     for old, amax in zip(casts, amaxes, strict=True):
-        new = emit(ops.quantize, arg(old, 0), amax, *old.args[2:])
-        new.meta = old.meta | {"val": val(new)}
+        new = recast(emit, old, old.x, amax).node
         data.append(emit.item(new, 0))
         if not (one_scale and scales):
             scales.append(emit.item(new, 1))
     joined = emit(ops.concat, data, dim)
     if one_scale:
-        return Cast(joined, scales[0])
-    has_strips = blocks and not arg(casts[0], 6)  # whose scales are transposed
-    return Cast(joined, emit(ops.concat, scales, 1 - dim if has_strips else dim), blocks)
+        return Cast(joined, scales[0], to)
+    return Cast(joined, emit(ops.concat, scales, 1 - dim if to.transposed_scales else dim), to)

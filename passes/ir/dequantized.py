@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from ...core.recipes import E4M3, E5M2
+from ...core.formats import E4M3, E5M2
 from . import graphs
-from .graphs import Emitter, arg, aten, val
+from .graphs import arg, aten, val
 
 _SAME_MATRIX = (graphs.CONVERT, aten.alias.default, aten.clone.default, *graphs.RESHAPES)
 
@@ -17,10 +17,6 @@ class Dequantized(NamedTuple):
     scale: fx.Node
     steps: list[fx.Node]
     """All that lies between those two and the value."""
-
-
-def dequantize(emit: Emitter, data: fx.Node, scale: fx.Node, dtype: torch.dtype) -> fx.Node:
-    return emit.convert(emit(aten.mul.Tensor, emit.convert(data, torch.float32), scale), dtype)
 
 
 def match(matrix: fx.Node) -> Dequantized | None:

@@ -4,15 +4,15 @@ import contextlib
 import copy
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from ...compat import dispatch, schemas, symbolic
+from ...core.formats import ALIGNMENT
 from ...kernels.indexing import Size, contiguous_strides, divides
-from ...kernels.program import ALIGNMENT
 
 aten = torch.ops.aten
 
@@ -116,30 +116,9 @@ def is_tensor(x: Any) -> bool:
     return isinstance(x, fx.Node) and isinstance(val(x), torch.Tensor)
 
 
-class SameValues:
-    """Value numbering over the ops in `targets`. It must learn the nodes in the graph's order."""
-
-    def __init__(self, targets: Sequence[Any]) -> None:
-        self._targets = targets
-        self._firsts: dict[fx.Node, fx.Node] = {}
-        self._by_key: dict[Hashable, fx.Node] = {}
-
-    def learn(self, node: fx.Node) -> None:
-        if node.target is aten.alias.default:
-            self._firsts[node] = self.first(arg(node, 0))
-        elif node.target in self._targets:
-            details = "" if node.target in RESHAPES else repr(node.args[1:])
-            key = (node.target, self.first(arg(node, 0)), shape(node), details)
-            self._firsts[node] = self._by_key.setdefault(key, node)
-
-    def first(self, node: fx.Node) -> fx.Node:
-        """The earliest node that is known to hold the same values."""
-        return self._firsts.get(node, node)
-
-
-def erase_unused(node: fx.Node) -> None:
-    """Erase `node` if nothing uses it, and then whatever only it used."""
-    pending, erased = [node], set()
+def erase_unused(*nodes: fx.Node) -> None:
+    """Erase each node that nothing uses, and then whatever only it used."""
+    pending, erased = list(nodes), set()
     while pending:
         node = pending.pop()
         if node not in erased and not node.users and not node.is_impure():

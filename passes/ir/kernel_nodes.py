@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 from torch import fx
@@ -15,6 +15,17 @@ from .graphs import arg, val
 
 Results = list[tuple[Output, fx.Node]]
 """Outputs, each with the node that it takes the place of."""
+
+POOL = "fp8_pool"
+"""In the metadata of a kernel's result: its Slot."""
+
+
+class Slot(NamedTuple):
+    """A place in a zeroed fp32 buffer that several results share."""
+
+    pool: int
+    sizes: tuple[Size, ...]
+    position: int
 
 
 def kernel(inputs: Sequence[Any]) -> list[Any]:

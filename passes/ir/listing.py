@@ -10,11 +10,11 @@ from torch import fx
 from ... import ops
 from ...compat import schemas
 from ...kernels.program import Program
-from ...planning.probe import GEMMS
-from ..lowering.inductor_lowerings import POOL
+from ...ops import GEMMS
 from . import graphs
 from .graphs import arg, aten, val
-from .kernel_nodes import kernel
+from .kernel_nodes import POOL, kernel
+from .nodes import Quantize, ScaledMm
 
 _LISTED = (
     ops.amax,
@@ -57,9 +57,9 @@ def listing(graph: fx.Graph) -> str:
             continue
         name = node.target.__name__.split(".")[0].lstrip("_")
         args = [describe(x) for x in node.all_input_nodes if isinstance(val(x), torch.Tensor)]
-        if node.target is aten._scaled_mm.default and node.args[7:] == (True,):
+        if ScaledMm.of(node) and ScaledMm(node).fast_accum:
             args.append("fast_accum")
-        if node.target is ops.quantize and arg(node, 4):
+        if Quantize.of(node) and Quantize(node).transpose:
             args.append("transpose")
         if "fp8_program" in node.meta:
             name += _summary(node.meta["fp8_program"])

@@ -18,12 +18,12 @@ import torch
 from torch import fx
 
 from ... import ops
-from ...core.options import Options
-from ...core.recipes import Role
+from ...core.recipes import Operand, Role
 from ..ir import graphs
+from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
 from ..ir.kernel_nodes import fits_in_one_row_block
-from .rewrite import OPERAND, ROLE, quantize_of
+from ..ir.nodes import Amax, Quantize, ScaledMm
 
 Bound = fx.Node | float | None
 """On the magnitudes in each row: a column vector, a constant, or none that can be proven."""
@@ -40,24 +40,25 @@ _NO_LARGER = (graphs.CONVERT, aten.clone.default, aten.neg.default, aten.relu.de
 _WITHIN_ONE = (aten.sigmoid.default, aten.tanh.default, aten.erf.default)
 
 
-def bound_scales(graph: fx.Graph, options: Options) -> int:
-    if not options.fast_casts:
+def bound_scales(graph: fx.Graph, context: Context) -> int:
+    if not context.options.fast_casts:
         return 0
     bounded = 0
     lengths: dict[fx.Node, fx.Node] = {}
     amaxes = {
-        arg(arg(cast, 1), 0)
-        for cast in graphs.find(graph, ops.quantize)
-        if (cast.meta[ROLE], cast.meta[OPERAND]) == (Role.FORWARD, "input") and _has_row_amax(cast)
+        cast.amaxes.node
+        for cast in Quantize.all(graph)
+        if cast.amaxes and (cast.role, cast.operand) == (Role.FORWARD, Operand.INPUT)
+        if _has_row_amax(cast)
     }
     for amax in sorted(amaxes):
         first = amax.prev
         with graphs.emit_before(amax) as emit:
             prover = _Prover(emit, lengths)
-            bound = prover.bound(arg(amax, 0), _MAX_DEPTH)
+            bound = prover.bound(Amax(amax).x, _MAX_DEPTH)
         emitted = list(graphs.between(first, amax))
         if isinstance(bound, fx.Node) and prover.slack[bound] <= _MAX_SLACK:
-            amax.args = (arg(amax, 0), None, bound)
+            Amax(amax).row_bound = bound
             bounded += 1
         for node in reversed(emitted):
             if not node.users:
@@ -66,11 +67,10 @@ def bound_scales(graph: fx.Graph, options: Options) -> int:
     return bounded
 
 
-def _has_row_amax(cast: fx.Node) -> bool:
-    amax = arg(cast, 1)
-    if amax is None or amax.target is not operator.getitem or arg(amax, 1) != ops.PER_ROW:
-        return False
-    return arg(amax, 0).target is ops.amax and len(arg(amax, 0).args) == 1
+def _has_row_amax(cast: Quantize) -> bool:
+    amaxes = cast.amaxes
+    is_plain = amaxes is not None and not (amaxes.counted or amaxes.row_bound)
+    return is_plain and cast.format.per_row and not cast.transpose
 
 
 class _Prover:
@@ -89,7 +89,7 @@ class _Prover:
         if node.target in _WITHIN_ONE or val(node).dtype == torch.bool:
             return 1.0
         if node.target is aten._scaled_mm.default:
-            return self._of_product(node)
+            return self._of_product(ScaledMm(node))
 
         def of(position: int) -> Bound:
             x = arg(node, position)
@@ -116,14 +116,14 @@ class _Prover:
         self.slack[result] = math.prod(slacks) if op is aten.mul.Tensor else max(slacks)
         return result
 
-    def _of_product(self, gemm: fx.Node) -> Bound:
-        if gemm.meta.get(ROLE) is not Role.FORWARD:
+    def _of_product(self, gemm: ScaledMm) -> Bound:
+        casts, emit = gemm.casts, self.emit
+        if gemm.role is not Role.FORWARD or not casts:
             return None
-        casts, emit = [quantize_of(gemm, side) for side in range(2)], self.emit
-        if casts[1].meta.get(OPERAND) != "weight" or not all(map(_has_row_amax, casts)):
+        if casts[1].operand is not Operand.WEIGHT or not all(map(_has_row_amax, casts)):
             return None
-        x, weight = (arg(cast, 0) for cast in casts)
-        if shape(x)[0] != shape(gemm)[0] or not fits_in_one_row_block(shape(x)):
+        x, weight = (cast.x for cast in casts)
+        if shape(x)[0] != shape(gemm.node)[0] or not fits_in_one_row_block(shape(x)):
             return None
         if graphs.strides(x)[1] != 1 or graphs.strides(weight)[1] != 1:
             return None
@@ -132,7 +132,7 @@ class _Prover:
                 self.lengths[matrix] = emit.item(emit(ops.row_lengths, matrix), 0)
         longest = emit(aten.amax.default, self.lengths[weight], [0, 1])
         bound = emit(aten.mul.Tensor, self.lengths[x], longest)
-        if (bias := arg(gemm, 4)) is not None:
+        if (bias := gemm.bias) is not None:
             largest = emit(aten.amax.default, emit(aten.abs.default, bias), [0])
             bound = emit(aten.add.Tensor, bound, largest)
         bound = emit(aten.mul.Tensor, bound, _ROUNDING)

@@ -6,42 +6,35 @@ The first cast then joins the amax kernel, and the second reads one byte for eac
 powers of two, so a value changes only if it underflowed in its row.
 """
 
-import operator
-
-import torch
 from torch import fx
 
-from ... import ops
-from ...core.options import Options
-from ...core.recipes import RECIPES
+from ...core.recipes import Operand
 from ..ir import graphs
-from ..ir.graphs import arg, aten, shape, val
+from ..ir.casts import dequantize
+from ..ir.context import Context
+from ..ir.graphs import shape, val
 from ..ir.kernel_nodes import fits_in_one_row_block
-from .rewrite import OPERAND
+from ..ir.nodes import Amax, Quantize
 
 
-def derive_layouts(graph: fx.Graph, options: Options) -> int:
-    if not (options.fast_casts and RECIPES[options.recipe].power_of_two):
+def derive_layouts(graph: fx.Graph, context: Context) -> int:
+    if not context.options.fast_casts:
         return 0
-    pairs: dict[fx.Node, dict[int, fx.Node]] = {}
-    for cast in graphs.find(graph, ops.quantize):
-        amax = arg(cast, 1)
-        if cast.meta[OPERAND] == "grad_output" and amax and amax.target is operator.getitem:
-            pairs.setdefault(arg(amax, 0), {})[arg(amax, 1)] = cast
+    pairs: dict[Amax, dict[bool, Quantize]] = {}
+    for cast in Quantize.all(graph):
+        is_exact = cast.format.per_row and cast.format.power_of_two
+        if cast.operand is Operand.GRAD_OUTPUT and is_exact and cast.amaxes:
+            pairs.setdefault(cast.amaxes, {})[cast.transpose] = cast
     derived = 0
-    for casts in pairs.values():
-        by_row, by_column = casts.get(ops.PER_ROW), casts.get(ops.PER_COLUMN)
-        if by_row is None or by_column is None:
-            continue
-        x, results = arg(by_row, 0), dict(graphs.results(by_row))
+    for by_row, by_column in ((x[False], x[True]) for x in pairs.values() if len(x) == 2):
+        x, results = by_row.x, by_row.results
         is_plain = shape(results[0]) == shape(x) and graphs.strides(x)[1] == 1
         if not (is_plain and fits_in_one_row_block(shape(x))):
             continue
-        if by_row > by_column:
-            by_row.update_arg(0, arg(by_column, 0))
-            graphs.move_before([arg(by_row, 1), by_row, *results.values()], by_column)
-        with graphs.emit_before(by_column) as emit:
-            values = emit(aten.mul.Tensor, emit.convert(results[0], torch.float32), results[1])
-            by_column.update_arg(0, emit.convert(values, val(x).dtype))
+        if by_row.node > by_column.node:
+            by_row.x = by_column.x
+            graphs.move_before([by_row.amax, by_row.node, *results.values()], by_column.node)
+        with graphs.emit_before(by_column.node) as emit:
+            by_column.x = dequantize(emit, results[0], results[1], val(x).dtype)
         derived += 1
     return derived

@@ -7,32 +7,39 @@ bmm(x, stacked_w)           ->  cat([mm(x[0], stacked_w[0]), ...])
 
 from torch import fx
 
-from ...core.options import Options
 from ..ir import graphs
-from ..ir.gemms import Gemm, find_gemms, operands
+from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
+from ..ir.nodes import Gemm
 
-_MM = aten.mm.default
 _COPIES = (*graphs.RESHAPES, graphs.CONVERT, aten.expand.default)
 
 
-def fold_batches(graph: fx.Graph, options: Options) -> int:
-    batched = [x for x in find_gemms(graph, options) if val(x.node).dim() == 3 and not x.is_grouped]
+def fold_batches(graph: fx.Graph, context: Context) -> int:
+    batched = [x for x in Gemm.all(graph) if val(x.node).dim() == 3 and not x.is_grouped]
     for gemm in batched:
         node = gemm.node
-        a, b = operands(node)
+        a, b = gemm.factors
         if gemm.weight is None and (total := _batch_sum(node)):
             with graphs.emit_before(total) as emit:
                 emit.meta = Emitter(node).meta
-                product = emit(_MM, emit.transpose(_fold(emit, emit.transpose(a))), _fold(emit, b))
+                product = _mm(
+                    emit, gemm, emit.transpose(_fold(emit, emit.transpose(a))), _fold(emit, b)
+                )
                 product = emit.convert(product, val(total).dtype)
                 graphs.replace(total, emit.view(product, _sum_sizes(emit, total, product)))
             continue
         with graphs.emit_before(node) as emit:
-            product = _shared_weight(emit, gemm, a, b) or _unrolled(emit, a, b)
+            product = _shared_weight(emit, gemm, a, b) or _unrolled(emit, gemm, a, b)
             result = graphs.add_bias(emit, emit.convert(product, val(node).dtype), node)
         graphs.replace(node, result)
     return len(batched)
+
+
+def _mm(emit: Emitter, like: Gemm, a: fx.Node, b: fx.Node, swapped: bool = False) -> fx.Node:
+    sides = (side if side is None else side ^ swapped for side in (like.weight, like.gradient))
+    Gemm(node := emit(aten.mm.default, a, b)).label(like.role, *sides)
+    return node
 
 
 def _fold(emit: Emitter, x: fx.Node) -> fx.Node:
@@ -59,14 +66,14 @@ def _shared_weight(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node
         return None
     weight_first = gemm.weight == 0
     x, weight = (emit.transpose(b), emit.transpose(a)) if weight_first else (a, b)
-    product = emit(_MM, _fold(emit, x), emit(aten.select.int, weight, 0, 0))
+    product = _mm(emit, gemm, _fold(emit, x), emit(aten.select.int, weight, 0, 0), weight_first)
     product = emit.view(product, [emit.size(x, 0), emit.size(x, 1), emit.size(weight, 2)])
     return emit.contiguous(emit.transpose(product)) if weight_first else product
 
 
-def _unrolled(emit: Emitter, a: fx.Node, b: fx.Node) -> fx.Node:
+def _unrolled(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node:
     products = (
-        emit(_MM, emit(aten.select.int, a, 0, i), emit(aten.select.int, b, 0, i))
+        _mm(emit, gemm, emit(aten.select.int, a, 0, i), emit(aten.select.int, b, 0, i))
         for i in range(int(val(a).shape[0]))
     )
     return emit(aten.cat.default, [emit(aten.unsqueeze.default, x, 0) for x in products])

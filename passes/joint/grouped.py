@@ -12,18 +12,17 @@ import torch
 from torch import fx
 
 from ... import ops
-from ...core.options import Options
-from ...core.recipes import RECIPES, Recipe, Role
+from ...core.recipes import Role
 from ...kernels.program import aligned
 from ..ir import graphs
-from ..ir.gemms import Gemm, find_gemms, operands
+from ..ir.casts import Cast, cast_emitter, cast_operand, under_transposes
+from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
-from .rewrite import Cast, cast, cast_emitter, under_transposes
+from ..ir.nodes import Gemm
 
 
-def rewrite_grouped_gemms(graph: fx.Graph, options: Options) -> int:
-    gemms = [gemm for gemm in find_gemms(graph, options) if gemm.is_grouped]
-    recipe = RECIPES[options.recipe].for_groups
+def rewrite_grouped_gemms(graph: fx.Graph, context: Context) -> int:
+    gemms = [gemm for gemm in Gemm.all(graph) if gemm.is_grouped]
     masks: dict[tuple[fx.Node, object], fx.Node] = {}
 
     def tokens(gemm: Gemm, side: int, x: fx.Node, transpose: bool) -> Cast:
@@ -31,19 +30,19 @@ def rewrite_grouped_gemms(graph: fx.Graph, options: Options) -> int:
         emit, key = cast_emitter(Emitter(gemm.node)), (_ends(gemm), shape(x)[0])
         if key not in masks:
             masks[key] = _rows_in_groups(emit, x, _ends(gemm))
-        return cast(gemm, side, x, transpose, recipe, masks[key])
+        return cast_operand(gemm, side, x, transpose, context, masks[key])
 
     for gemm in gemms:
         with graphs.emit_before(gemm.node) as emit:
-            left, right = operands(gemm.node)
+            left, right = gemm.factors
             views, fast_accum = cast_emitter(emit), False
             if gemm.weight is None:
                 a, b = tokens(gemm, 0, views.transpose(left), True), tokens(gemm, 1, right, True)
             else:
-                fast_accum = options.fast_accum and gemm.role is Role.FORWARD
+                fast_accum = context.options.fast_accum and gemm.role is Role.FORWARD
                 x, stack = (left, views.transpose(right))[:: 1 if gemm.weight else -1]
                 a = tokens(gemm, 1 - gemm.weight, x, False)
-                b = _cast_stack(views, gemm, stack, recipe)
+                b = _cast_stack(views, gemm, stack, context)
             args = (a.data, b.data, a.scale, b.scale, _ends(gemm), fast_accum)
             result = emit(ops.grouped_scaled_mm, *args)
             if gemm.weight is not None and shape(result)[0] != shape(x)[0]:
@@ -65,19 +64,21 @@ def _rows_in_groups(emit: Emitter, x: fx.Node, ends: fx.Node) -> fx.Node:
     return emit(aten.unsqueeze.default, emit(aten.lt.Tensor, rows, last), 1)
 
 
-def _cast_stack(emit: Emitter, gemm: Gemm, stack: fx.Node, recipe: Recipe) -> Cast:
+def _cast_stack(emit: Emitter, gemm: Gemm, stack: fx.Node, context: Context) -> Cast:
     """`stack` is (experts, width, contraction). It is cast as a matrix, in the order of memory."""
     assert gemm.weight is not None
-    experts, width, depth = map(int, val(stack).shape)
+    experts, width, k = map(int, val(stack).shape)
     transpose = graphs.strides(stack)[2] != 1
     stack, flipped = under_transposes(stack)
     if flipped != transpose:
         stack = emit.transpose(stack)
-    if transpose and (padding := aligned(depth) - depth):  # TMA reads from aligned addresses
+    if transpose and (padding := aligned(k) - k):  # TMA reads from aligned addresses
         stack = emit(aten.constant_pad_nd.default, stack, [0, 0, 0, padding], 0)
-    matrix = emit.view(emit.contiguous(stack), [-1, width if transpose else depth])
-    data, scale, _ = cast(gemm, gemm.weight, matrix, transpose, recipe)
+    matrix = emit.view(emit.contiguous(stack), [-1, width if transpose else k])
+    data, scale, to = cast_operand(gemm, gemm.weight, matrix, transpose, context)
     if not transpose:
-        return Cast(emit.view(data, [experts, width, -1]), emit.view(scale, [experts, width, 1]))
+        return Cast(
+            emit.view(data, [experts, width, -1]), emit.view(scale, [experts, width, 1]), to
+        )
     data = emit(aten.permute.default, emit.view(data, [width, experts, -1]), [1, 0, 2])
-    return Cast(data, emit(aten.expand.default, scale, [experts, width, 1]))
+    return Cast(data, emit(aten.expand.default, scale, [experts, width, 1]), to)

@@ -10,8 +10,8 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...compat import inductor, schemas
-from ...core.options import Options
 from ..ir import graphs
+from ..ir.context import Context
 from ..ir.graphs import arg, aten
 
 _NEED_THE_INPUT_ITSELF = (
@@ -20,7 +20,7 @@ _NEED_THE_INPUT_ITSELF = (
 )
 
 
-def save_mutated_inputs(graph: fx.Graph, options: Options) -> int:
+def save_mutated_inputs(graph: fx.Graph, context: Context) -> int:
     saved = 0
     for x in inductor.mutated_inputs(graph):
         readers = [

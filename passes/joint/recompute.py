@@ -15,65 +15,51 @@ accumulators the forward pass can cast it in one read. The backward pass makes u
 it reads the same matrices anyway, as behind a SwiGLU or GELU.
 """
 
-import operator
-
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import ops
-from ...core import tags
-from ...core.options import Options
-from ...core.recipes import Role
+from ...core.recipes import Operand, Role
 from ...kernels import tiling
 from ..ir import graphs
+from ..ir.context import Context
 from ..ir.graphs import arg, aten
-from .rewrite import OPERAND, ROLE
+from ..ir.nodes import Quantize
 
 _COPIES = (graphs.CONVERT, aten.clone.default, aten.permute.default, *graphs.RESHAPES)
 
 
-def recompute_casts(graph: fx.Graph, options: Options) -> int:
+def recompute_casts(graph: fx.Graph, context: Context) -> int:
     casts = [
-        node
-        for node in graphs.find(graph, ops.quantize)
-        if node.meta[ROLE] is not Role.FORWARD and node.meta[OPERAND] != "grad_output"
+        cast
+        for cast in Quantize.all(graph)
+        if cast.role is not Role.FORWARD and cast.operand is not Operand.GRAD_OUTPUT
     ]
     for cast in casts:
-        source = arg(cast, 0)
-        is_weight, again = cast.meta[OPERAND] == "weight", [cast, *cast.users]
-        if is_weight and tags.get(cast.meta, tags.NO_PARAMETER):
-            is_weight = False
-        else:
-            with graphs.emit_before(cast) as emit:
-                cast.update_arg(0, emit(aten.clone.default, source))
-            again.append(arg(cast, 0))
-        if _has_crowding_amax(cast):
-            again += _find_amax_again(cast)
-        while is_weight and source.target in _COPIES:
-            again.append(source)
-            source = arg(source, 0)
+        source, is_weight = cast.x, cast.operand is Operand.WEIGHT
+        again = [cast.node, *cast.node.users]
+        if not is_weight or context.site(cast.node).has_parameters:
+            with graphs.emit_before(cast.node) as emit:
+                cast.x = emit(aten.clone.default, source)
+                again.append(cast.x)
+                if _has_crowding_amax(cast):
+                    shared, amaxes = cast.amax, emit(ops.amax, cast.x)
+                    cast.amax = emit.item(amaxes, ops.PER_COLUMN)
+                    again += [amaxes, cast.amax]
+                    graphs.erase_unused(shared)
+            while is_weight and source.target in _COPIES:
+                again.append(source)
+                source = arg(source, 0)
         for node in again:
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
     return len(casts)
 
 
-def _has_crowding_amax(cast: fx.Node) -> bool:
-    amax = arg(cast, 1)
-    if cast.meta[OPERAND] != "input" or amax is None or amax.target is not operator.getitem:
+def _has_crowding_amax(cast: Quantize) -> bool:
+    """Whether its column amaxes would keep the forward pass from casting a row in one read."""
+    amaxes = cast.amaxes
+    if cast.operand is not Operand.INPUT or not amaxes or amaxes.counted or amaxes.row_bound:
         return False
-    source = arg(amax, 0)
-    if source.target is not ops.amax or len(source.args) > 1 or arg(amax, 1) != ops.PER_COLUMN:
-        return False
-    length, step = graphs.shape(arg(cast, 0))[1], graphs.strides(arg(source, 0))[1]
+    length, step = graphs.shape(cast.x)[1], graphs.strides(amaxes.x)[1]
     is_wide = length.is_number and tiling.MAX_ROW_LENGTH < length <= tiling.MAX_BARE_ROW_LENGTH
-    return bool(is_wide and step == 1)
-
-
-def _find_amax_again(cast: fx.Node) -> list[fx.Node]:
-    """Returns the new nodes."""
-    shared = arg(cast, 1)
-    with graphs.emit_before(cast) as emit:
-        amaxes = emit(ops.amax, arg(cast, 0))
-        cast.update_arg(1, emit.item(amaxes, ops.PER_COLUMN))
-    graphs.erase_unused(shared)
-    return [amaxes, arg(cast, 1)]
+    return bool(is_wide and step == 1 and cast.format.per_row and cast.transpose)

@@ -8,12 +8,12 @@ drops a clone, and two results become one buffer.
 
 from torch import fx
 
-from ...core.options import Options
 from ..ir import graphs
+from ..ir.context import Context
 from ..ir.graphs import arg, val
 
 
-def refresh_views(graph: fx.Graph, options: Options) -> int:
+def refresh_views(graph: fx.Graph, context: Context) -> int:
     bases = set()
     for node in graph.output_node().all_input_nodes:
         while graphs.is_view(node):
@@ -28,6 +28,11 @@ def refresh_views(graph: fx.Graph, options: Options) -> int:
                 view.meta["val"] = graphs.fake_result(view)
             refreshed += 1
     return refreshed
+
+
+def refresh_views_again(graph: fx.Graph, context: Context) -> int:
+    """Inductor has since removed some of our clones, and left their views as they were."""
+    return refresh_views(graph, context)
 
 
 def _makes_symbols(view: fx.Node) -> bool:

@@ -12,13 +12,14 @@ from collections.abc import Hashable
 from torch import fx
 
 from ... import ops
-from ...core.options import Options
 from ...core.recipes import Role
 from ..ir import graphs
+from ..ir.context import Context
+from ..ir.cse import eliminate_repeats
 from ..ir.graphs import arg, aten
-from .rewrite import ROLE
+from ..ir.nodes import Quantize
 
-_REPEATABLE = (
+_COPIES = (
     *graphs.RESHAPES,
     graphs.CONVERT,
     aten.permute.default,
@@ -28,27 +29,17 @@ _REPEATABLE = (
 )
 
 
-def share_casts(graph: fx.Graph, options: Options) -> int:
-    same = graphs.SameValues(_REPEATABLE)
-    first: dict[Hashable, fx.Node] = {}
-    shared = 0
-    for node in list(graph.nodes):
-        key: Hashable
-        same.learn(node)
-        if node.target is ops.amax:
-            key = (node.target, *map(same.first, node.all_input_nodes))
-        elif node.target is ops.quantize:
-            # A backward GEMM casts again: sharing with the forward would save an FP8 copy.
-            # So would sharing across the edge of a checkpoint.
-            forward = node.meta[ROLE] is Role.FORWARD
-            region = node.meta.get("ac_graph_id") if forward else None
-            key = (node.target, same.first(arg(node, 0)), *node.args[1:], forward, region)
-        elif node.target is operator.getitem and arg(node, 0).target in (ops.amax, ops.quantize):
-            key = (node.target, *node.args)
-        else:
-            continue
-        if first.setdefault(key, node) is not node:
-            shared += node.target is not operator.getitem
-            node.replace_all_uses_with(first[key])
-            graphs.erase_unused(node)
-    return shared
+def share_casts(graph: fx.Graph, context: Context) -> int:
+    repeats = eliminate_repeats(graph, _scope, _COPIES)
+    return sum(node.target is not operator.getitem for node in repeats)
+
+
+def _scope(node: fx.Node) -> Hashable | None:
+    if cast := Quantize.of(node):
+        # To share a forward cast with the backward pass, or across the edge of a checkpoint, would
+        # save an FP8 copy.
+        return (
+            ("forward", node.meta.get("ac_graph_id")) if cast.role is Role.FORWARD else "backward"
+        )
+    source = arg(node, 0) if node.target is operator.getitem else node
+    return "anywhere" if source.target in (ops.amax, ops.quantize) else None

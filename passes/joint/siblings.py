@@ -15,12 +15,12 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import ops
-from ...core.options import Options
-from ...core.recipes import Role
+from ...core.recipes import Operand, Role
 from ..ir import dequantized, graphs
-from ..ir.casts import in_blocks, join
+from ..ir.casts import Cast, cast_emitter, join, scaled_mm
+from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
-from .rewrite import OPERAND, ROLE, Cast, cast_emitter, quantize_of, scaled_mm, settings_of
+from ..ir.nodes import Quantize, ScaledMm
 
 _VIEWS = (*graphs.RESHAPES, aten.permute.default)
 _MAX_SIBLINGS = 4
@@ -33,7 +33,7 @@ _SMALLEST_WEIGHT, _WIDEST_GAP = 2.0**-100, 48
 """The least amax, and the largest difference in exponents, for which all scales stay normal."""
 
 
-def merge_forward_gemms(graph: fx.Graph, options: Options) -> int:
+def merge_forward_gemms(graph: fx.Graph, context: Context) -> int:
     def worthwhile(gemms: Sequence[fx.Node]) -> bool:
         """A part that goes straight to an attention kernel has to be copied out first."""
         copied = sum(graphs.numel(gemm) for gemm in gemms if _feeds_attention(gemm))
@@ -42,20 +42,19 @@ def merge_forward_gemms(graph: fx.Graph, options: Options) -> int:
     return _merge_on_shared_operand(graph, Role.FORWARD, 0, worthwhile)
 
 
-def merge_grad_weight_gemms(graph: fx.Graph, options: Options) -> int:
+def merge_grad_weight_gemms(graph: fx.Graph, context: Context) -> int:
     def worthwhile(gemms: Sequence[fx.Node]) -> bool:
-        return in_blocks(quantize_of(gemms[0], 0)) or min(map(graphs.numel, gemms)) < _LARGE_RESULT
+        return ScaledMm(gemms[0]).in_blocks or min(map(graphs.numel, gemms)) < _LARGE_RESULT
 
     return _merge_on_shared_operand(graph, Role.GRAD_WEIGHT, 1, worthwhile)
 
 
-def merge_grad_input_gemms(graph: fx.Graph, options: Options) -> int:
+def merge_grad_input_gemms(graph: fx.Graph, context: Context) -> int:
     groups = list(_groups(graph, Role.GRAD_INPUT, _sum_of))
     for gemms in groups:
         with graphs.emit_before(gemms[-1]) as emit:
-            casts = [[quantize_of(gemm, side) for gemm in gemms] for side in range(2)]
-            a, b = _join_contractions(cast_emitter(emit), *casts)
-            graphs.replace(gemms[-1], _like(gemms[-1], emit, a, b, None))
+            a, b = _join_contractions(cast_emitter(emit), _casts(gemms, 0), _casts(gemms, 1))
+            graphs.replace(gemms[-1], _like(ScaledMm(gemms[-1]), emit, a, b, None))
         for gemm in gemms[:-1]:
             term = _term(gemm)
             (add,) = term.users
@@ -68,41 +67,43 @@ def _groups(
 ) -> Iterator[list[fx.Node]]:
     open_groups: dict[Hashable, tuple[int, list[fx.Node]]] = {}
     groups: list[list[fx.Node]] = []
-    for position, gemm in enumerate(
-        node for node in [*graph.nodes] if node.target in ops.FP8_GEMMS
-    ):
-        if gemm.meta.get(ROLE) is not role or (related := relation(gemm)) is None:
+    for position, node in enumerate([x for x in graph.nodes if x.target in ops.FP8_GEMMS]):
+        gemm = ScaledMm.of(node)
+        # A nested compile region comes here a second time, with its casts already joined.
+        if not gemm or gemm.role is not role or not (casts := gemm.casts):
             continue
-        # A nested compile region comes here again after it is partitioned, and already merged.
-        casts = [quantize_of(gemm, side) for side in range(2)]
-        if any(cast.target is not ops.quantize for cast in casts):
+        if any(_needs_its_own_scale(cast) or _is_gathered_weight(cast) for cast in casts):
             continue
-        if any(map(_has_one_scale, casts)) or _would_spoil_gathered_weight(casts):
+        if (related := relation(node)) is None:
             continue
-        formats = tuple((cast.meta[OPERAND], cast.args[2:]) for cast in casts)
-        checkpointing = (gemm.meta.get("recompute"), gemm.meta.get("ac_graph_id"))
-        bias, dtype, _ = settings_of(gemm)
-        key = (related, formats, bias is None, dtype, checkpointing)
+        formats = tuple((cast.operand, cast.settings) for cast in casts)
+        checkpointing = (node.meta.get("recompute"), node.meta.get("ac_graph_id"))
+        key = (related, formats, gemm.bias is None, gemm.out_dtype, checkpointing)
         last, group = open_groups.get(key, (position, []))
         if not group or position - last > _MAX_GEMMS_APART or len(group) == _MAX_SIBLINGS:
             groups.append(group := [])
-        group.append(gemm)
+        group.append(node)
         open_groups[key] = (position, group)
     return (group for group in groups if len(group) > 1)
 
 
-def _has_one_scale(cast: fx.Node) -> bool:
-    return not in_blocks(cast) and val(arg(cast, 1)).dim() == 0
+def _casts(gemms: Sequence[fx.Node], side: int) -> list[Quantize]:
+    return [ScaledMm(gemm).casts[side] for gemm in gemms]
 
 
-def _would_spoil_gathered_weight(casts: Sequence[fx.Node]) -> bool:
-    """Merging would copy a weight that came in FP8 for the forward GEMM, or round it again."""
-    return any(
-        cast.meta[OPERAND] == "weight"
-        and not in_blocks(cast)
-        and dequantized.match(arg(cast, 0)) is not None
-        and (cast.meta[ROLE] is Role.FORWARD or not arg(cast, 3))
-        for cast in casts
+def _needs_its_own_scale(cast: Quantize) -> bool:
+    """Along the contraction, parts can share a row's scale only if it is a power of two."""
+    to = cast.format
+    return to.per_tensor or (to.per_row and cast.role is Role.GRAD_INPUT and not to.power_of_two)
+
+
+def _is_gathered_weight(cast: Quantize) -> bool:
+    """Whether a GEMM could take it as it came in FP8. Merging would copy it, or round it again."""
+    return (
+        cast.operand is Operand.WEIGHT
+        and not cast.format.in_blocks
+        and dequantized.match(cast.x) is not None
+        and (cast.role is Role.FORWARD or not cast.transpose)
     )
 
 
@@ -142,9 +143,9 @@ def _merge_on_shared_operand(
 ) -> int:
     dim = 1 - shared
 
-    def relation(gemm: fx.Node) -> fx.Node | None:
+    def relation(gemm: fx.Node) -> Quantize | None:
         static = shape(gemm)[dim].is_number and graphs.is_aligned(shape(gemm)[dim])
-        return quantize_of(gemm, shared) if static else None
+        return ScaledMm(gemm).casts[shared] if static else None
 
     merged = 0
     for gemms in filter(worthwhile, _groups(graph, role, relation)):
@@ -154,11 +155,12 @@ def _merge_on_shared_operand(
             continue
         graphs.move_before(delayed, last.next)
         with graphs.emit_before(last) as emit:
-            casts = [_cast_of(quantize_of(last, shared))] * 2
-            casts[dim] = join(cast_emitter(emit), [quantize_of(gemm, dim) for gemm in gemms], 0)
-            biases = [settings_of(gemm)[0] for gemm in gemms]
+            common = ScaledMm(last).casts[shared]
+            casts = [Cast(common.results[0], common.results[1], common.format)] * 2
+            casts[dim] = join(cast_emitter(emit), _casts(gemms, dim), 0)
+            biases = [ScaledMm(gemm).bias for gemm in gemms]
             bias = biases[0] and emit(aten.cat.default, biases)
-            whole, start = _like(last, emit, casts[0], casts[1], bias), 0
+            whole, start = _like(ScaledMm(last), emit, casts[0], casts[1], bias), 0
             parts = []
             for gemm in gemms:
                 end = start + int(shape(gemm)[dim])
@@ -182,31 +184,25 @@ def _keep_broadcasts_unsaved(node: fx.Node) -> None:
             view.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
-def _cast_of(quantize: fx.Node) -> Cast:
-    results = {arg(user, 1): user for user in quantize.users}
-    return Cast(results[0], results[1], in_blocks(quantize))
+def _like(gemm: ScaledMm, emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None) -> fx.Node:
+    return scaled_mm(emit, gemm.role, a, b, bias, gemm.out_dtype, gemm.fast_accum)
 
 
-def _like(gemm: fx.Node, emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None) -> fx.Node:
-    result = scaled_mm(emit, a, b, bias, *settings_of(gemm)[1:])
-    result.meta[ROLE] = gemm.meta[ROLE]
-    return result
-
-
-def _join_contractions(emit: Emitter, a: list[fx.Node], b: list[fx.Node]) -> tuple[Cast, Cast]:
-    """Both operands of ``g1 @ w1 + g2 @ w2``, given each one's `quantize` nodes.
+def _join_contractions(emit: Emitter, a: list[Quantize], b: list[Quantize]) -> tuple[Cast, Cast]:
+    """Both operands of ``g1 @ w1 + g2 @ w2``, given their parts' casts.
 
     The terms must share their scales, and a small weight would underflow beside a large one. So
     each weight is scaled up to the largest, and its gradient down by the same power of two. The
     terms keep their values, and only what is negligible in their sum can underflow.
     """
-    if in_blocks(a[0]):
+    if a[0].format.in_blocks:
         return join(emit, a, 1), join(emit, b, 1)
-    weight_is_first = a[0].meta[OPERAND] == "weight"
+    weight_is_first = a[0].operand is Operand.WEIGHT
     again = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
     exponents = []
     for cast in a if weight_is_first else b:
-        amaxes = arg(arg(cast, 1), 0)
+        assert cast.amaxes is not None
+        amaxes = cast.amaxes.node
         with emit.graph.inserting_after(amaxes):
             amax = Emitter(amaxes).item(amaxes, ops.PER_TENSOR)
         amax = again(aten.clamp_min.default, amax, _SMALLEST_WEIGHT)

@@ -5,17 +5,16 @@ from torch import fx
 
 from ... import ops
 from ...compat import symbolic
-from ...core.options import Options
 from ..ir import graphs
+from ..ir.context import Context
 from ..ir.graphs import val
-from ..ir.kernel_nodes import program_of
-from . import inductor_lowerings
+from ..ir.kernel_nodes import POOL, Slot, program_of
 
 _POOL_SIZE = 16
 """Inductor orders all users of a mutated buffer, at a cost that is quadratic in their number."""
 
 
-def pool_accumulators(graph: fx.Graph, options: Options) -> int:
+def pool_accumulators(graph: fx.Graph, context: Context) -> int:
     accumulators = [
         result
         for node in sorted(graphs.find(graph, ops.kernel))
@@ -34,5 +33,5 @@ def pool_accumulators(graph: fx.Graph, options: Options) -> int:
     for number, pool in enumerate(pools):
         sizes = tuple(symbolic.expression(val(result).numel()) for result in pool)
         for slot, result in enumerate(pool):
-            result.meta[inductor_lowerings.POOL] = inductor_lowerings.Slot(number, sizes, slot)
+            result.meta[POOL] = Slot(number, sizes, slot)
     return len(accumulators)

@@ -1,7 +1,8 @@
 """Has Inductor allocate our kernels' outputs and launch them, with no Python op in between."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
@@ -11,24 +12,19 @@ from ...compat import inductor_ir, symbolic
 from ...kernels import codegen, launch, tiling
 from ...kernels.indexing import Size, contiguous_strides
 from ...kernels.program import Program, aligned
-
-POOL = "fp8_pool"
-"""In the metadata of a kernel's result: its Slot."""
-
-
-class Slot(NamedTuple):
-    """A place in a zeroed fp32 buffer that several results share."""
-
-    pool: int
-    sizes: tuple[Size, ...]
-    position: int
+from ..ir.kernel_nodes import POOL
 
 
 def runs_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-@inductor_ir.register_lowering(ops.kernel)
+@functools.cache
+def register() -> None:
+    inductor_ir.register_lowering(ops.kernel)(_lower_kernel)
+    inductor_ir.register_lowering(ops.concat)(_lower_concat)
+
+
 def _lower_kernel(text: str, inputs: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
     device = inputs[0].get_device()
     if not runs_triton(device):
@@ -57,7 +53,6 @@ def _lower_kernel(text: str, inputs: Sequence[Any], sizes: Sequence[Any]) -> Seq
     ]
 
 
-@inductor_ir.register_lowering(ops.concat)
 def _lower_concat(parts: Sequence[Any], dim: int) -> Any:
     whole = inductor_ir.state().get(inductor_ir.current_node())
     return inductor_ir.call_eagerly(ops.concat, parts, dim) if whole is None else whole

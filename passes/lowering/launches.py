@@ -13,13 +13,14 @@ from torch import fx
 
 from ... import ops
 from ...compat import symbolic
-from ...core.options import Options
 from ..ir import graphs
-from ..ir.graphs import Emitter, aten, val
+from ..ir.context import Context
+from ..ir.graphs import Emitter, val
 from ..ir.kernel_nodes import drop_unused_outputs, inputs_of, kernel, program_of
+from ..ir.nodes import ScaledMm
 
 
-def lower(graph: fx.Graph, options: Options) -> int:
+def lower(graph: fx.Graph, context: Context) -> int:
     drop_unused_outputs(graph)
     sizes = _Sizes()
     lowered = 0
@@ -30,10 +31,12 @@ def lower(graph: fx.Graph, options: Options) -> int:
                 args = (text, inputs_of(node), [sizes.node(emit, size) for size in unknowns])
             node.target, node.args = ops.kernel, args
             lowered += 1
-        elif node.target is aten._scaled_mm.default and val(node).device.type == "cpu":
-            # Not only those with a role: torch 2.11 traces a nested region again, and drops it.
-            if len(node.args) > 6 and node.args[5] is None and node.args[6] and not node.kwargs:
-                node.target, node.args = ops.emulated_scaled_mm, (*node.args[:5], node.args[6])
+        # This does not ask for a role, which torch 2.11 drops from a nested compile region.
+        elif (gemm := ScaledMm.of(node)) and not gemm.in_blocks and val(node).is_cpu:
+            operands = (gemm.a, gemm.b, gemm.scale_a, gemm.scale_b, gemm.bias)
+            if gemm.scale_result is None and val(node).dtype.itemsize > 1:
+                node.target, node.kwargs = ops.emulated_scaled_mm, {}
+                node.args = (*operands, val(node).dtype)
         sizes.learn(node)
     return lowered
 

@@ -10,14 +10,14 @@ import torch
 from torch import fx
 
 from ...compat import symbolic
-from ...core.options import Options
 from ..ir import graphs
+from ..ir.context import Context
 from ..ir.graphs import arg, aten, val
 
 _REGION = torch.ops.higher_order.invoke_subgraph
 
 
-def copy_region_slices(graph: fx.Graph, options: Options) -> int:
+def copy_region_slices(graph: fx.Graph, context: Context) -> int:
     """This edits the regions from outside, after their own passes have run."""
     copied = 0
     for call in graphs.find(graph, _REGION):

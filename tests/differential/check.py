@@ -76,6 +76,7 @@ def _compiled(reference, name, options, codegen):
         # A cache hit would skip the passes, and dropout must draw eager's masks.
         enter(torch._inductor.config.patch(fx_graph_cache=False, fallback_random=True))
         enter(torch._functorch.config.patch(enable_autograd_cache=False))
+        enter(mock.patch.object(runner, "always_verify", True))
         if not codegen:
             enter(monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()))
         if program.EPILOGUES:
@@ -219,18 +220,21 @@ class _Watcher:
 
     @contextlib.contextmanager
     def watching(self):
-        carry_out = backend.carry_out
+        compile = backend.Compiler.compile
 
-        def counted(module, inputs, decisions, options, patches):
-            sites = [planned.site for planned in describe(module, decisions, options)]
+        def counted(compiler, module, inputs, decisions):
+            sites = [planned.site for planned in describe(module, decisions, compiler.options)]
             self._rewritten = 0  # dynamo may have abandoned an earlier attempt
-            compiled = carry_out(module, inputs, decisions, options, patches)
+            compiled = compile(compiler, module, inputs, decisions)
             reported = sum(x.fp8_flops // (_RANKS if x.placement else 1) for x in sites)
             if reported != self._rewritten:
                 self.fault = Fault("report", f"{reported} FLOPs reported, {self._rewritten} in FP8")
             return compiled
 
-        with runner.observing(self._passed), mock.patch.object(backend, "carry_out", counted):
+        with (
+            runner.observing(self._passed),
+            mock.patch.object(backend.Compiler, "compile", counted),
+        ):
             yield
 
     def _passed(self, name, matches, graph):

@@ -91,7 +91,7 @@ def main():
             cause = f": {fault.kind}: {_last_line(fault.detail)}" if fault else ""
             print(f"seed {seed} {status}{cause}", flush=True)
 
-    passes = {function.__name__: None for stage in pipeline.STAGES.values() for function in stage}
+    passes = dict.fromkeys(graph_pass.name for graph_pass in pipeline.PASSES)
     print("\nprograms in which each pass matched:")
     print(*(f"  {name:<26}{matched[name]}" for name in passes), sep="\n")
     idle = [] if args.file else [x for x in passes if not matched[x] and x not in _NEED_NCCL]

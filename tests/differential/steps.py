@@ -238,14 +238,15 @@ def edit_in_place(w):
 
 @step
 def memory_bank(w):
-    """A buffer is a GEMM's weight, or part of its input, and is then overwritten."""
+    """A buffer is a GEMM's weight, or a linear's input, and is then overwritten."""
     x = w.read()
     bank = w.buffer(f"torch.randn(48, {x.width})")
-    weight = w.choose(f"F.normalize({bank})", f"{bank} * 0.1", f"{bank}.tanh() / 8", None)
-    if weight:
-        w.result(f"F.linear({x}, {weight})", 48)
+    read = w.choose(f"F.normalize({bank})", f"({bank} * 0.1)", f"({bank}.tanh() / 8)")
+    if w.chance(0.6):
+        w.result(f"F.linear({x}, {read})", 48)
     else:
-        w.result(y := _project(w, w.let(f"({x} + {bank}[0]).sin()", x.width)), y.width)
+        memory = w.let(f"{_layer(w, x.width, x.width)}({read})", x.width)
+        w.result(f"{x} @ {memory}.t()", 48)
     news = f"{x}.detach().flatten(0, -2)[:1].to({bank}.dtype)"
     w.line(w.choose(f"{bank}.lerp_({news}, 0.5)", f"{bank}.mul_(-1)", f"{bank}[:24] = {news}"))
 

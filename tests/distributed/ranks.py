@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from bench.parallel import override_collective
 from fp8inductor.compat import distributed, monkeypatches
+from fp8inductor.passes import runner
 
 # A fork does not survive CUDA's initialisation, which importing Inductor may cause.
 _context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
@@ -53,6 +54,7 @@ def run(function, size, *args, device="cpu", fake_ranks=None, seconds=420):
 
 def _main(rank, function, args, size, device, fake, codegen, folder):
     try:
+        runner.always_verify = True
         torch.set_num_threads(1)
         torch._inductor.config.compile_threads = 1
         torch._dynamo.config.recompile_limit = 64

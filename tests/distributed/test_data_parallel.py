@@ -73,6 +73,7 @@ def _gathers(device, recipe):
 @pytest.mark.parametrize(
     ("recipe", "all_reduces"), [("rowwise", 0), ("tensorwise", 4), ("blockwise", 0)]
 )
+@pytest.mark.interpreted(but="cpu-rowwise-0")
 def test_fp8_all_gather_of_uneven_shards_in_mixed_precision(device, recipe, all_reduces):
     for worst, reduces, gathers in ranks.run(_gathers, 3, recipe, device=device):
         assert worst < 1e-3

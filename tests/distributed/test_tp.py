@@ -103,6 +103,7 @@ DATA, ROW_SCALES, AMAX = (BYTE, (48, 64)), ("float", (48, 1)), ("float", (1,))
     ],
     ids=["rowwise", "rowwise-checkpointed", "tensorwise", "blockwise", "rowwise_with_gw_hp"],
 )
+@pytest.mark.interpreted(but="cpu-rowwise")
 def test_sequence_parallel(device, recipe, prepare, checkpointing, gathers):
     results = ranks.run(_sequence_parallel, 2, recipe, prepare, checkpointing, device=device)
     assert assert_close(results, 0.13 if recipe == "tensorwise" else 0.1) == gathers

@@ -12,9 +12,9 @@ from triton.compiler import ASTSource
 from bench.models import BLOCKS, LlamaBlock, Mlp, VitBlock
 from fp8inductor import ops
 from fp8inductor.compat import symbolic
-from fp8inductor.core.recipes import E4M3, E5M2
+from fp8inductor.core.formats import E4M3, E5M2
 from fp8inductor.kernels import codegen, launch, tiling
-from fp8inductor.kernels.gemm import dense, epilogue
+from fp8inductor.kernels.gemm import epilogue, scaled
 from fp8inductor.kernels.program import Program
 from fp8inductor.passes.ir import graphs
 from fp8inductor.planning import cost
@@ -90,10 +90,10 @@ def test_block_scales_are_laid_out_for_cublas(model):
     kinds = set()
     for gemm in nodes:
         fakes = map(graphs.val, gemm.args[:4])
-        a, b, scale_a, scale_b = dense.block_operands(
-            *(torch.empty(x.shape, dtype=x.dtype, device="meta") for x in fakes)
+        a, b, scale_a, scale_b = scaled.block_operands(
+            *(torch.empty(x.shape, dtype=x.dtype, device="meta") for x in fakes), *gemm.args[4:6]
         )
-        _assert_legal_on_cuda(a, b, scale_a, scale_b, None, gemm.args[4])
+        _assert_legal_on_cuda(a, b, scale_a, scale_b, None, gemm.args[6])
         for data, scale in ((a, scale_a), (b.t(), scale_b.t())):
             rows, blocks = data.shape[0], data.shape[1] // 128
             if scale.shape == (rows, blocks):
@@ -146,7 +146,7 @@ def test_kernels_compile_for_sm90(model, recipe, dynamic):
         assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= 227 * 1024
         if any(output.dtype in (E4M3, E5M2) for output in program.outputs):
-            # One saturating conversion, straight from fp32, is what the twin computes.
+            # One saturating conversion, straight from fp32, is what the reference computes.
             assert re.search(r"cvt.rn.satfinite.e.m.x2.f32", compiled.asm["ptx"])
             # ptxas miscompiles conversions that it folds into one register (codegen._TO_FP8).
             merged_with = re.findall(r"F2FP.SATFINITE\S+ .*, (\S+?) ?;", compiled.asm["sass"])
@@ -165,7 +165,7 @@ def test_every_epilogue_fits_in_shared_memory(activation, monkeypatch):
     with compiling() as kernels:
         for node in (x for graph in traced.graphs for x in graphs.find(graph, ops.gemm_kernel)):
             args = torch.fx.map_arg(node.args, operand)
-            epilogue.run(epilogue.Gemm(*args[:5]), Program.decode(args[5], ()), *args[6:])
+            epilogue.run(epilogue.Operands(*args[:5]), Program.decode(args[5], ()), *args[6:])
     assert 0 < max(kernel.metadata.shared for kernel in kernels) <= 227 * 1024
 
 

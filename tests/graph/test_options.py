@@ -36,9 +36,7 @@ def test_modes_and_inductors_options_pass_through():
 
 def test_torch_compiles_own_mode_argument(monkeypatch):
     seen = []
-    monkeypatch.setattr(
-        inductor, "run_inductor", lambda gm, _, patches, **__: seen.append(patches) or gm
-    )
+    monkeypatch.setattr(inductor, "run", lambda gm, _, patches, **__: seen.append(patches) or gm)
     torch.compile(nn.Linear(32, 32), backend="fp8", mode="reduce-overhead")(torch.randn(4, 32))
     assert seen[0]["triton.cudagraphs"]
 

@@ -21,7 +21,7 @@ from tools.tracing import trace
 @pytest.fixture
 def plan(monkeypatch):
     """Plans a model and runs it eagerly. Returns its sites."""
-    monkeypatch.setattr(inductor, "run_inductor", lambda module, *_, **__: module)
+    monkeypatch.setattr(inductor, "run", lambda module, *_, **__: module)
 
     def run(model, *inputs, **options):
         torch.compiler.reset()

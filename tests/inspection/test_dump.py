@@ -47,7 +47,7 @@ def test_dump_writes_every_stage_the_kernels_and_a_page(cli):
     for hook, passes in pipeline.STAGES.items():
         for graph_pass in passes:
             for side in ("before", "after"):
-                found = list(graph.glob(f"passes/*_{graph_pass.__name__}.{side}.txt"))
+                found = list(graph.glob(f"passes/*_{graph_pass.name}.{side}.txt"))
                 assert len(found) == (1 if hook.startswith("joint") else 2)
     (diff,) = graph.glob("passes/*_rewrite_gemms.diff")
     added = [line for line in diff.read_text().splitlines() if line.startswith("+")]

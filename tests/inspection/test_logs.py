@@ -17,7 +17,7 @@ from fp8inductor.passes import pipeline
 from tests.helpers import logged_sites
 
 ROOT = Path(__file__).parents[2]
-PASSES = [graph_pass.__name__ for passes in pipeline.STAGES.values() for graph_pass in passes]
+PASSES = [graph_pass.name for graph_pass in pipeline.PASSES]
 
 SCRIPT = """
 import logging, torch

@@ -13,7 +13,7 @@ from bench.models import ByteLlama
 from fp8inductor.cli import sharding
 from fp8inductor.core import devices
 from fp8inductor.inspection import stages
-from fp8inductor.inspection.explain import Example, Rehearsal
+from fp8inductor.inspection.explain import Example, FakeRun
 from tests.helpers import Lambda
 
 
@@ -95,9 +95,9 @@ def test_skipped_blocks_share_the_time_to_call_their_graph(blocks, gains):
         for layer in model.layers:
             layer.a, layer.b = (nn.Linear(2048, 2048, dtype=torch.bfloat16) for _ in range(2))
         x = torch.empty(10240, 2048, dtype=torch.bfloat16, requires_grad=True)
-    rehearsal = Rehearsal(Example(model, [x], {}), {"target": "h100"})
-    assert rehearsal.explain().report.coverage == gains
-    assert bool(stages.record(rehearsal)[0].kernels) == gains
+    fake_run = FakeRun(Example(model, [x], {}), {"target": "h100"})
+    assert fake_run.explain().report.coverage == gains
+    assert bool(stages.record(fake_run)[0].kernels) == gains
 
 
 def _tied():
@@ -167,6 +167,7 @@ TP_PLAN = {f"layers.*.{name}_proj": "colwise" for name in ("q", "k", "v", "gate"
 
 
 @pytest.mark.parametrize("tp", [None, 2])
+@pytest.mark.interpreted(but="cpu-None")
 def test_explain_decides_as_a_real_compile_does(device, tp, request):
     """A CPU could not run a size at which FP8 gains, so there `include` converts the MLPs."""
     if device == "cuda":
@@ -202,11 +203,11 @@ def test_repeated_blocks_are_traced_once_and_odd_ones_apart(no_inductor):
     model = Stack(12, lambda self, x: self.a(x) if self.index == 7 else self.b(self.a(x)))
     model.layers[5].a.requires_grad_(False)
     x, options = torch.randn(8, 64), {"exclude": ["layers.3.b"]}
-    rehearsal = Rehearsal(Example(model, (x,), {}), options)
-    skipped = [repeat.name for repeat in rehearsal.repeats(keep_ends=True)]
+    fake_run = FakeRun(Example(model, (x,), {}), options)
+    skipped = [repeat.name for repeat in fake_run.repeats(keep_ends=True)]
     assert skipped == [f"layers.{index}" for index in (2, 4, 6, 8, 9, 10)]
-    report = rehearsal.explain().report
-    assert rehearsal.foldable
+    report = fake_run.explain().report
+    assert fake_run.foldable
     assert report.sites == captured(model, x, **options).sites
     assert not report.unreached
     assert "layers.[0-2,4-6,8-11].b" in str(report)

@@ -4,7 +4,7 @@ from fp8inductor.kernels import launch, reference
 from tests import interpreter
 
 
-def kernel_and_twin(program, inputs, tiles=None):
+def kernel_and_reference(program, inputs, tiles=None):
     """Pairs of outputs. On a CPU, Triton's interpreter runs the kernel."""
     run = launch.run if inputs[0].is_cuda else interpreter.run
     return zip(run(program, inputs, tiles), reference.run(program, inputs), strict=True)

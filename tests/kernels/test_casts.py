@@ -1,4 +1,4 @@
-"""A plain amax or cast equals its twin bit for bit, and the twin does what the recipes say."""
+"""A plain amax or cast equals its reference bit for bit, which does what the recipes say."""
 
 import itertools
 import random
@@ -6,29 +6,30 @@ import random
 import pytest
 import torch
 
-from fp8inductor.core.recipes import E4M3, E5M2
+from fp8inductor.core.formats import ALL, E4M3, E5M2, Format
 from fp8inductor.kernels import casts, reference
 from fp8inductor.kernels.tiling import Tiling
-from tests.kernels.compare import assert_same_bits, kernel_and_twin
+from tests.kernels.compare import assert_same_bits, kernel_and_reference
 from tests.training.test_cases import LAYOUTS
 
 FORMATS = {
-    "rowwise": (True, E4M3, True),
-    "tensorwise": (False, E4M3, False),
-    "tensorwise-gradient": (False, E5M2, False),
+    "rowwise": Format(E4M3, (1, ALL)),
+    "tensorwise": Format(E4M3, (ALL, ALL), power_of_two=False),
+    "tensorwise-gradient": Format(E5M2, (ALL, ALL), power_of_two=False),
 }
+BLOCKS = [Format(E4M3, (1, 128), transposed_scales=True), Format(E4M3, (128, 128))]
 
 
 def _check(x, format_name, tiles=None):
     amaxes = []
-    for actual, expected in kernel_and_twin(casts.amax(x.shape), [x], tiles):
+    for actual, expected in kernel_and_reference(casts.amax(x.shape), [x], tiles):
         assert_same_bits(actual, expected)
         amaxes.append(expected)
-    per_slice, *settings = FORMATS[format_name]
+    to = FORMATS[format_name]
     for transpose in (False, True):
-        program = casts.quantize(x.shape, per_slice, *settings, transpose, pad_rows=transpose)
-        amax = amaxes[transpose if per_slice else 2]
-        for actual, expected in kernel_and_twin(program, [x, amax], tiles):
+        program = casts.quantize(x.shape, to, transpose, pad_rows=transpose)
+        amax = amaxes[transpose if to.per_row else 2]
+        for actual, expected in kernel_and_reference(program, [x, amax], tiles):
             assert_same_bits(actual, expected)
 
 
@@ -69,17 +70,18 @@ def test_large_matrix(format_name):
 def test_blocks(device, shape):
     x = torch.randn(shape, device=device) * torch.logspace(-9, 9, shape[1], device=device)
     x[0, -1] = torch.nan if shape[0] == 13 else 0
-    for transpose, squares in itertools.product((False, True), repeat=2):
-        program = casts.quantize_blocks(shape, E4M3, True, transpose, squares)
+    others = [Format(E4M3, (1, 32)), Format(E5M2, (16, 64), False, True)] * (shape[0] == 257)
+    for transpose, to in itertools.product((False, True), BLOCKS + others):
+        program = casts.quantize(shape, to, transpose, True)
         for layout in (program, program.transposed()):
-            for actual, expected in kernel_and_twin(layout, [x.bfloat16()]):
+            for actual, expected in kernel_and_reference(layout, [x.bfloat16()]):
                 assert_same_bits(actual, expected)
 
 
 @pytest.mark.parametrize("squares", [False, True])
-def test_each_block_of_the_twin_has_a_scale_of_its_own(squares):
+def test_each_block_of_the_reference_has_a_scale_of_its_own(squares):
     x = torch.randn(200, 300) * torch.logspace(-20, 20, 300)
-    data, scales = reference.run(casts.quantize_blocks(x.shape, E4M3, True, False, squares), [x])
+    data, scales = reference.run(casts.quantize(x.shape, BLOCKS[squares], False, True), [x])
     assert data.shape == (256, 384)
     assert not data.float()[200:].any() and not data.float()[:, 300:].any()
     height = 128 if squares else 1
@@ -107,11 +109,11 @@ def test_scales_of_zero_and_non_finite_amaxes(power_of_two):
     assert nan.isnan()
 
 
-def test_the_twin_pads_with_zeros_and_round_trips():
+def test_the_reference_pads_with_zeros_and_round_trips():
     x = torch.randn(13, 72)
     _, per_column, _ = reference.run(casts.amax(x.shape), [x])
     data, scale = reference.run(
-        casts.quantize(x.shape, True, E4M3, True, True, True), [x, per_column]
+        casts.quantize(x.shape, FORMATS["rowwise"], True, True), [x, per_column]
     )
     restored = data.float() * scale
     assert restored.shape == (80, 16)

@@ -1,4 +1,4 @@
-"""Kernels with producers fused in, as the passes build them, against their twins."""
+"""Kernels with producers fused in, as the passes build them, against their references."""
 
 import logging
 
@@ -10,14 +10,14 @@ from torch._higher_order_ops import triton_kernel_wrap
 
 from bench.models import ExpertLayer, LlamaBlock, VitBlock
 from fp8inductor.compat import monkeypatches
-from fp8inductor.core.recipes import E4M3
+from fp8inductor.core.formats import ALL, E4M3, Format
 from fp8inductor.kernels import casts
 from fp8inductor.kernels.indexing import matrix_index
 from fp8inductor.kernels.pointwise import OPS
 from fp8inductor.kernels.program import Builder, Output
 from tests import interpreter
 from tests.helpers import Lambda, error, errors, fp8, step
-from tests.kernels.compare import assert_same_bits, assert_within_one_step, kernel_and_twin
+from tests.kernels.compare import assert_same_bits, assert_within_one_step, kernel_and_reference
 from tools.tracing import concrete, random_like, trace
 
 BLOCKS = {
@@ -41,6 +41,7 @@ def _gated():
     "block",
     ["one-token", "ragged-llama", "ragged-vit", pytest.param("llama", marks=pytest.mark.slow)],
 )
+@pytest.mark.interpreted(but="cpu-one-token-rowwise")
 def test_every_kernel_of_a_block(device, block, recipe):
     kernels = dict(trace(*BLOCKS[block], policy="always", recipe=recipe).kernels())
     assert any(
@@ -48,11 +49,12 @@ def test_every_kernel_of_a_block(device, block, recipe):
     )
     for program, inputs in kernels.items():
         inputs = [random_like(x, device) for x in inputs]
-        for actual, expected in kernel_and_twin(concrete(program), inputs):
+        for actual, expected in kernel_and_reference(concrete(program), inputs):
             assert_within_one_step(actual, expected)
 
 
 @pytest.mark.parametrize("width", [16500, 32768])
+@pytest.mark.interpreted(but="cpu-16500")
 def test_a_very_wide_row_is_cast_in_one_pass(device, width):
     def build():
         return Lambda(lambda s, x: s.a(F.silu(x)), a=nn.Linear(width, 16))
@@ -60,7 +62,7 @@ def test_a_very_wide_row_is_cast_in_one_pass(device, width):
     kernels = trace(build, (5, width), policy="always").kernels()
     ((program, inputs),) = (kernel for kernel in kernels if kernel[0].needs_whole_rows)
     inputs = [random_like(x, device) for x in inputs]
-    for actual, expected in kernel_and_twin(concrete(program), inputs):
+    for actual, expected in kernel_and_reference(concrete(program), inputs):
         assert_within_one_step(actual, expected)
 
 
@@ -69,11 +71,12 @@ def test_every_kernel_of_an_expert_layer(device):
     assert kernels
     for program, inputs in kernels.items():
         inputs = [random_like(x, device) for x in inputs]
-        for actual, expected in kernel_and_twin(concrete(program), inputs):
+        for actual, expected in kernel_and_reference(concrete(program), inputs):
             assert_within_one_step(actual, expected)
 
 
 @pytest.mark.parametrize("shape", [(256, 512), (37, 200)])
+@pytest.mark.interpreted(but="cpu-shape0")
 def test_the_other_layout_of_gathered_fp8(device, shape):
     data = (torch.randn(shape, device=device) * 100).clamp(-448, 448).to(E4M3)
     scale = 2.0 ** torch.randint(-3, 3, (shape[0], 1), device=device)
@@ -88,9 +91,9 @@ def test_the_other_layout_of_gathered_fp8(device, shape):
 
         return builder.finish(builder.replay(program, ["x", "amax"], load))[0]
 
-    amaxes = list(kernel_and_twin(reading_fp8(casts.amax(shape)), [data, scale]))
-    cast = reading_fp8(casts.quantize(shape, True, E4M3, True, True, True))
-    for actual, expected in (*amaxes, *kernel_and_twin(cast, [data, scale, amaxes[1][1]])):
+    amaxes = list(kernel_and_reference(reading_fp8(casts.amax(shape)), [data, scale]))
+    cast = reading_fp8(casts.quantize(shape, Format(E4M3, (1, ALL)), True, True))
+    for actual, expected in (*amaxes, *kernel_and_reference(cast, [data, scale, amaxes[1][1]])):
         assert_same_bits(actual, expected)
 
 
@@ -110,7 +113,7 @@ def test_every_pointwise_op(device):
     inputs[0][0, :4] = torch.tensor([0, torch.nan, torch.inf, 2.5])
     inputs[1][1] = inputs[0][1]
     inputs[1][2, 0] = torch.nan
-    pairs = kernel_and_twin(builder.finish(outputs)[0], inputs)
+    pairs = kernel_and_reference(builder.finish(outputs)[0], inputs)
     for name, (actual, expected) in zip(OPS, pairs, strict=True):
         torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6, equal_nan=True, msg=name)
 
@@ -135,6 +138,7 @@ PRODUCERS = {
 
 
 @pytest.mark.parametrize("producer", PRODUCERS)
+@pytest.mark.interpreted(but="cpu-gelu-tanh")
 def test_a_fused_producer_gives_what_an_unfused_one_does(device, producer):
     """Eager computes the producer and its backward for the reference, and FP8 only the GEMMs."""
     function, first, second = PRODUCERS[producer], nn.Linear(48, 48), nn.Linear(48, 48)

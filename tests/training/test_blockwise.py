@@ -8,8 +8,9 @@ from torch._dynamo.utils import counters
 
 from bench.measure import saved_bytes
 from bench.models import LlamaBlock
+from fp8inductor.backend import Compiler
 from fp8inductor.core import devices
-from fp8inductor.passes import pipeline
+from fp8inductor.core.options import parse
 from tests.helpers import Lambda, assert_close, error, errors, fp8, our_warnings, step
 
 pytestmark = pytest.mark.interpreted
@@ -64,7 +65,7 @@ def test_a_data_dependent_token_count(device):
         assert not step(compiled, -x.abs())[0]["a.weight"].any()
 
 
-def test_merged_siblings_keep_their_own_scales(device, monkeypatch):
+def test_merged_siblings_keep_their_own_scales(device):
     sizes = {"a": 200, "b": 384, "c": 72}
     layers = {name: nn.Linear(512, size) for name, size in sizes.items()}
     for factor, layer in zip((1e-6, 1, 1e6), layers.values(), strict=True):
@@ -72,9 +73,12 @@ def test_merged_siblings_keep_their_own_scales(device, monkeypatch):
     model = Lambda(lambda s, x: torch.cat([s.a(x), s.b(x), s.c(x)], -1), **layers).to(device)
     x = torch.randn(150, 512, device=device)
 
-    def run(grad=None):
+    def run(grad=None, without=()):
         torch.compiler.reset()
-        compiled = blockwise(model)
+        compiler = Compiler(
+            *parse({"recipe": "blockwise", "policy": "always"}), without=frozenset(without)
+        )
+        compiled = torch.compile(model, backend=compiler)
         results, grad = step(compiled, x, grad)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             step(compiled, x, grad)
@@ -85,10 +89,8 @@ def test_merged_siblings_keep_their_own_scales(device, monkeypatch):
         )
 
     merged, grad, few = run()
-    hook = "joint_custom_pre_pass"
-    others = [p for p in pipeline.STAGES[hook] if not p.__name__.startswith("merge")]
-    monkeypatch.setitem(pipeline.STAGES, hook, others)
-    apart, _, many = run(grad)
+    merges = [f"merge_{role}_gemms" for role in ("forward", "grad_input", "grad_weight")]
+    apart, _, many = run(grad, without=merges)
     assert few < many == 9
     for name in merged:
         parts = (

@@ -29,6 +29,7 @@ scalings = pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwis
 
 @scalings
 @pytest.mark.parametrize("tokens", [1, 13, 197, 257])
+@pytest.mark.interpreted(but="cpu-1-rowwise")
 def test_token_counts(device, recipe, tokens):
     x = torch.randn(tokens, 64, device=device)
     assert_close(
@@ -37,6 +38,7 @@ def test_token_counts(device, recipe, tokens):
 
 
 @pytest.mark.parametrize(("hidden", "checkpointed"), [(28672, False), (16500, True)])
+@pytest.mark.interpreted(but="cpu-28672-False")
 def test_very_wide_layers(device, hidden, checkpointed):
     def mlp(s, x):
         return s.down(F.silu(s.gate(x)) * s.up(x))
@@ -48,6 +50,7 @@ def test_very_wide_layers(device, hidden, checkpointed):
 
 
 @pytest.mark.parametrize("dynamic", [True, None])
+@pytest.mark.interpreted(but="cpu-True")
 def test_dynamic_token_counts_take_at_most_two_compiles(device, dynamic):
     model = nn.Linear(64, 128).to(device)
     compiled = fp8(model, dynamic=dynamic)
@@ -59,6 +62,7 @@ def test_dynamic_token_counts_take_at_most_two_compiles(device, dynamic):
 
 @recipes
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.interpreted(but="cpu-dtype0-rowwise")
 def test_odd_sizes(device, recipe, dtype):
     x = torch.randn(50, 72, device=device, dtype=dtype)
     assert_close(nn.Linear(72, 200).to(x), x, recipe=recipe)
@@ -79,6 +83,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.interpreted(but="cpu-transposed")
 def test_strided_operands(device, layout):
     make = functools.partial(LAYOUTS[layout], device=device)
     limit = 0.1 if layout == "stride-0" else 0.05  # every row is then the same single row
@@ -100,6 +105,7 @@ def test_sizes_that_are_multiples_of_16_only(device):
 
 @scalings
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.interpreted(but="cpu-dtype0-rowwise")
 def test_zeros(device, recipe, dtype):
     x = torch.randn(32, 64, device=device, dtype=dtype)
     x[::2] = 0
@@ -120,6 +126,7 @@ def test_zeros(device, recipe, dtype):
 
 
 @scalings
+@pytest.mark.interpreted(but="cpu-rowwise")
 def test_tiny_values(device, recipe):
     model = nn.Linear(64, 128, bias=False).to(device)
     compiled = fp8(model, recipe=recipe)
@@ -149,6 +156,7 @@ def test_an_outlier_or_a_nan_stays_in_its_row(device):
 
 
 @recipes
+@pytest.mark.interpreted(but="cpu-rowwise")
 def test_grad_scaler_skips_a_step_that_overflowed(device, recipe):
     model = nn.Linear(64, 128, bias=False).to(device)
     before = model.weight.clone()
@@ -163,6 +171,7 @@ def test_grad_scaler_skips_a_step_that_overflowed(device, recipe):
 
 
 @scalings
+@pytest.mark.interpreted(but="cpu-rowwise")
 def test_fp16_does_not_overflow_before_the_scales_apply(device, recipe):
     model = Lambda(lambda self, x: x @ self.w, w=torch.ones(1024, 64)).to(device).half()
     with logged_sites() as sites:
@@ -175,6 +184,7 @@ def test_fp16_does_not_overflow_before_the_scales_apply(device, recipe):
 @scalings
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "autocast"])
+@pytest.mark.interpreted(but="cpu-bfloat16-True-rowwise")
 def test_dtypes(device, recipe, dtype, bias):
     x = torch.randn(48, 64, device=device, dtype=getattr(torch, dtype.replace("autocast", "float")))
     with torch.autocast(device, torch.bfloat16, enabled=dtype == "autocast"):
@@ -192,6 +202,7 @@ def test_later_tokens_do_not_move_earlier_logits(device):
 
 
 @scalings
+@pytest.mark.interpreted(but="cpu-rowwise")
 def test_padding_does_not_expose_freed_memory(device, recipe):
     model = nn.Linear(72, 200).to(device)
     compiled, x = fp8(model, recipe=recipe), torch.randn(13, 72, device=device)
@@ -234,6 +245,7 @@ def _save_gemms(_, op, *args, **kwargs):
 
 
 @scalings
+@pytest.mark.interpreted(but="cpu-rowwise")
 def test_checkpointing_saves_less_and_changes_nothing(device, recipe):
     def mlp(self, x):
         return self.down(F.softmax(self.up(x), -1).cumsum(-1).sin())

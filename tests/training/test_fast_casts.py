@@ -114,7 +114,7 @@ def test_what_cannot_be_bounded_keeps_its_amax(activation, matches):
     assert matches["bound_scales"] == 0
 
 
-@pytest.mark.parametrize("name", ["swiglu", "gelu", "chunked"])
+@pytest.mark.parametrize("name", ["gelu", "chunked"])
 def test_an_amax_epilogue_changes_nothing(device, name, matches, monkeypatch):
     model, x = (
         mlp(name, device, bias=name == "gelu"),

@@ -42,6 +42,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.interpreted(but="cpu-linear")
 def test_forms(device, form):
     def forward(self, x):
         return FORMS[form](self, x) + 0 * self.b.sum()
@@ -59,6 +60,7 @@ def test_frozen_linear_on_a_non_contiguous_input(device):
 
 
 @pytest.mark.parametrize("form", ["weight-first", "bmm-expanded", "einsum", "non-contiguous"])
+@pytest.mark.interpreted(but="cpu-weight-first")
 def test_forms_under_dynamic_shapes(device, form):
     model = Lambda(FORMS[form], w=torch.randn(64, 80)).to(device)
     compiled = fp8(model, dynamic=True)
@@ -69,6 +71,7 @@ def test_forms_under_dynamic_shapes(device, form):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("form", ["linear", "einsum", "non-contiguous"])
+@pytest.mark.interpreted(but="cpu-linear-no_grad")
 def test_inference(device, form, mode):
     model = Lambda(FORMS[form], w=torch.randn(64, 80), b=torch.randn(80)).to(device)
     x = torch.randn(4, 24, 64, device=device)
@@ -85,6 +88,7 @@ def test_a_single_vector_is_not_decomposed_away(device):
 
 @pytest.mark.parametrize("need_weights", [False, True])
 @pytest.mark.parametrize("kdim", [64, 48])
+@pytest.mark.interpreted(but="cpu-64-False")
 def test_multihead_attention(device, kdim, need_weights):
     def attend(self, x):
         memory = x if kdim == 64 else x[..., :kdim]
@@ -171,6 +175,7 @@ def _siblings_in_nested_region(self, x):
 
 
 @pytest.mark.parametrize("tokens", [48, 1])
+@pytest.mark.interpreted(but="cpu-48")
 def test_a_nested_region_called_twice_with_the_same_weights(device, tokens):
     """The outer graph adds up the two calls' gradients, which are slices of merged GEMMs."""
 
@@ -205,6 +210,7 @@ SIBLINGS = {
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
 @pytest.mark.parametrize("form", SIBLINGS)
+@pytest.mark.interpreted(but="cpu-mixed-layouts-rowwise")
 def test_sites_that_share_an_input(device, form, recipe):
     def forward(self, x):
         return SIBLINGS[form](self, x) + 0 * sum(p.sum() for p in self.parameters())

@@ -28,6 +28,7 @@ EQUAL_GRADIENTS = {
 
 
 @pytest.mark.parametrize("form", EQUAL_GRADIENTS)
+@pytest.mark.interpreted(but="cpu-two biases")
 def test_equal_gradients_accumulate_apart(device, form):
     model = Lambda(EQUAL_GRADIENTS[form], **linears("ab")).to(device)
     compiled, (x, grad) = fp8(model), torch.randn(2, 32, 64, device=device)
@@ -74,6 +75,7 @@ def _copied_bank(s, x):
 
 
 @pytest.mark.parametrize("forward", [_bank, _bank_after_a_break, _memory_as_input, _copied_bank])
+@pytest.mark.interpreted(but="cpu-_bank")
 def test_nothing_is_recomputed_from_a_buffer_that_has_changed(device, forward):
     model = Lambda(forward, **linears("a")).to(device)
     model.register_buffer("bank", torch.randn(32, 64, device=device))

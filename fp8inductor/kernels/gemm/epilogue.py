@@ -15,14 +15,14 @@ from .. import codegen, launch, reference
 from ..indexing import COL, ROW
 from ..program import Program, Value
 from ..tiling import Tiling
-from . import dense, tma
+from . import scaled, tma
 
 _HALF = 128
 _TILES = Tiling(128, _HALF, warps=8, stages=3)
 """The GEMM's tile is two of these, side by side."""
 
 
-class Gemm(NamedTuple):
+class Operands(NamedTuple):
     """``(a @ b.T) * scale_a * scale_b + bias`` in bf16, with fast accumulation."""
 
     a: Tensor
@@ -34,8 +34,8 @@ class Gemm(NamedTuple):
 
 class Form(NamedTuple):
     parts: int
-    depth: int
-    per_slice: bool
+    size_k: int
+    per_row: bool
     has_bias: bool
     keeps_result: bool
 
@@ -55,7 +55,7 @@ class _Writer(codegen.Writer):
         return f"{super().name()}_gemm"
 
     def parameters(self) -> list[str]:
-        return [*Gemm._fields, "result", *super().parameters()[self.form.parts :]]
+        return [*Operands._fields, "result", *super().parameters()[self.form.parts :]]
 
     def part(self, number: int, total: str) -> list[str]:
         def vector(name: str, axis: int, start: int) -> str:
@@ -66,7 +66,7 @@ class _Writer(codegen.Writer):
 
         start = number * self.program.shape[COL]
         value = f"{total} * tl.load(scale_a) * tl.load(scale_b)"
-        if self.form.per_slice:
+        if self.form.per_row:
             value = f"{total} * {vector('scale_a', ROW, 0)} * {vector('scale_b', COL, start)}"
         if self.form.has_bias:
             value += f" + {vector('bias', COL, start)}"
@@ -93,8 +93,8 @@ class _Writer(codegen.Writer):
                 f"tile, j = place_tile(number, {down}, {across})",
                 "row_block = tile",
                 f"total = tl.zeros(({_HALF}, {2 * _HALF}), tl.float32)",
-                f"for k in range(0, {self.form.depth}, {tma.DEPTH}):",
-                f"    y = b.load([0, j * {cols}, k]).reshape({2 * _HALF}, {tma.DEPTH})",
+                f"for k in range(0, {self.form.size_k}, {tma.BLOCK_K}):",
+                f"    y = b.load([0, j * {cols}, k]).reshape({2 * _HALF}, {tma.BLOCK_K})",
                 f"    total = tl.dot(a.load([tile * {_HALF}, k]), y.T, total)",
                 f"left, right = total.reshape({_HALF}, 2, {_HALF}).permute(0, 2, 1).split()",
                 *epilogue,
@@ -120,14 +120,14 @@ def _generate(program: Program, strides: tuple[codegen.Strides, ...], form: Form
 
 
 def generate(
-    gemm: Gemm, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
+    gemm: Operands, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
 ) -> codegen.Kernel:
     form = Form(parts, gemm.a.shape[1], gemm.scale_a.dim() > 0, gemm.bias is not None, keeps_result)
     return _generate(program, tuple(x.stride() for x in inputs), form)
 
 
 def run(
-    gemm: Gemm, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
+    gemm: Operands, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
 ) -> list[Tensor]:
     """The program's outputs, and then the GEMM's result if it is kept."""
     a, b, scale_a, scale_b, bias = gemm
@@ -137,7 +137,7 @@ def run(
     if keeps_result:
         kept.append(a.new_empty((len(a), len(b)), dtype=torch.bfloat16))
         by_part = kept[0].view(len(a), parts, -1).transpose(0, 1)
-        result = tma.describe(by_part, 1, _HALF, depth=_HALF)
+        result = tma.describe(by_part, 1, _HALF, size_k=_HALF)
     launch.load(kernel.name, kernel.source, _TILES.warps).fn[(tma.multiprocessors(a.device),)](
         tma.describe(a, _HALF),
         tma.describe(b.unflatten(0, (parts, -1)), parts, 2 * _HALF // parts),
@@ -148,8 +148,8 @@ def run(
     return outputs + kept
 
 
-def run_twin(
-    gemm: Gemm, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
+def run_reference(
+    gemm: Operands, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
 ) -> list[Tensor]:
-    result = dense.scaled_twin(gemm.a, gemm.b.t(), *gemm[2:], torch.bfloat16)
+    result = scaled.scaled_reference(gemm.a, gemm.b.t(), *gemm[2:], torch.bfloat16)
     return reference.run(program, [*result.chunk(parts, 1), *inputs]) + [result] * keeps_result

@@ -1,4 +1,4 @@
-"""Persistent TMA GEMMs over groups whose ends only the GPU knows. `gemms` has their twin.
+"""Persistent TMA GEMMs over groups whose ends only the GPU knows. `gemms` has their reference.
 
 Blocks take a group's tiles in turn, and carry on in the next group where they left off.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..device_functions import place_tile
 from . import tma
-from .tma import DEPTH, describe
+from .tma import BLOCK_K, describe
 
 
 class _Tiles(NamedTuple):
@@ -70,7 +70,7 @@ def fp8_gemm_groups_of_rows(
     groups: tl.tensor,
     height: tl.tensor,
     width: tl.constexpr,
-    depth: tl.constexpr,
+    size_k: tl.constexpr,
     scale_stride: tl.constexpr,
     promote_every: tl.constexpr,
 ) -> None:
@@ -86,7 +86,7 @@ def fp8_gemm_groups_of_rows(
             i, j = place_tile(turn + taken * tl.num_programs(0), down, across)
             row, col = start + i * rows, j * cols
             total = tl.zeros((rows, cols), tl.float32)
-            for k in range(0, depth, step):
+            for k in range(0, size_k, step):
                 left, right = a.load([row, k]), b.load([group, col, k]).reshape(cols, step)
                 total = tl.dot(left, right.T, total, max_num_imprecise_acc=promote_every)
             _store(total, out, scale_a, scale_b + group * scale_stride, row, col, end, width)
@@ -104,8 +104,8 @@ def _steps(start: tl.tensor, end: tl.tensor, step: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _columns(x: tl.tensor, inside: tl.tensor, c: tl.tensor, depth: tl.tensor) -> tl.tensor:
-    return tl.load(x + c, mask=inside & (c < depth))
+def _columns(x: tl.tensor, inside: tl.tensor, c: tl.tensor, size_k: tl.tensor) -> tl.tensor:
+    return tl.load(x + c, mask=inside & (c < size_k))
 
 
 @triton.jit
@@ -114,31 +114,31 @@ def fp8_group_edges(
     ends: tl.tensor,
     edges: tl.tensor,
     height: tl.constexpr,
-    depth: tl.tensor,
+    size_k: tl.tensor,
     rows: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
     group = tl.program_id(1)
-    start = _end_of(tl.maximum(group - 1, 0), ends, 0, depth) * (group > 0)
-    end = _end_of(group, ends, start, depth)
+    start = _end_of(tl.maximum(group - 1, 0), ends, 0, size_k) * (group > 0)
+    end = _end_of(group, ends, start, size_k)
     first, steps = _steps(start, end, step)
     r = tl.program_id(0) * rows + tl.arange(0, rows)[:, None].to(tl.int64)
     offset = tl.arange(0, step)[None, :]
-    x += r * depth
+    x += r * size_k
     edges += (2 * group * height + r) * step + offset
 
     head, rest = first + offset, first + steps * step + offset
     values = tl.where(
-        head >= start, _columns(x, r < height, head, depth), _columns(x, r < height, rest, depth)
+        head >= start, _columns(x, r < height, head, size_k), _columns(x, r < height, rest, size_k)
     )
     tl.store(edges, tl.where(tl.where(head >= start, head, rest) < end, values, 0), r < height)
     last = rest - step
-    values = tl.where(last < end, _columns(x, r < height, last, depth), 0)
+    values = tl.where(last < end, _columns(x, r < height, last, size_k), 0)
     tl.store(edges + height * step, values, r < height)
 
 
-@triton.jit(do_not_specialize=["groups", "depth"])
-def fp8_gemm_groups_of_depth(
+@triton.jit(do_not_specialize=["groups", "size_k"])
+def fp8_gemm_groups_of_k(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
     a_edges: tl.tensor_descriptor,
@@ -150,7 +150,7 @@ def fp8_gemm_groups_of_depth(
     groups: tl.tensor,
     height: tl.constexpr,
     width: tl.constexpr,
-    depth: tl.tensor,
+    size_k: tl.tensor,
 ) -> None:
     rows: tl.constexpr = a.block_shape[0]
     cols: tl.constexpr = b.block_shape[0]
@@ -158,7 +158,7 @@ def fp8_gemm_groups_of_depth(
     turn, start = tl.program_id(0), 0
     down, across = tl.cdiv(height, rows), tl.cdiv(width, cols)
     for group in range(groups):
-        end = _end_of(group, ends, start, depth)
+        end = _end_of(group, ends, start, size_k)
         first, steps = _steps(start, end, step)
         tl.assume(steps > 0)
         count, next_turn = _share(turn, down * across)
@@ -192,17 +192,17 @@ def of_rows(
         describe(b, 1, tiles.cols),
         *(scale_a.contiguous(), scale_b, ends.contiguous(), out),
         *(groups, len(a), width, a.shape[1], scale_b.stride(0)),
-        promote_every=None if fast_accum else DEPTH,
+        promote_every=None if fast_accum else BLOCK_K,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
     return out
 
 
-def of_depth(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor) -> Tensor:
+def of_contraction(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor) -> Tensor:
     tiles, ends = _PROMOTED, ends.contiguous()
     out = a.new_empty((len(ends), len(a), len(b)), dtype=torch.bfloat16)
-    fp8_gemm_groups_of_depth[(tiles.blocks_per_sm * tma.multiprocessors(a.device),)](
+    fp8_gemm_groups_of_k[(tiles.blocks_per_sm * tma.multiprocessors(a.device),)](
         describe(a, tiles.rows),
         describe(b, tiles.cols),
         describe(_edges(a, ends), tiles.rows),
@@ -217,8 +217,8 @@ def of_depth(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tenso
 
 def _edges(x: Tensor, ends: Tensor) -> Tensor:
     rows = 64
-    edges = x.new_empty((2 * len(ends) * len(x), DEPTH), dtype=torch.uint8)
+    edges = x.new_empty((2 * len(ends) * len(x), BLOCK_K), dtype=torch.uint8)
     fp8_group_edges[triton.cdiv(len(x), rows), len(ends)](
-        x.contiguous().view(torch.uint8), ends, edges, *x.shape, rows, DEPTH
+        x.contiguous().view(torch.uint8), ends, edges, *x.shape, rows, BLOCK_K
     )
     return edges.view(x.dtype)

@@ -1,0 +1,70 @@
+"""The format of a cast: its elements, which of them share a scale, and what that scale is like."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+E4M3 = torch.float8_e4m3fn
+E5M2 = torch.float8_e5m2
+
+ALIGNMENT = 16
+"""FP8 GEMMs need their contraction and their output's columns to be multiples of this."""
+
+ALL = 0
+"""As the side of a block: the whole length of the matrix."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """Of a matrix whose rows run along its GEMM's contraction."""
+
+    dtype: torch.dtype
+    block: tuple[int, int]
+    """The rows and the columns that share one scale."""
+    power_of_two: bool = True
+    """Whether a scale is rounded up to one, so that scaling by it rounds nothing."""
+    transposed_scales: bool = False
+    """Whether the scales of blocks are stored column by column."""
+    scale_dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        rows, cols = self.block
+        fits_a_tile = rows.bit_count() == cols.bit_count() == 1 and max(rows, ALIGNMENT) <= cols
+        if not (self.per_tensor or self.per_row or fits_a_tile):
+            raise ValueError(
+                f"a block's sides must be powers of two, with at least {ALIGNMENT} columns and no "
+                f"more rows than columns, not {self.block}"
+            )
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.block == (ALL, ALL)
+
+    @property
+    def per_row(self) -> bool:
+        return self.block == (1, ALL)
+
+    @property
+    def in_blocks(self) -> bool:
+        """A kernel then finds each amax in the tile that it casts."""
+        return ALL not in self.block
+
+    @property
+    def multiple(self) -> int:
+        """What the contraction is padded to."""
+        return self.block[1] if self.in_blocks else ALIGNMENT
+
+    def encode(self) -> str:
+        """As text, for an op's argument."""
+        rounding = "pow2" if self.power_of_two else "exact"
+        words = (self.dtype, "{}x{}".format(*self.block), rounding, self.scale_dtype)
+        return " ".join(map(str, words)).replace("torch.", "") + " T" * self.transposed_scales
+
+    @staticmethod
+    @functools.cache
+    def decode(text: str) -> "Format":
+        dtype, block, rounding, scale_dtype, *transposed = text.split()
+        rows, cols = map(int, block.split("x"))
+        scales = (rounding == "pow2", bool(transposed), getattr(torch, scale_dtype))
+        return Format(getattr(torch, dtype), (rows, cols), *scales)

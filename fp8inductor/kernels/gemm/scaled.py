@@ -1,0 +1,93 @@
+"""The FP8 GEMMs: how CUDA's libraries want their operands, and their plain-torch references."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.formats import Format
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    with torch.autocast(a.device.type, enabled=False):
+        return a.float() @ b.float()
+
+
+def scaled_reference(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """Of ``torch._scaled_mm``."""
+    result = _product(a, b) * scale_a * scale_b
+    return (result if bias is None else result + bias).to(out_dtype)
+
+
+def _by_row(scale: Tensor, of: Format) -> Tensor:
+    """The scales of blocks, with a row for each row of the data."""
+    scale = scale.t() if of.transposed_scales else scale
+    return scale if of.block[0] == 1 else scale.repeat_interleave(of.block[0], 0)
+
+
+def _for_cublas(scale: Tensor, of: Format) -> Tensor:
+    """``torch._scaled_mm`` tells 1x128 blocks from 128x128 ones by the strides of their scales."""
+    # cuBLAS reads a row of the latter's scales with a stride that is a multiple of 16 bytes.
+    if of.block[0] > 1 and not of.transposed_scales and scale.shape[1] % 4 == 0:
+        return scale.contiguous()
+    return _by_row(scale, of).t().contiguous().t()
+
+
+def block_operands(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, format_a: str, format_b: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    scale_a = _for_cublas(scale_a, Format.decode(format_a))
+    scale_b = _for_cublas(scale_b, Format.decode(format_b))
+    return a.contiguous(), b.contiguous().t(), scale_a, scale_b.t()
+
+
+def block_scaled(*args: Any) -> Tensor:
+    """Takes the arguments of `block_operands`, and the result's dtype."""
+    a, b, scale_a, scale_b, format_a, format_b, dtype = args
+    if a.is_cuda:
+        return torch._scaled_mm(*block_operands(*args[:-1]), out_dtype=dtype)
+
+    def values(data: Tensor, scale: Tensor, of: Format) -> Tensor:
+        blocks = data.float().unflatten(1, (-1, of.block[1]))
+        return (blocks * _by_row(scale, of)[..., None]).flatten(1)
+
+    a, b = values(a, scale_a, Format.decode(format_a)), values(b, scale_b, Format.decode(format_b))
+    return _product(a, b.t()).to(dtype)
+
+
+# Groups. Either `b` is a stack of matrices and the groups are rows of `a`, or they are ranges of
+# the contraction. `ends` holds where each one ends.
+
+
+def grouped_reference(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor
+) -> Tensor:
+    groups = [slice(*bounds) for bounds in itertools.pairwise([0, *ends.tolist()])]
+    if b.dim() == 2:
+        sums = torch.stack([_product(a[:, group], b[:, group].t()) for group in groups])
+        return (sums * scale_a * scale_b.t()).bfloat16()
+    result = a.new_zeros((len(a), b.shape[1]), dtype=torch.bfloat16)
+    for rows, matrix, scale in zip(groups, b, scale_b, strict=True):
+        result[rows] = _product(a[rows], matrix.t()) * scale_a[rows] * scale.t()
+    return result
+
+
+def grouped(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, fast_accum: bool
+) -> Tensor:
+    if not a.is_cuda:
+        return grouped_reference(a, b, scale_a, scale_b, ends)
+    from . import grouped
+
+    with torch.cuda.device(a.device):
+        if b.dim() == 2:
+            return grouped.of_contraction(a, b, scale_a, scale_b, ends)
+        return grouped.of_rows(a, b, scale_a, scale_b, ends, fast_accum)

@@ -1,0 +1,168 @@
+"""Named views of the nodes that stand for GEMMs and casts."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from torch import fx
+
+from ... import ops
+from ...compat import schemas
+from ...core.formats import Format
+from ...core.recipes import FACTORS, Operand, Role
+from . import graphs
+from .graphs import arg, aten
+
+_View = TypeVar("_View", bound="View")
+
+
+class _Argument:
+    """One of the op's arguments, by its name in the schema. None if the op has no such one."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, view: "View", owner: type) -> Any:
+        return self._all(view.node).get(self._name)
+
+    def __set__(self, view: "View", value: Any) -> None:
+        arguments = self._all(view.node) | {self._name: value}
+        view.node.args, view.node.kwargs = tuple(arguments.values()), {}
+
+    @staticmethod
+    def _all(node: Any) -> dict[str, Any]:
+        defaults = schemas.parameters(node.target)
+        return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+
+
+class _Note:
+    """What we keep in the node's metadata. None on a node that is not ours."""
+
+    def __init__(self, name: str) -> None:
+        self._key = f"fp8_{name}"
+
+    def __get__(self, view: "View", owner: type) -> Any:
+        return view.node.meta.get(self._key)
+
+    def __set__(self, view: "View", value: Any) -> None:
+        view.node.meta[self._key] = value
+
+
+@dataclass(unsafe_hash=True)
+class View:
+    node: fx.Node
+    targets: ClassVar[tuple[Any, ...]]
+
+    @classmethod
+    def of(cls: type[_View], node: fx.Node | None) -> _View | None:
+        return cls(node) if node is not None and node.target in cls.targets else None
+
+    @classmethod
+    def all(cls: type[_View], graph: fx.Graph) -> list[_View]:
+        """In the graph's order."""
+        return [cls(node) for node in graph.nodes if node.target in cls.targets]
+
+
+class Gemm(View):
+    """A GEMM in high precision. If it has a role, it is to run in FP8."""
+
+    role = _Note("role")
+    weight = _Note("weight_side")
+    """Which factor is the weight, if either is."""
+    gradient = _Note("gradient_side")
+
+    @classmethod
+    def all(cls, graph: fx.Graph) -> list["Gemm"]:
+        return [cls(node) for node in graph.nodes if cls.is_one(node) and cls(node).role]
+
+    @staticmethod
+    def is_one(node: fx.Node) -> bool:
+        return getattr(node.target, "overloadpacket", None) in (*ops.GEMMS, aten._grouped_mm)
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.node.target is aten._grouped_mm.default
+
+    @property
+    def factors(self) -> list[fx.Node]:
+        """Without addmm's bias or the ends of groups."""
+        tensors: list[Any] = list(filter(graphs.is_tensor, self.node.args))
+        return tensors[:2] if self.is_grouped else tensors[-2:]
+
+    def operand(self, side: int) -> Operand:
+        sides = {self.weight: Operand.WEIGHT, self.gradient: Operand.GRAD_OUTPUT}
+        return sides.get(side, Operand.INPUT)
+
+    def label(self, role: Role, weight: int | None, gradient: int | None) -> None:
+        self.role, self.weight, self.gradient = role, weight, gradient
+        assert {self.operand(0), self.operand(1)} == set(FACTORS[role])
+
+
+class Amax(View):
+    targets = (ops.amax,)
+    x, counted, row_bound = _Argument("x"), _Argument("counted"), _Argument("row_bound")
+
+
+class Quantize(View):
+    targets = (ops.quantize,)
+    x, amax, _format = _Argument("x"), _Argument("amax"), _Argument("format")
+    transpose, pad_rows = _Argument("transpose"), _Argument("pad_rows")
+    role, operand = _Note("role"), _Note("operand")
+
+    @property
+    def format(self) -> Format:
+        return Format.decode(self._format)
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """The arguments that are no tensors."""
+        return (self._format, self.transpose, self.pad_rows)
+
+    @property
+    def amaxes(self) -> Amax | None:
+        """The op whose result its amax is, unless it has none or one that is computed further."""
+        is_item = self.amax is not None and self.amax.target is operator.getitem
+        return Amax.of(arg(self.amax, 0)) if is_item else None
+
+    @property
+    def results(self) -> dict[int, fx.Node]:
+        """The data, at 0, and the scale, at 1, as far as they are used."""
+        return dict(graphs.results(self.node))
+
+
+class ScaledMm(View):
+    """A dense FP8 GEMM."""
+
+    targets = (aten._scaled_mm.default, ops.block_scaled_mm)
+    a, b, bias = _Argument("self"), _Argument("mat2"), _Argument("bias")
+    scale_a, scale_b = _Argument("scale_a"), _Argument("scale_b")
+    scale_result, out_dtype = _Argument("scale_result"), _Argument("out_dtype")
+    fast_accum = _Argument("use_fast_accum")
+    role = _Note("role")
+
+    @classmethod
+    def ours(cls, graph: fx.Graph) -> list["ScaledMm"]:
+        """Those with a scale for each row or each tensor, and not the model's own."""
+        return [gemm for gemm in cls.all(graph) if gemm.role and not gemm.in_blocks]
+
+    @property
+    def in_blocks(self) -> bool:
+        return self.node.target is ops.block_scaled_mm
+
+    @property
+    def casts(self) -> list[Quantize]:
+        """What made its two operands. Empty if either is joined from parts, or came in FP8."""
+        casts = []
+        for node in (self.a, self.b):
+            while node.target in (aten.permute.default, operator.getitem):
+                node = arg(node, 0)
+            casts.append(Quantize(node))
+        return casts if all(Quantize.of(cast.node) for cast in casts) else []
+
+    def with_operands(
+        self, emit: graphs.Emitter, a: fx.Node, scale_a: fx.Node, **others: fx.Node | None
+    ) -> fx.Node:
+        arguments = _Argument._all(self.node) | {"self": a, "scale_a": scale_a, **others}
+        new = ScaledMm(emit(aten._scaled_mm.default, *arguments.values()))
+        new.role = self.role
+        return new.node
