@@ -39,15 +39,9 @@ class _CompiledError(Exception):
     """Ends a step ahead of its first kernel."""
 
 
-def _share_cache() -> None:
-    """Backward then compiles along with forward. That is part of the cache's key."""
-    torch._functorch.config.force_non_lazy_backward_lowering = True
-    processes.compile_serially()
-
-
 def precompile(job: Job) -> float:
     """Runs nothing, and so needs no memory for activations. Returns the seconds that it took."""
-    _share_cache()
+    processes.share_cache()
     start = time.perf_counter()
     step = workloads.build(job.workload)(*job.contenders).step
     stopping = mock.patch.object(CompiledFxGraph, "__call__", side_effect=_CompiledError)
@@ -59,7 +53,7 @@ def precompile(job: Job) -> float:
 def run_block(job: Job) -> Iterator[Results]:
     """The stages that `processes.run` takes. A contender that fails gets only an `error`."""
     if job.cached:
-        _share_cache()
+        processes.share_cache()
     build = workloads.build(job.workload)
     steps = {}
     results: Results = {}

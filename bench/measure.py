@@ -4,6 +4,7 @@ import functools
 import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,6 +30,11 @@ def device() -> str:
 def synchronize() -> None:
     if device() == "cuda":
         torch.cuda.synchronize()
+
+
+def reset_peak_memory() -> None:
+    if device() == "cuda":
+        torch.cuda.reset_peak_memory_stats()
 
 
 def elapsed_ms(step: Step, repeats: int = 1) -> float:
@@ -105,16 +111,19 @@ def start_profiler() -> None:
 
 
 def breakdown(step: Step, repeats: int = 3) -> dict[str, Any]:
-    """GPU time per step by kind of kernel, and every launch of the last step in order."""
+    """GPU time per step by kind and by kernel, and every launch of the last step in order."""
     kernels = _kernels(step, repeats)
     totals = dict.fromkeys((*_CATEGORIES, "other"), 0.0)
+    by_name: dict[str, float] = defaultdict(float)
     for name, microseconds in kernels:
+        by_name[name[:160]] += microseconds / 1000 / repeats
         totals[category(name)] += microseconds / 1000 / repeats
     launches = len(kernels) // repeats
     return {
         **{f"{kind}_ms": ms for kind, ms in totals.items()},
         "kernel_ms": sum(totals.values()),
         "launches": launches,
+        "ms_by_kernel": dict(sorted(by_name.items(), key=lambda item: -item[1])),
         "kernels_us": [[name[:80], round(us, 1)] for name, us in kernels[-launches:]],
     }
 

@@ -3,12 +3,15 @@
 Every rank must have built the same model.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -62,9 +65,25 @@ def override_collective(name: str, function: Any, device: str) -> None:
     _libraries[-1].impl(name, function, device.upper())
 
 
+@functools.cache
 def fake_mesh(ranks: int, device: str) -> DeviceMesh:
     """This process as one of `ranks`, whose collectives are local copies of real data."""
     distributed.join_fake_process_group(0, ranks)
     # The fake group's own reduce-scatter leaves its result uninitialised.
     override_collective("reduce_scatter_tensor", lambda x, _, n, __: x.chunk(n)[0].clone(), device)
     return init_device_mesh(device, (ranks,))
+
+
+class _LocalReduceScatter(DefaultReduceScatter):
+    """The fake group's own leaves gradients uninitialised, and the weights would turn to NaN."""
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, *_: Any, **__: Any) -> Any:
+        output_tensor.copy_(input_tensor[: len(output_tensor)])
+
+
+def shard_on_fake_group(modules: Sequence[Any], ranks: int, device: str) -> None:
+    """FSDP2 with bf16 computation and fp32 reduction. The root is the last of `modules`."""
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for module in modules:
+        fully_shard(module, mesh=fake_mesh(ranks, device), mp_policy=policy)
+        module.set_custom_reduce_scatter(_LocalReduceScatter())

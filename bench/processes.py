@@ -2,26 +2,29 @@
 
 A job is a function that returns its result, or a generator that yields its results so far. A
 generator's stages alternate. Up to the first yield it runs next to the other jobs, up to the second
-it has the machine to itself, and so on.
+it has the machine to itself, and so on. A generator may also return its last result.
 
 Processes are forked, so that they need not import torch. With PYTORCH_NVML_BASED_CUDA_CHECK=1 they
 are forked from the caller, which saves a fork server's imports too.
 """
 
 import contextlib
+import fcntl
 import functools
 import inspect
 import multiprocessing
 import os
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import triton
+from torch._inductor.output_code import CompiledFxGraph
 
 from . import measure
 
@@ -43,6 +46,15 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
 
 
+def _run_stages(stages: Generator[Any, None, Any], pipe: Connection) -> Any:
+    try:
+        while True:
+            pipe.send(("waiting", next(stages)))
+            pipe.recv()
+    except StopIteration as end:
+        return end.value
+
+
 def _serve(function: Callable[[Any], Any], job: Any, pipe: Connection, cache: str) -> None:
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
@@ -50,10 +62,7 @@ def _serve(function: Callable[[Any], Any], job: Any, pipe: Connection, cache: st
     try:
         result = function(job)
         if inspect.isgenerator(result):
-            for partial in result:
-                pipe.send(("waiting", partial))
-                pipe.recv()
-            result = None
+            result = _run_stages(result, pipe)
         pipe.send(("done", result))
     except Exception as error:
         pipe.send(("failed", describe(error)))
@@ -125,6 +134,29 @@ def machine() -> dict[str, Any]:
 def compile_serially() -> None:
     """For jobs that fill the cores themselves: each of Inductor's pools imports torch anew."""
     torch._inductor.config.compile_threads = 1
+
+
+def share_cache() -> None:
+    """Backward then compiles along with forward. That is part of the cache's key."""
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    compile_serially()
+
+
+def taking_turns() -> Any:
+    """Jobs that share a cache run their compiled graphs one at a time, in this context.
+
+    Inductor tunes a kernel when it first runs, and would choose badly on a busy card.
+    """
+    call = CompiledFxGraph.__call__
+
+    def run_alone(graph: CompiledFxGraph, inputs: Any) -> Any:
+        with Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "turn.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            outputs = call(graph, inputs)
+            measure.synchronize()
+        return outputs
+
+    return mock.patch.object(CompiledFxGraph, "__call__", run_alone)
 
 
 def run(

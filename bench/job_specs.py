@@ -1,0 +1,134 @@
+"""The training jobs that `bench.jobs` times, and their Hugging Face models."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from . import measure
+
+_LLAMA_8B = {
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 16384,
+}
+_LLAMA_1B = _LLAMA_8B | {
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "tie_word_embeddings": True,
+}
+_LLAMA_2560 = _LLAMA_8B | {
+    "num_hidden_layers": 16,
+    "hidden_size": 2560,
+    "intermediate_size": 6912,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 4,
+    "vocab_size": 32000,
+}
+_QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
+_TINY = {
+    "num_hidden_layers": 3,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 64,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 32,
+    "vocab_size": 512,
+}
+
+
+class Spec(NamedTuple):
+    config: dict[str, Any]
+    micro_batches: list[tuple[int, int]]
+    """The batch size and sequence length of each."""
+    dtype: torch.dtype = torch.bfloat16
+    """Of the parameters. Computation is in bf16, through FSDP2's policy or else autocast."""
+    checkpointed: bool = False
+    lora_rank: int = 0
+    ranks: int = 1
+
+    @property
+    def layers(self) -> int:
+        return self.config["num_hidden_layers"]
+
+    @property
+    def tokens(self) -> int:
+        return sum(batch * sequence for batch, sequence in self.micro_batches)
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(batch * sequence % 16 for batch, sequence in self.micro_batches)
+
+    def tiny(self) -> "Spec":
+        config = {key: _TINY.get(key, value) for key, value in self.config.items()}
+        shapes = [(2, n // 64 if self.is_ragged else 32) for _, n in self.micro_batches[:2]]
+        return self._replace(config=config, micro_batches=shapes)
+
+    def two_layers(self) -> "Spec":
+        """It has the same graphs. One layer would not be a repeated block, and under LoRA the
+        first layer differs from the others, because its input needs no gradient.
+        """
+        config = self.config | {"num_hidden_layers": 2}
+        return self._replace(config=config, micro_batches=list(dict.fromkeys(self.micro_batches)))
+
+
+def _cut(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    """The vocabulary shrinks with the layers, so that the head keeps its share of the work."""
+    vocabulary = config["vocab_size"] * layers // config["num_hidden_layers"]
+    return config | {"num_hidden_layers": layers, "vocab_size": vocabulary}
+
+
+JOBS = {
+    "small": Spec(_LLAMA_1B, 4 * [(4, 2048)]),
+    "full": Spec(_LLAMA_8B, 4 * [(1, 4096)], checkpointed=True),
+    "lora": Spec(_LLAMA_8B, 2 * [(1, 4096)], lora_rank=16),
+    "ragged": Spec(_cut(_LLAMA_8B, 8), [(4, 1750), (4, 1102), (4, 1500), (4, 1295)]),
+    "long": Spec(_cut(_LLAMA_8B, 8), [(1, 16384)]),
+    "fsdp": Spec(_cut(_LLAMA_8B, 8), [(1, 8192)], torch.float32, ranks=8),
+    "moe": Spec(_cut(_QWEN3_30B_A3B, 6), 2 * [(4, 4096)]),
+    "fp32": Spec(_LLAMA_2560, [(4, 1500)], torch.float32),
+}
+
+
+def build_model(spec: Spec) -> Any:
+    """With random weights, which are made on the device."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    settings = {"dtype": spec.dtype, "attn_implementation": "sdpa"}
+    if "num_experts" in spec.config:
+        settings["experts_implementation"] = "grouped_mm"
+    with torch.device(measure.device()):
+        config = AutoConfig.for_model(**spec.config, use_cache=False)
+        model = AutoModelForCausalLM.from_config(config, **settings)
+        if spec.checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if spec.lora_rank:
+            from peft import LoraConfig, get_peft_model
+
+            # By default half of the adapters are zeros, on which the card draws less power.
+            lora = LoraConfig(
+                r=spec.lora_rank, target_modules="all-linear", init_lora_weights=False
+            )
+            model = get_peft_model(model, lora, autocast_adapter_dtype=False)
+    return model.train()

@@ -1,0 +1,165 @@
+"""How each contender of `bench.jobs` sets up a model, and the step that all of them run."""
+
+import copy
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._dynamo import pgo
+
+import fp8inductor
+from fp8inductor.core import options
+
+from . import measure, parallel
+from .job_specs import Spec, build_model
+
+RIVALS = ("bf16", "torchao")
+
+
+def check(name: str) -> str:
+    """Returns the name, unless it is misspelt."""
+    if name not in RIVALS:
+        options.parse(_options(name))
+    return name
+
+
+def _options(name: str) -> dict[str, Any]:
+    """Those of a name such as ``fp8+fast_casts+policy=always``."""
+    base, *switches = name.split("+")
+    if base != "fp8":
+        raise ValueError(f"no such contender: {name}")
+    return {key: value or True for key, _, value in (x.partition("=") for x in switches)}
+
+
+def _head_loss(norm: nn.Module, head: nn.Module, hidden: Tensor, ids: Tensor) -> Tensor:
+    labels = F.pad(ids[:, 1:], (0, 1), value=-100)
+    return F.cross_entropy(head(norm(hidden)).flatten(0, 1).float(), labels.flatten())
+
+
+@functools.cache
+def _compiled_head_loss(contender: str) -> Callable[..., Tensor]:
+    """Dynamo keeps its graphs on the code object, so each contender gets a copy."""
+    return torch.compile(types.FunctionType(_head_loss.__code__.replace(), globals()))
+
+
+class _Rival(nn.Module):
+    """Each block is compiled along with any checkpoint around it. The last norm, the head and the
+    loss are one graph, which never writes fp32 logits.
+    """
+
+    def __init__(self, name: str, model: Any) -> None:
+        super().__init__()
+        self.model, self.lm_head, self.norm = model.model, model.lm_head, model.model.norm
+        self.model.norm = nn.Identity()
+        for i, block in enumerate(self.model.layers):
+            self.model.layers[i] = torch.compile(block)
+        self.head_loss = _compiled_head_loss(name)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head_loss(self.norm, self.lm_head, self.model(ids).last_hidden_state, ids)
+
+
+def _convert_with_torchao(blocks: nn.Module, spec: Spec) -> int:
+    """Returns how many linears it converted. LoRA's adapters are too thin to gain from FP8."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    from torchao.float8.float8_linear import Float8Linear
+
+    config = Float8LinearConfig(
+        pad_inner_dim=spec.is_ragged,
+        enable_fsdp_float8_all_gather=spec.ranks > 1,
+        emulate=measure.device() == "cpu",
+    )
+    convert_to_float8_training(
+        blocks, config=config, module_filter_fn=lambda _, x: "lora_" not in x
+    )
+    return sum(isinstance(module, Float8Linear) for module in blocks.modules())
+
+
+def _adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
+
+
+class Contender:
+    """Sets up `model` in place. Without an `optimizer` to share, it makes its own."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: Spec,
+        model: Any,
+        batches: list[Tensor],
+        optimizer: torch.optim.Optimizer | None,
+    ) -> None:
+        pgo.reset_code_state()  # or the sizes that one contender saw would be dynamic for the next
+        self.name, self.spec, self.batches = name, spec, batches
+        causal_lm = model.get_base_model() if spec.lora_rank else model
+        self.torchao_linears = 0
+        if name == "torchao":
+            self.torchao_linears = _convert_with_torchao(causal_lm.model.layers, spec)
+        self.model = _Rival(name, causal_lm) if name in RIVALS else model
+        if spec.ranks > 1:
+            modules = [*causal_lm.model.layers, self.model]
+            parallel.shard_on_fake_group(modules, spec.ranks, measure.device())
+        if name not in RIVALS:
+            fp8inductor.prepare(self.model, _options(name))
+        self.optimizer = optimizer or _adamw(self.model)
+        self._precompute_scales()
+
+    def losses(self) -> Iterator[Tensor]:
+        """Runs forward on one micro-batch at a time."""
+        autocast = self.spec.dtype == torch.float32 and self.spec.ranks == 1
+        for ids in self.batches:
+            with torch.autocast(measure.device(), torch.bfloat16, enabled=autocast):
+                loss = self.model(ids) if self.name in RIVALS else self.model(ids, labels=ids).loss
+            loss = loss / len(self.batches)
+            yield loss
+
+    def step(self) -> None:
+        for loss in self.losses():
+            loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self._precompute_scales()
+
+    def _precompute_scales(self) -> None:
+        """torchao's FP8 all-gather otherwise reduces each weight's amax by itself."""
+        if self.name == "torchao" and self.spec.ranks > 1:
+            from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
+
+            precompute_float8_dynamic_scale_for_fsdp(self.model)
+
+
+class Shared:
+    """The data, parameters and optimiser of a job. Under FSDP2, which replaces the parameters,
+    contenders share only the data and the seed.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        torch.manual_seed(0)
+        self.batches = [
+            torch.randint(spec.config["vocab_size"], shape, device=measure.device())
+            for shape in spec.micro_batches
+        ]
+        self.model = build_model(spec) if spec.ranks == 1 else None
+        self.optimizer = None if self.model is None else _adamw(self.model)
+
+    def allocate_optimizer_state(self) -> None:
+        """So that it does not count as the memory of whichever contender steps first."""
+        if self.optimizer is not None:
+            for parameter in self.optimizer.param_groups[0]["params"]:
+                parameter.grad = torch.zeros_like(parameter)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def contender(self, name: str) -> Contender:
+        if self.model is None:
+            model = build_model(self.spec)
+        else:
+            tensors = (*self.model.parameters(), *self.model.buffers())
+            model = copy.deepcopy(self.model, {id(t): t for t in tensors})
+        return Contender(name, self.spec, model, self.batches, self.optimizer)

@@ -1,0 +1,142 @@
+"""Compiles and measures one job of `bench.jobs`, in a process of its own."""
+
+import contextlib
+import gc
+import os
+import time
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch._dynamo.utils import counters
+
+from . import measure, processes
+from .blocks import Results
+from .job_specs import Spec
+from .job_steps import Shared
+
+
+class Job(NamedTuple):
+    name: str
+    spec: Spec
+    contenders: list[str]
+    rounds: int
+
+    def suspect_file(self, cache: Path) -> Path:
+        """Names the contender that is being set up, in case it crashes or hangs the process."""
+        return cache / f"{self.name}.suspect"
+
+
+class _ContenderError(Exception):
+    """Its arguments are the contender's name and a line for the report."""
+
+
+@contextlib.contextmanager
+def _blaming(contender: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _ContenderError(contender, processes.describe(error)) from error
+
+
+@contextlib.contextmanager
+def _setting_up(job: Job, contender: str) -> Iterator[None]:
+    file = job.suspect_file(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]))
+    file.write_text(contender)
+    with _blaming(contender):
+        yield
+    file.unlink()
+
+
+def _allocated() -> int:
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
+def _compile(spec: Spec, name: str) -> dict[str, bool]:
+    """Fills dynamo's and Inductor's caches from the forward pass of a two-layer model, which takes
+    little memory. Returns whether each of its sites was converted.
+    """
+
+    def forward() -> None:
+        for loss in Shared(spec.two_layers()).contender(name).losses():
+            loss.detach_()  # frees its activations ahead of the next micro-batch
+
+    sites: dict[str, bool] = {}
+    # Other processes may have taken the memory. The first step then compiles what is missing.
+    with contextlib.suppress(torch.OutOfMemoryError), processes.taking_turns():
+        _, sites = measure.first_step(forward)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return sites
+
+
+def precompile(job: Job) -> float:
+    """Returns the seconds that it took."""
+    processes.share_cache()
+    start = time.perf_counter()
+    _compile(job.spec, *job.contenders)
+    return time.perf_counter() - start
+
+
+def run_job(job: Job) -> Generator[None, None, Results]:
+    """Traces next to the other jobs, and then has the machine to itself.
+
+    If a contender fails, only its error is returned: it may have left CUDA unusable.
+    """
+    processes.share_cache()
+    start, sites = time.perf_counter(), {}
+    try:
+        for name in job.contenders:
+            with _setting_up(job, name):
+                sites[name] = _compile(job.spec, name)
+        seconds, misses = time.perf_counter() - start, counters["inductor"]["fxgraph_cache_miss"]
+        print(f"{job.name}: traced in {seconds:.0f} s, with {misses} cache misses", flush=True)
+        yield
+        return _measure(job, sites)
+    except _ContenderError as failure:
+        name, error = failure.args
+        return {name: {"error": error}}
+
+
+def _in_all_layers(sites: dict[str, bool], layers: int) -> int:
+    """How many sites are converted, given those of the two-layer model."""
+    return sum(layers - 1 if "layers.1." in name else 1 for name in sites if sites[name])
+
+
+def _measure(job: Job, two_layer_sites: dict[str, dict[str, bool]]) -> Results:
+    left_over = _allocated()
+    shared = Shared(job.spec)
+    shared.allocate_optimizer_state()
+    results: Results = {}
+    steps, own_bytes = {}, {}
+    for name in job.contenders:
+        before = _allocated()
+        counters.clear()
+        with _setting_up(job, name):
+            contender = shared.contender(name)
+            seconds, sites = measure.first_step(contender.step)
+        # Sites are reported only by a call that compiles.
+        ours = sum(sites.values()) or _in_all_layers(two_layer_sites[name], job.spec.layers)
+        results[name] = {
+            "fp8_sites": ours + contender.torchao_linears,
+            "converted": sites or two_layer_sites[name],
+            "cached_step_s": seconds,
+            "late_compiles": counters["stats"]["unique_graphs"],
+        }
+        steps[name] = _blaming(name)(contender.step)
+        own_bytes[name] = _allocated() - before
+
+    for name, ms in measure.interleaved_ms(steps, job.rounds, 1).items():
+        results[name] |= {"ms": ms, "tokens_per_s": 1000 * job.spec.tokens / ms}
+
+    measure.start_profiler()
+    for name, step in steps.items():
+        measure.reset_peak_memory()
+        profile = measure.breakdown(step, 1)
+        others = left_over + sum(own_bytes.values()) - own_bytes[name]
+        results[name]["peak_gib"] = (torch.cuda.max_memory_allocated() - others) / 2**30
+        del profile["kernels_us"]  # a whole step has thousands of launches
+        results[name] |= profile
+    return results

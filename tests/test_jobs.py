@@ -1,0 +1,108 @@
+"""The logic of `bench.jobs`. The slow tests run it at a tiny size."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from bench import job_steps, job_timing, jobs, measure, processes
+from bench.job_specs import JOBS, build_model
+from bench.job_timing import Job
+
+
+@pytest.fixture
+def forking(monkeypatch):
+    """Runs one job at a time, in processes that inherit the test's patches."""
+    monkeypatch.setattr(processes, "_probe", lambda: ("fork", "cpu", 0))
+
+
+@pytest.mark.parametrize(
+    ("job", "billions"), [("small", 1.236), ("full", 8.030), ("moe", 30.532 / 8)]
+)
+def test_models_have_their_published_sizes(job, billions, monkeypatch):
+    monkeypatch.setattr(measure, "device", lambda: "meta")
+    size = sum(parameter.numel() for parameter in build_model(JOBS[job]).parameters())
+    assert size / 1e9 == pytest.approx(billions, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["fp16", "bf16+strict", "fp8+strcit", "fp8+recipe"])
+def test_misspelt_contenders_are_refused(name):
+    with pytest.raises(ValueError):
+        job_steps.check(name)
+
+
+def test_only_the_sharded_job_adds_the_fp8_all_gather():
+    args = jobs._parser().parse_args(["--jobs", "long", "fsdp", "--out", "unused"])
+    long, fsdp = jobs._jobs(args)
+    assert fsdp.contenders == [*long.contenders, "fp8+fp8_all_gather"]
+
+
+@pytest.mark.parametrize("job", ["small", "lora"])
+def test_contenders_share_parameters_and_compute_the_models_own_loss(job):
+    shared = job_steps.Shared(JOBS[job].tiny())
+    assert {parameter.dtype for parameter in shared.model.parameters()} == {torch.bfloat16}
+    expected = [shared.model(ids, labels=ids).loss.item() / 2 for ids in shared.batches]
+    for name, tolerance in (("bf16", 1e-5), ("torchao", 1e-2)):
+        contender = shared.contender(name)
+        assert set(contender.model.parameters()) == set(shared.model.parameters())
+        assert contender.optimizer is shared.optimizer
+        assert contender.torchao_linears == (21 if name == "torchao" else 0)
+        with torch.compiler.set_stance("force_eager"):
+            assert [x.item() for x in contender.losses()] == pytest.approx(expected, rel=tolerance)
+
+
+class _Unreliable:
+    def __init__(self, spec):
+        self.allocate_optimizer_state = lambda: None
+
+    def contender(self, name):
+        def step():
+            steps.append(torch.ones(1))
+            if name == "crashes":
+                os._exit(3)
+            if name == "runs-out" and len(steps) > 1:
+                raise torch.OutOfMemoryError("no room")
+
+        steps = []
+        return SimpleNamespace(step=step, losses=list, torchao_linears=0)
+
+
+def test_a_failure_is_one_row_and_loses_no_other(forking, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(job_timing, "Shared", _Unreliable)
+    monkeypatch.setattr(job_timing, "_allocated", lambda: 0)
+    monkeypatch.setattr(job_timing, "_compile", lambda spec, name: {"layers.1.up": name == "fp8"})
+    job = Job("long", JOBS["long"], ["crashes", "bf16", "runs-out", "fp8"], 1)
+    rows = {name: row for _, new in jobs.run_jobs([job], tmp_path) for name, row in new.items()}
+    assert rows["crashes"] == {"error": "its process ended with code 3"}
+    assert rows["runs-out"] == {"error": "OutOfMemoryError: no room"}
+    assert rows["fp8"]["speed"] == rows["bf16"]["ms"] / rows["fp8"]["ms"]
+    assert (rows["bf16"]["fp8_sites"], rows["fp8"]["fp8_sites"]) == (0, 7)
+    jobs.print_table("long", rows)
+    assert "no room" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.interpreted
+@pytest.mark.parametrize("job", JOBS)
+def test_two_layers_compile_every_graph_of_the_job(job, forking, tmp_path):
+    ours = "fp8+policy=always" + ("+fp8_all_gather" if job == "fsdp" else "")
+    names = ["bf16", "torchao", ours]
+    _, rows = next(jobs.run_jobs([Job(job, JOBS[job].tiny(), names, 1)], tmp_path))
+    assert [row.get("error") or row["late_compiles"] for row in rows.values()] == [0, 0, 0]
+    assert 0 == rows["bf16"]["fp8_sites"] < rows["torchao"]["fp8_sites"] <= rows[ours]["fp8_sites"]
+
+
+@pytest.mark.slow
+def test_the_script_times_a_job_from_the_cache_that_it_filled(tmp_path):
+    out = tmp_path / "jobs.json"
+    command = "bench.jobs --tiny --rounds 1 --jobs long --contenders bf16 fp8+policy=always"
+    arguments = [sys.executable, "-m", *command.split(), "--out", out]
+    printed = subprocess.check_output(arguments, cwd=Path(__file__).parents[1], text=True)
+    bf16, ours = json.loads(out.read_text())["jobs"]["long"].values()
+    assert "with 0 cache misses" in printed
+    assert bf16["speed"] == 1 and ours["tokens_per_s"] > 0 and ours["fp8_sites"] == 21
