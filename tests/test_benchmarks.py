@@ -15,6 +15,7 @@ import torch
 from bench import chart, contenders, measure, processes, sweep, workloads
 from bench.models import DENSE
 from bench.workloads import Workload
+from fp8inductor.core.formats import ALL, Format
 from fp8inductor.kernels import casts, codegen, indexing
 from fp8inductor.kernels.gemm import epilogue, grouped
 from fp8inductor.kernels.tiling import Tiling
@@ -89,36 +90,38 @@ def test_ragged_tokens_are_no_multiple_of_16(block):
     assert batch * sequence % 16
 
 
-def test_stacked_blocks_share_one_graph_and_no_weights(monkeypatch):
-    def backend(module, inputs, options):
-        graphs.append(module)
-        return module
+@pytest.fixture
+def compiles(monkeypatch):
+    """The recipe and Inductor's patches of each graph that reaches the backend."""
 
-    graphs = []
-    monkeypatch.setattr(contenders, "fp8", backend)
+    def compiler(options, patches, without):
+        seen.append((options.recipe, patches))
+        return lambda module, inputs: module
+
+    seen = []
+    monkeypatch.setattr(contenders, "Compiler", compiler)
+    return seen
+
+
+def test_stacked_blocks_share_one_graph_and_no_weights(compiles):
     gradients = workloads.build(Workload("llama-tiny:stacked"))("rowwise").step()
     weights = len(list(workloads.MODELS["llama-tiny"].build().parameters()))
-    assert (len(graphs), len(gradients)) == (1, 1 + 4 * weights)
+    assert (len(compiles), len(gradients)) == (1, 1 + 4 * weights)
 
 
 @pytest.mark.parametrize(("variant", "graphed"), [("", None), (":graphed", True)])
-def test_the_graphed_variant_reaches_the_backend(variant, graphed, monkeypatch):
-    def backend(module, inputs, options):
-        seen.append((options["recipe"], options.get("triton.cudagraphs")))
-        return module
-
-    seen = []
-    monkeypatch.setattr(contenders, "fp8", backend)
+def test_the_graphed_variant_reaches_the_backend(variant, graphed, compiles):
     workloads.build(Workload(f"llama-tiny{variant}"))("rowwise").step()
-    assert seen == [("rowwise", graphed)]
+    ((recipe, patches),) = compiles
+    assert (recipe, patches.get("triton.cudagraphs")) == ("rowwise", graphed)
 
 
 _SHAPE = (256, 256)
 _PROGRAMS = [
     casts.amax(_SHAPE),
     casts.row_lengths(_SHAPE),
-    casts.quantize(_SHAPE, True, torch.float8_e4m3fn, True, transpose=False, pad_rows=False),
-    casts.quantize(_SHAPE, True, torch.float8_e4m3fn, True, transpose=True, pad_rows=False),
+    casts.quantize(_SHAPE, Format(torch.float8_e4m3fn, (1, ALL)), transpose=False, pad_rows=False),
+    casts.quantize(_SHAPE, Format(torch.float8_e4m3fn, (1, ALL)), transpose=True, pad_rows=False),
 ]
 
 
@@ -136,7 +139,7 @@ def test_generated_casts_do_not_count_as_gemms(program):
 
 def test_gemms_with_an_epilogue_count_as_gemms():
     program, matrix, scale = casts.amax(_SHAPE), torch.empty(_SHAPE), torch.ones(())
-    gemm = epilogue.Gemm(matrix, matrix, scale, scale, None)
+    gemm = epilogue.Operands(matrix, matrix, scale, scale, None)
     assert measure.category(epilogue.generate(gemm, program, [], 1, True).name) == "gemm"
 
 
