@@ -12,10 +12,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import backend
-from ..compat import dynamo, monkeypatches
+from ..compat import dynamo, monkeypatches, sources
 from ..core.diagnostics import fp8_did_not_run, warn_once
 from ..core.options import Options, parse
-from ..planning import plan, rules, torchao_layers
+from ..planning import linears, plan, rules, torchao_layers
 from ..reporting import names
 from . import blocks, huggingface
 from .all_gather import enable_fp8_all_gather
@@ -155,12 +155,14 @@ def _warn_of_idle_patterns(model: nn.Module, options: Options) -> None:
 def _may_be_a_weight(module: nn.Module, attribute: str) -> bool:
     """Of torch's own layers, only the linears have a matmul that could be converted."""
     is_other_layer = dynamo.is_stock(module) and not blocks.is_linear(module)
-    return getattr(module, attribute).dim() > 1 and not is_other_layer
+    return sources.may_be_a_matrix(getattr(module, attribute)) and not is_other_layer
 
 
 def _is_wanted(linear: nn.Module, options: Options) -> bool:
-    sizes = [min(parameter.shape) for parameter in linear.parameters() if parameter.dim() > 1]
-    return options.policy == "always" or max(sizes, default=0) >= plan.MIN_WEIGHT
+    """Where FSDP1 has flattened the parameters, their shapes are read from the modules."""
+    matrices = [parameter.shape for parameter in linear.parameters() if parameter.dim() > 1]
+    shapes = matrices or filter(None, map(linears.weight_shape, linear.modules()))
+    return options.policy == "always" or any(min(shape) >= plan.MIN_WEIGHT for shape in shapes)
 
 
 def _compiled(region: nn.Module, compiler: backend.Compiler, count: int) -> Callable[..., Any]:

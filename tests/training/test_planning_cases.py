@@ -106,6 +106,24 @@ def test_fsdp1_without_the_original_parameters_is_reported(no_inductor, fsdp1):
     assert "use_orig_params=True" in message
 
 
+@pytest.mark.parametrize(("width", "warns"), [(64, True), (8, False)])
+def test_prepare_warns_of_a_flat_linear_outside_the_blocks(no_inductor, fsdp1, width, warns):
+    stack = stack_of_blocks()
+    model = Lambda(lambda s, x: s.last(s.stack(x)), stack=stack, last=fsdp1(nn.Linear(64, width)))
+    with our_warnings() as messages:
+        fp8inductor.prepare(model)(torch.randn(32, 64))
+    assert ["last never reaches the backend" in x for x in messages] == [True] * warns
+
+
+def test_prepare_warns_of_an_included_flat_weight_outside_the_blocks(no_inductor, fsdp1):
+    last = fsdp1(Block().own)
+    model = Lambda(lambda s, x: s.last(s.stack(x)), stack=stack_of_blocks(), last=last)
+    with our_warnings() as messages:
+        fp8inductor.prepare(model, {"include": ["last"]})
+    (message,) = messages
+    assert "last is included, but it is neither a linear nor in a repeated block" in message
+
+
 DERIVED = {
     "pruned": lambda layer: prune.random_unstructured(layer, "weight", 0.5),
     "weight_norm": nn.utils.weight_norm,
