@@ -42,7 +42,8 @@ class Workload(NamedTuple):
         batch, sequence, dim = MODELS[self.model].input_shape
         batch, sequence = self.batch or batch, sequence // self.tp
         if "ragged" in self.variants:
-            return batch - (batch % 16 == 0), sequence - 1, dim
+            # Four sequences then have a count of tokens that rounds up to an odd multiple of 16.
+            return batch - (batch % 16 == 0), sequence + 2, dim
         return batch, sequence, dim
 
     @property

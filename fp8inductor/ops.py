@@ -71,13 +71,13 @@ def _fake_quantize(
     to, (rows, cols) = Format.decode(format), (x.t() if transpose else x).shape
     scales: tuple[int, ...]
     if to.in_blocks:
-        down, across = block_count(rows, to.multiple), block_count(cols, to.multiple)
-        rows, scales = down * to.multiple, (down * (to.multiple // to.block[0]), across)
+        down, across = block_count(rows, to.block[1]), block_count(cols, to.block[1])
+        rows, scales = down * to.block[1], (down * (to.block[1] // to.block[0]), across)
         scales = scales[::-1] if to.transposed_scales else scales
     else:
         rows = aligned(rows) if pad_rows else rows
         scales = (rows, 1) if to.per_row else ()
-    data = x.new_empty((rows, aligned(cols, to.multiple)), dtype=to.dtype)
+    data = x.new_empty((rows, aligned(cols, to.multiples[1])), dtype=to.dtype)
     return data, x.new_empty(scales, dtype=to.scale_dtype)
 
 

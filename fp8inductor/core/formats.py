@@ -27,6 +27,8 @@ class Format:
     transposed_scales: bool = False
     """Whether the scales of blocks are stored column by column."""
     scale_dtype: torch.dtype = torch.float32
+    row_alignment: int = ALIGNMENT
+    """Unless it is in blocks, what the length of a row is padded to a multiple of."""
 
     def __post_init__(self) -> None:
         rows, cols = self.block
@@ -51,20 +53,26 @@ class Format:
         return ALL not in self.block
 
     @property
-    def multiple(self) -> int:
-        """What the contraction is padded to."""
-        return self.block[1] if self.in_blocks else ALIGNMENT
+    def multiples(self) -> tuple[int, int]:
+        """What the rows, if they are padded, and the contraction are padded to multiples of."""
+        return (self.block[1],) * 2 if self.in_blocks else (ALIGNMENT, self.row_alignment)
 
     def encode(self) -> str:
         """As text, for an op's argument."""
         rounding = "pow2" if self.power_of_two else "exact"
-        words = (self.dtype, "{}x{}".format(*self.block), rounding, self.scale_dtype)
+        words = (
+            self.dtype,
+            "{}x{}".format(*self.block),
+            rounding,
+            self.scale_dtype,
+            self.row_alignment,
+        )
         return " ".join(map(str, words)).replace("torch.", "") + " T" * self.transposed_scales
 
     @staticmethod
     @functools.cache
     def decode(text: str) -> "Format":
-        dtype, block, rounding, scale_dtype, *transposed = text.split()
+        dtype, block, rounding, scale_dtype, alignment, *transposed = text.split()
         rows, cols = map(int, block.split("x"))
         scales = (rounding == "pow2", bool(transposed), getattr(torch, scale_dtype))
-        return Format(getattr(torch, dtype), (rows, cols), *scales)
+        return Format(getattr(torch, dtype), (rows, cols), *scales, int(alignment))

@@ -17,7 +17,7 @@ from ..core.diagnostics import fp8_did_not_run, warn_once
 from ..core.options import Options, parse
 from ..planning import linears, plan, rules, torchao_layers
 from ..reporting import names
-from . import blocks, huggingface
+from . import blocks, huggingface, losses
 from .all_gather import enable_fp8_all_gather
 from .uncalled import UncalledLinears
 
@@ -70,7 +70,8 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
         region: uncalled.watching_region(region, _compiled(region, compiler, len(regions)))
         for region in regions
     }
-    root = uncalled.watching_model(calls.get(model) or dynamo.plain_call(model))
+    root = calls.get(model) or losses.with_compiled_losses(model, dynamo.plain_call(model))
+    root = uncalled.watching_model(root)
     if settings.fp8_all_gather:
         exclude = [*settings.exclude, *map(glob.escape, left_out)]
         root = _gathering_in_fp8(model, root, {**(options or {}), "exclude": exclude})

@@ -48,10 +48,13 @@ def quantize(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool)
     data, scale = _scaled(builder, x, builder.load("amax", amax_index), to)
 
     outer, inner = (cols, rows) if transpose else (rows, cols)
-    padded = (outer[0].axis,) if pad_rows else ()
+    order = -1 if transpose else 1
+    down, across = to.multiples[0] if pad_rows else 1, to.multiples[1]
     outputs = [
-        Output(data, to.dtype, (outer, inner), tuple(sorted((*padded, inner[0].axis)))),
-        Output(scale, to.scale_dtype, *(((outer, ()), padded) if to.per_row else ((), ()))),
+        Output(data, to.dtype, (outer, inner), (down, across)[::order]),
+        Output(scale, to.scale_dtype, (outer, ()), (down, 1)[::order])
+        if to.per_row
+        else Output(scale, to.scale_dtype, ()),
     ]
     return builder.finish(outputs)[0]
 
@@ -60,12 +63,13 @@ def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool) -> Prog
     """Both sides are padded to a multiple of a block's length."""
     builder, cells = Builder(shape), matrix_index(shape)
     outer, inner = (COL, ROW) if transpose else (ROW, COL)
-    block = to.block[::-1] if transpose else to.block
+    order, length = -1 if transpose else 1, to.block[1]
+    block = to.block[::order]
     x = builder.load("x", cells)
     data, scale = _scaled(builder, x, builder.add("block_amax", x, attr=block), to)
 
     blocks = [
-        (Digit(axis, 1, block_count(shape[axis], to.multiple) * (to.multiple // block[axis])),)
+        (Digit(axis, 1, block_count(shape[axis], length) * (length // block[axis])),)
         if block[axis] > 1
         else cells[axis]
         for axis in AXES
@@ -73,10 +77,10 @@ def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool) -> Prog
     index = (
         (blocks[inner], blocks[outer]) if to.transposed_scales else (blocks[outer], blocks[inner])
     )
-    padded = () if block[outer] > 1 else (outer,)
+    padding = (1 if to.block[0] > 1 else length, 1)
     outputs = [
-        Output(data, to.dtype, (cells[outer], cells[inner]), AXES, to.multiple),
-        Output(scale, to.scale_dtype, index, padded, to.multiple, block),
+        Output(data, to.dtype, (cells[outer], cells[inner]), to.multiples),
+        Output(scale, to.scale_dtype, index, padding[::order], block),
     ]
     return builder.finish(outputs)[0]
 

@@ -145,11 +145,10 @@ class Writer:
         self.tile = f"[{tiling.rows}, {tiling.cols}]"
         self.extent = {ROW: tiling.rows, COL: tiling.cols}
         assert all(self.extent[axis] == side for axis, side in program.block_sides)
-        widest = sorted(program.outputs, key=lambda output: output.multiple)
-        bounds = {axis: self.bound(axis, output) for output in widest for axis in output.padded}
+        widest = [max(program.outputs, key=lambda x: x.multiples[axis]) for axis in AXES]
         self.tiles = {
-            axis: indexing.ceil_div(bounds.get(axis, size), self.extent[axis])
-            for axis, size in enumerate(program.shape)
+            axis: indexing.ceil_div(self.bound(axis, widest[axis]), self.extent[axis])
+            for axis in AXES
         }
         self.blocks = dict(self.tiles)
         few_tiles = sympy.sympify(self.tiles[ROW] <= tiling.row_blocks) is sympy.true
@@ -223,7 +222,7 @@ class Writer:
 
     def bound(self, axis: int, output: Output | None) -> Size:
         size = self.program.shape[axis]
-        return aligned(size, output.multiple) if output and axis in output.padded else size
+        return aligned(size, output.multiples[axis]) if output and axis in output.padded else size
 
     def inside(
         self, axes: frozenset[int], output: Output | None = None, row: str = "r"

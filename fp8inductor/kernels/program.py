@@ -44,11 +44,14 @@ class Output(NamedTuple):
     value: int
     dtype: torch.dtype
     indices: Index
-    padded: tuple[int, ...] = ()
-    """Axes whose dimension is rounded up to `multiple` and filled with zeros."""
-    multiple: int = ALIGNMENT
+    multiples: tuple[int, int] = (1, 1)
+    """Its rows and its columns are filled up with zeros to multiples of these."""
     block: tuple[int, int] = (1, 1)
     """It has one entry for this many rows and columns."""
+
+    @property
+    def padded(self) -> tuple[int, ...]:
+        return tuple(axis for axis in AXES if self.multiples[axis] > 1)
 
     @property
     def blocked(self) -> tuple[int, ...]:
@@ -63,7 +66,9 @@ class Output(NamedTuple):
     @property
     def shape(self) -> tuple[Size, ...]:
         return tuple(
-            aligned(size, self.multiple) if digits and digits[0].axis in self.padded else size
+            aligned(size, self.multiples[digits[0].axis])
+            if digits and digits[0].axis in self.padded
+            else size
             for digits, size in zip(self.indices, indexing.shape_of(self.indices), strict=True)
         )
 
@@ -167,7 +172,7 @@ class Program:
         outputs = (
             o._replace(
                 indices=indexing.swap_axes(o.indices),
-                padded=_other_axes(o.padded),
+                multiples=o.multiples[::-1],
                 block=o.block[::-1],
             )
             for o in self.outputs

@@ -43,7 +43,7 @@ def cuts_blocks(site: Site, of: Format) -> bool:
     sizes = [symbolic.hint(size) for size in weight.shape]
     for _, dim, parts in _splits(weight):
         sizes[dim] = -(-sizes[dim] // parts)
-        if parts > 1 and dim >= weight.dim() - 2 and sizes[dim] % of.multiple:
+        if parts > 1 and dim >= weight.dim() - 2 and sizes[dim] % of.block[1]:
             return True
     return False
 

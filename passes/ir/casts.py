@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,12 +11,17 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import ops
 from ...compat import symbolic
-from ...core.formats import Format
+from ...core.formats import ALIGNMENT, Format
 from ...core.recipes import Operand, Role
+from ...kernels.indexing import Size, divides
 from . import graphs
 from .context import Context
 from .graphs import Emitter, arg, aten, shape, val
 from .nodes import Gemm, Quantize, ScaledMm
+
+_CACHE_LINE = 128
+_SHORT_ROW = 512
+"""Below this, padding to a cache line would add more work than it saves."""
 
 
 class Cast(NamedTuple):
@@ -73,6 +79,7 @@ def cast_operand(
     transpose ^= flipped
     if to.in_blocks:
         return quantize(emit, x, None, to, use, transpose, pad_rows=True)
+    to = replace(to, row_alignment=_row_alignment(gemm, shape(x)[not transpose]))
     mask = [emit.transpose(counted_rows) if flipped else counted_rows] if counted_rows else []
     amax = emit.item(emit(ops.amax, x, *mask), ops.amax_for(to, transpose))
     # The left operand may have any number of rows, but `_scaled_mm` must tell it from 1.
@@ -80,6 +87,20 @@ def cast_operand(
     for_cublas = side == 1 and not gemm.is_grouped
     pad_rows = unknown or (for_cublas and not graphs.is_aligned(shape(x)[transpose]))
     return quantize(emit, x, amax, to, use, transpose, pad_rows)
+
+
+def _row_alignment(gemm: Gemm, length: Size) -> int:
+    """A GEMM needs rows of a multiple of 16 bytes, but it and the casts are slow on odd multiples.
+
+    They are fastest on whole cache lines. Features are padded that far only if they are no multiple
+    of 32, because an operand that arrives in FP8 cannot be used as it is once it must be padded.
+    """
+    if length.is_number and length < _SHORT_ROW:
+        return ALIGNMENT
+    if gemm.role is Role.GRAD_WEIGHT:
+        return ALIGNMENT if divides(_CACHE_LINE, length) else _CACHE_LINE
+    is_slow = length.is_number and not divides(2 * ALIGNMENT, length) and not gemm.is_grouped
+    return _CACHE_LINE if is_slow else ALIGNMENT
 
 
 def dequantize(emit: Emitter, data: fx.Node, scale: fx.Node, dtype: torch.dtype) -> fx.Node:

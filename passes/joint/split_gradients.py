@@ -51,7 +51,7 @@ def _parts(cast: Quantize) -> list[fx.Node]:
         return []
     if node.target is not aten.cat.default or not _is_only_cast(node):
         return []
-    parts, multiple = arg(node, 0), cast.format.multiple
+    parts, multiple = arg(node, 0), cast.format.multiples[not cast.transpose]
     widths = [shape(part)[-1] for part in parts]
     is_even = all(x.is_number and x > 0 and divides(multiple, x) for x in widths)
     is_alike = all(val(part).dtype == val(node).dtype for part in parts)

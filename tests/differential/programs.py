@@ -94,7 +94,9 @@ def generate(seed):
         dtype=dtype,
         autocast=dtype == "float32" and rng.random() < 0.5,
         dynamic=rng.random() < 0.15,
-        tokens=rng.choice([(32,), (64,), (37,), (1,), (130,), (2, 24), (4, 16), (3, 10), (1, 48)]),
+        tokens=rng.choice(
+            [(32,), (64,), (37,), (1,), (130,), (515,), (2, 24), (4, 16), (3, 10), (1, 48)]
+        ),
         width=rng.choice([64, 64, 48, 72, 128]),
         trains=rng.random() < 0.9,
         input_requires_grad=rng.random() < 0.8,

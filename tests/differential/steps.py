@@ -11,7 +11,7 @@ _STATIC_BF16 = {"dtype": "bfloat16", "autocast": False, "dynamic": False, "train
 FAVOURABLE = {
     "mlp": _STATIC_BF16 | {"recipe": "tensorwise", "epilogues": True, "fast_accum": True},
     "gate": _STATIC_BF16 | {"recipe": "rowwise", "epilogues": True, "fast_casts": True},
-    "nested_region": _STATIC_BF16 | {"recipe": "rowwise"},
+    "nested_region": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
     "tensor_parallel": _STATIC_BF16 | {"tokens": (2, 24), "async_tp": True},
 }
 """Settings that a step's passes need, and that would seldom come together by chance."""
@@ -104,7 +104,7 @@ def tied_weights(w):
 @pure
 def mlp(w):
     x = w.read()
-    hidden = w.let(_activation(w, h := _project(w, x, w.choose(256, 256, 256, 72))), h.width)
+    hidden = w.let(_activation(w, h := _project(w, x, w.choose(256, 256, 256, 72, 520))), h.width)
     w.result(f"{x} + {_project(w, hidden, x.width)}", x.width)
 
 

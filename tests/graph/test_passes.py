@@ -83,6 +83,27 @@ def test_rewrite_gemms_pads():
     )
 
 
+def test_long_contractions_are_padded_to_cache_lines():
+    """Tokens always, and features unless they are a multiple of 32."""
+    build = model(lambda s, x: s.a(x), a=(1040, 2080))
+    assert_expected_inline(
+        after("share_casts", build, (8200, 1040)),
+        """\
+%0 = amax(bf16[8200,1040]) -> f32[8200,1] f32[1,1040]
+%1 = quantize(bf16[8200,1040], %0.0) -> e4m3[8200,1152] f32[8200,1]
+%2 = amax(bf16[2080,1040]) -> f32[2080,1] f32[1,1040]
+%3 = quantize(bf16[2080,1040], %2.0) -> e4m3[2080,1152] f32[2080,1]
+%4 = scaled_mm(%1.0, %3.0, %1.1, %3.1, fast_accum) -> bf16[8200,2080]
+%5 = amax(bf16[8200,2080]) -> f32[8200,1] f32[1,2080]
+%6 = quantize(bf16[8200,2080], %5.1, transpose) -> e4m3[2080,8320] f32[2080,1]
+%7 = quantize(bf16[8200,1040], %0.1, transpose) -> e4m3[1040,8320] f32[1040,1]
+%8 = scaled_mm(%6.0, %7.0, %6.1, %7.1) -> bf16[2080,1040]
+%9 = quantize(bf16[8200,2080], %5.0) -> e4m3[8200,2080] f32[8200,1]
+%10 = quantize(bf16[2080,1040], %2.1, transpose) -> e4m3[1040,2080] f32[1040,1]
+%11 = scaled_mm(%9.0, %10.0, %9.1, %10.1) -> bf16[8200,1040]""",
+    )
+
+
 def test_rewrite_gemms_leaves_grad_weight_to_the_recipe():
     assert_expected_inline(
         after("share_casts", linear, recipe="rowwise_with_gw_hp"),

@@ -68,6 +68,15 @@ def test_odd_sizes(device, recipe, dtype):
     assert_close(nn.Linear(72, 200).to(x), x, recipe=recipe)
 
 
+@pytest.mark.interpreted
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+def test_long_contractions_that_are_odd_multiples_of_16(device, recipe):
+    sizes = {"gate": (528, 560), "up": (528, 560), "down": (560, 520)}
+    layers = {name: nn.Linear(*size) for name, size in sizes.items()}
+    model = Lambda(lambda s, x: s.down(F.silu(s.gate(x)) * s.up(x)), **layers).to(device)
+    assert_close(model, torch.randn(520, 528, device=device), limit=0.08, recipe=recipe)
+
+
 def test_empty_input(device):
     results, _ = step(fp8(nn.Linear(64, 128).to(device)), torch.randn(0, 64, device=device))
     assert results["output"].shape == (0, 128)
