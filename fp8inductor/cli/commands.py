@@ -22,7 +22,7 @@ from ..passes import runner
 from ..reporting import tables
 from ..reporting.records import Report
 from . import dump, models, ranking, sharding
-from .errors import UsageError, first_line
+from .errors import UsageError, file_access, first_line
 from .folder import Folder
 
 
@@ -54,10 +54,8 @@ def run(args: argparse.Namespace) -> Outcome:
 
 def _with_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     """Flags win, except that `--exclude` cannot switch on what the file switches off."""
-    try:
+    with file_access(f"read {path}"):
         loaded, remarks = config_files.read(path)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
     for remark in remarks:
         print(f"fp8inductor: warning: {remark}", file=sys.stderr)
     return loaded | flags | {"exclude": loaded.get("exclude", []) + flags.get("exclude", [])}

@@ -1,8 +1,20 @@
 """The mistakes that the command answers with one line."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class UsageError(Exception):
     """The command was given something it cannot use. An error in the model's code is not one."""
+
+
+@contextlib.contextmanager
+def file_access(action: str) -> Iterator[None]:
+    """Turns an OSError into "cannot `action`", with the reason."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot {action}: {error.strerror}") from None
 
 
 def first_line(error: BaseException) -> str:

@@ -5,10 +5,10 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
-from .errors import UsageError
+from .errors import UsageError, file_access
 
 _MANIFEST = ".fp8inductor-dump.json"
 _FORMAT_VERSION = 1
@@ -18,7 +18,7 @@ class Folder:
     def __init__(self, root: Path) -> None:
         """Fails at once if nothing can be written, ahead of the slow part."""
         self._root = root
-        with self._writing():
+        with file_access(f"write to {self._root}"):
             nearest = next(p for p in (root, *root.absolute().parents) if os.path.lexists(p))
             with tempfile.TemporaryFile(dir=nearest):
                 pass
@@ -26,7 +26,7 @@ class Folder:
 
     def write(self, files: Mapping[str, str]) -> None:
         contents = {name: text.encode(errors="backslashreplace") for name, text in files.items()}
-        with self._writing():
+        with file_access(f"write to {self._root}"):
             ours = {name: digest for name, digest in self._earlier.items() if self._is_ours(name)}
             for name in contents:
                 if name not in ours and self._is_taken(name):
@@ -44,13 +44,6 @@ class Folder:
             for name, content in contents.items():
                 (self._root / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._root / name).write_bytes(content)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UsageError(f"cannot write to {self._root}: {error.strerror}") from None
 
     def _read_manifest(self) -> dict[str, str]:
         path = self._root / _MANIFEST

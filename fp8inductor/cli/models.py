@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from ..compat import dispatch
 from ..inspection.explain import Example
 from . import huggingface
-from .errors import UsageError
+from .errors import UsageError, file_access
 
 
 def load(args: argparse.Namespace, weights: bool) -> tuple[Example, list[str]]:
@@ -44,10 +44,8 @@ def load(args: argparse.Namespace, weights: bool) -> tuple[Example, list[str]]:
 
 
 def _import_file(path: Path) -> ModuleType:
-    try:
+    with file_access(f"read {path}"):
         path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
     sys.path[:0] = [str(path.resolve().parent), os.getcwd()]
     # Dynamo imports a function's module by name. That name must not displace another module.
     name = re.sub(r"\W", "_", path.stem)

@@ -33,6 +33,17 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 """What an op on fake tensors raises if its result, or the result's shape, depends on values."""
 
 
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """The tensors among the leaves of a pytree."""
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    if type(tree) in (tuple, list):  # as in every op's arguments, for which pytree is slow
+        return [x for branch in tree for x in tensors_in(branch)]
+    if tree is None or isinstance(tree, int | float):
+        return []
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
 def no_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
 

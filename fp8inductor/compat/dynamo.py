@@ -29,11 +29,15 @@ def untraceable_counts() -> Counter[str]:
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 
 
+def original_module(module: nn.Module) -> nn.Module:
+    """The module inside ``torch.compile``'s wrapper. Any other module is returned as it is."""
+    return getattr(module, "_orig_mod", module)
+
+
 def callee(frame: FrameType) -> Any:
     """The module or compiled function that this frame of torch's is calling, if it is one."""
     if frame.f_code is _MODULE_CALL:
-        module = frame.f_locals["self"]
-        return getattr(module, "_orig_mod", module)
+        return original_module(frame.f_locals["self"])
     if frame.f_code.co_name == "compile_wrapper" and "fn" in frame.f_code.co_freevars:
         function = frame.f_locals["fn"]
         return getattr(function, "__self__", function)
@@ -41,12 +45,6 @@ def callee(frame: FrameType) -> Any:
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def has_fsdp_weights(graph: fx.GraphModule) -> bool:
-    inputs = graph.graph.find_nodes(op="placeholder")
-    sources = (getattr(node.meta.get("grapharg"), "source", None) for node in inputs)
-    return any(source and source.guard_source.is_fsdp_module() for source in sources)
 
 
 def untraced(function: _Function) -> _Function:

@@ -1,6 +1,7 @@
 """What an op's schema says about its arguments."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +18,11 @@ def custom_op_name(target: Any) -> str:
     return getattr(target, "_qualified_op_name", getattr(target, "_name", ""))
 
 
-def written_arguments(target: Any) -> list[tuple[int, str]]:
-    """The position and keyword of each argument that an op's schema says it writes."""
-    arguments = getattr(getattr(target, "_schema", None), "arguments", ())
-    return [(at, x.name) for at, x in enumerate(arguments) if x.is_write]
+def written_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Those arguments of a call that the op's schema says it writes to."""
+    schema = getattr(getattr(target, "_schema", None), "arguments", ())
+    named = dict(zip((x.name for x in schema), args, strict=False)) | dict(kwargs)
+    return [named.get(x.name) for x in schema if x.is_write]
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 def source_of(placeholder: fx.Node) -> str:
     """Where dynamo found a graph input, such as ``L['self']._parameters['weight']``."""
-    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    source = _source(placeholder)
     return source.name if source is not None else ""
 
 
@@ -101,6 +101,11 @@ def _modules_above(source: Any) -> Iterator[tuple[Any, nn.Module]]:
 def may_be_a_matrix(parameter: torch.Tensor) -> bool:
     """Between forwards, FSDP1 keeps every parameter flat."""
     return parameter.dim() > 1 or getattr(parameter, "_fsdp_flattened", False)
+
+
+def has_fsdp_weights(module: fx.GraphModule) -> bool:
+    sources = map(_source, module.graph.find_nodes(op="placeholder"))
+    return any(source and source.guard_source.is_fsdp_module() for source in sources)
 
 
 def is_untraceable_fsdp(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..compat import schemas
 from ..core.diagnostics import warn_once
 
 aten = torch.ops.aten
@@ -85,7 +86,8 @@ class GatheredWeight(Tensor):
         if func is aten.detach.default or (func is aten.as_strided.default and _is_whole(*args)):
             return cls(args[0]._data, args[0]._scale, args[0].dtype, args[0]._in_pass)
         kwargs, op = kwargs or {}, func.overloadpacket
-        if any(isinstance(x, cls) for x in _written(func, args, kwargs)):
+        written = tree_leaves(schemas.written_arguments(func, args, kwargs))
+        if any(isinstance(x, cls) for x in written):
             raise _not_the_weight(func, "change")
         if func._schema.is_mutable and op not in _MATMULS:
             raise _not_the_weight(func, "read")
@@ -114,12 +116,6 @@ def _not_the_weight(op: Any, verb: str) -> RuntimeError:
         f"fp8inductor: {op} would {verb} the FP8 copy of a weight that FSDP2 has gathered, not the "
         "weight. Call reshard() on its module first, or exclude it from enable_fp8_all_gather"
     )
-
-
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    schema = func._schema.arguments
-    named = dict(zip((x.name for x in schema), args, strict=False)) | kwargs
-    return tree_leaves([named.get(x.name) for x in schema if x.is_write])
 
 
 def _under_autocast() -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..compat import distributed
-from ..compat.dispatch import TorchDispatchMode, tree_leaves
+from ..compat.dispatch import TorchDispatchMode, tensors_in
 from ..ops import GEMMS
 from ..planning.provenance import unwrapped
 from ..reporting import names
@@ -23,16 +23,6 @@ class Product(NamedTuple):
     operands: tuple[Tensor, Tensor]
     weight_side: int
     grouped: bool
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    if isinstance(tree, Tensor):
-        return [tree]
-    if type(tree) in (tuple, list):  # as in every op's arguments, for which pytree is slow
-        return [x for branch in tree for x in tensors_in(branch)]
-    if tree is None or isinstance(tree, int | float):
-        return []
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
 class Watcher(TorchDispatchMode):

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import dispatch
+from ..compat.dispatch import tensors_in
 from ..reporting import names
 from ..reporting.describe import grouped_flops
 from ..reporting.graph_runs import Entry
 from ..reporting.records import Unreached
-from .eager import Product, Watcher, tensors_in
+from .eager import Product, Watcher
 
 
 class _Linear(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from .. import backend
-from ..compat import dispatch
+from ..compat import dispatch, dynamo
 from ..core.diagnostics import fp8_did_not_run
 from ..core.options import parse
 from ..planning.host_time import Copies
@@ -17,7 +17,7 @@ from ..reporting import messages
 from ..reporting.breaks import BreakLog
 from ..reporting.describe import describe
 from ..reporting.graph_runs import Entry, GraphRuns
-from ..reporting.records import Report
+from ..reporting.records import GraphBreak, Report
 from . import folding
 from .eager_trace import EagerTrace
 from .fakes import FakeMode, fake_copy
@@ -58,7 +58,7 @@ class FakeRun:
         self.compiler = backend.Compiler(*parse(options))
         self.options = self.compiler.options
         self._mode = FakeMode()
-        model = getattr(example.model, "_orig_mod", example.model)
+        model = dynamo.original_module(example.model)
         self._model, (self._args, self._kwargs) = fake_copy(model, example[1:], self._mode)
         self._eager = EagerTrace(self._model)
         with self._mode, torch.compiler.set_stance("force_eager"), self._eager.watching():
@@ -70,10 +70,19 @@ class FakeRun:
         blocks = self._eager.blocks if self.foldable else []
         return folding.find_repeats(blocks, self.options, keep_ends)
 
-    def trace(self, compiler: Callable[..., Any], repeats: Sequence[folding.Repeat]) -> None:
+    def trace(
+        self, compiler: Callable[..., Any], repeats: Sequence[folding.Repeat]
+    ) -> tuple[GraphBreak, ...]:
+        """Compiles the model without its repeated blocks. Dynamo is reset before and after."""
         self._copies = folding.copies(self._model, repeats)
-        with self._mode, folding.skipping(repeats):
-            torch.compile(self._model, backend=compiler)(*self._args, **self._kwargs)
+        torch.compiler.reset()
+        try:
+            log = BreakLog()
+            with self._mode, folding.skipping(repeats):
+                torch.compile(self._model, backend=compiler)(*self._args, **self._kwargs)
+            return tuple(log.read())
+        finally:
+            torch.compiler.reset()
 
     def decide(self, module: fx.GraphModule) -> list[Decision]:
         """For a graph of the running `trace`, as if it held the skipped blocks too."""
@@ -93,21 +102,15 @@ class FakeRun:
             graph_runs.ran(graph, inputs)
             return module(*inputs)
 
-        torch.compiler.reset()
         try:
-            log = BreakLog()
-            self.trace(plan_only, repeats)
-            breaks = tuple(log.read())
+            breaks = self.trace(plan_only, repeats)
+            is_faithful = folding.is_faithful(graph_runs, repeats)
         except Exception:
             if not repeats:
                 raise
-            # The model ran whole, so it may need what a skipped block leaves behind.
-            self.foldable = False
-            return self.explain()
-        finally:
-            torch.compiler.reset()
-
-        if not folding.is_faithful(graph_runs, repeats):
+            # The model ran with all its blocks, so it may need a side effect of a skipped one.
+            is_faithful = False
+        if not is_faithful:
             self.foldable = False
             return self.explain()
         if shortfalls and self.options.strict:

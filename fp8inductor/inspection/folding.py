@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..compat import dispatch
+from ..compat.dispatch import tensors_in
 from ..core.options import Options
 from ..planning.host_time import Copies
 from ..planning.rules import matching
 from ..reporting import names
 from ..reporting.graph_runs import Entry, GraphRuns
-from .eager import tensors_in
 from .eager_trace import BlockCall, kind_of
 
 

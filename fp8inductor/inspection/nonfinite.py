@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..compat.dispatch import tree_leaves
-from .eager import tensors_in
+from ..compat.dispatch import tensors_in, tree_leaves
 
 
 class Origin(NamedTuple):

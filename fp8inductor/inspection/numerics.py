@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..compat import dispatch, distributed
+from ..compat import dispatch, distributed, dynamo
+from ..compat.dispatch import tensors_in
 from ..core.recipes import RECIPES, Role
 from . import nonfinite, rounding
-from .eager import Product, Watcher, tensors_in
+from .eager import Product, Watcher
 from .explain import Example, FakeRun
 from .fakes import CannotInspectError
 from .nonfinite import Origin
@@ -65,7 +66,7 @@ def analyse(
     example: Example, options: Mapping[str, Any] | None, progress: Callable[[str], None]
 ) -> Numerics:
     """`progress` is told of each GEMM that is about to be measured."""
-    model = getattr(example.model, "_orig_mod", example.model)
+    model = dynamo.original_module(example.model)
     inputs = tensors_in(example[1:])
     tensors = [*model.parameters(), *inputs]
     if any(x.is_meta or distributed.local_tensor(x) is not x for x in tensors):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
 from .. import ops
@@ -50,15 +49,11 @@ class Compilation:
 def record(fake_run: FakeRun) -> list[Compilation]:
     """A repeated block appears once."""
     recorder = _Recorder(fake_run)
-    torch.compiler.reset()
-    try:
-        with (
-            runner.observing(recorder.passed),
-            monkeypatches.stopping_before_codegen(recorder.finished),
-        ):
-            fake_run.trace(recorder.compile, fake_run.repeats(keep_ends=False))
-    finally:
-        torch.compiler.reset()
+    with (
+        runner.observing(recorder.passed),
+        monkeypatches.stopping_before_codegen(recorder.finished),
+    ):
+        fake_run.trace(recorder.compile, fake_run.repeats(keep_ends=False))
     return recorder.compilations
 
 

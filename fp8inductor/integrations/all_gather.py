@@ -15,7 +15,7 @@ from ..core.options import Options, parse
 from ..core.recipes import RECIPES
 from ..fsdp.shards import Shard
 from ..planning import plan, rules
-from ..planning.provenance import unwrapped
+from ..reporting.names import join, of_modules
 
 
 def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = None) -> None:
@@ -39,7 +39,7 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
             "fp8inductor: FSDP2 has already gathered this model's weights. "
             "Call enable_fp8_all_gather before the first forward pass"
         )
-    names = {module: unwrapped(name) for name, module in model.named_modules()}
+    names = of_modules(model)
     vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
     reasons = {shard: _why_not(shard, names, vocabularies, settings) for shard in shards}
     for shard in shards:
@@ -56,7 +56,7 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
         shard.gather_in(None if reason else recipe.wire)
         if shard.parameter.dim() == 2 and logs(logging.INFO):
             module, attribute = shard.owners[0]
-            name = f"{names.get(module, '')}.{attribute}".lstrip(".")
+            name = join(names.get(module, ""), attribute)
             log.info("weight=%s gathered=%s", name, f"no reason={reason}" if reason else "fp8")
     for module in model.modules():  # FSDP2's hooks break the graph, so a new one must start
         is_stock = isinstance(module, FSDPModule) and dynamo.is_stock(module)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from ..compat import dynamo
+from ..planning import linears
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 
@@ -31,7 +32,4 @@ def _is_block(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """GPT-2's linears are of a class named Conv1D."""
-    return isinstance(module, nn.Linear | nn.MultiheadAttention) or (
-        type(module).__name__ == "Conv1D" and hasattr(module, "weight")
-    )
+    return isinstance(module, nn.MultiheadAttention) or linears.weight_shape(module) is not None

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import backend
 from ..compat import dynamo
-from ..compat.dispatch import tree_leaves
+from ..compat.dispatch import tensors_in
 from ..core.diagnostics import fp8_did_not_run
 
 _UNCALLED = (
@@ -60,14 +60,14 @@ class UncalledLinears:
         self._head_has_run |= region is self.only_head
         if torch.is_grad_enabled():
             self.names.pop(region, None)
-        for x in _tensors(result):
+        for x in tensors_in(result):
             if x.grad_fn is not None:  # the loss has been computed by the time that this runs
                 x.register_hook(lambda _: self._check())
 
     @torch.compiler.disable
     def _after_model(self, result: Any) -> None:
         """If the model returns hidden states, its caller may yet pass them to the head."""
-        width, tensors = getattr(self.only_head, "in_features", None), _tensors(result)
+        width, tensors = getattr(self.only_head, "in_features", None), tensors_in(result)
         has_loss = any(x.dim() == 0 and x.is_floating_point() for x in tensors)
         if has_loss and not any(x.shape[-1:] == (width,) for x in tensors):
             self._check()
@@ -78,7 +78,3 @@ class UncalledLinears:
         for linear, name in self.names.items():
             if linear is self.only_head or any(p.grad is not None for p in linear.parameters()):
                 fp8_did_not_run(_UNCALLED.format(name=name), strict=self.strict)
-
-
-def _tensors(result: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(result) if isinstance(x, Tensor)]

@@ -15,7 +15,7 @@ from ..core.recipes import Recipe, Role
 from ..kernels.program import Program
 from .sites import Site
 
-_WORTHWHILE = 1.03
+MIN_SPEEDUP = 1.03
 _TOKEN_STEPS = [4**power for power in range(1, 12)]
 
 # Bytes moved per element of an operand.
@@ -41,14 +41,6 @@ _EPILOGUE_GEMM_SECONDS = 500e-6
 """A shorter GEMM would not hide its launch from Python."""
 
 
-class Prediction(NamedTuple):
-    speedup: float
-
-    @property
-    def worthwhile(self) -> bool:
-        return self.speedup >= _WORTHWHILE
-
-
 class HostShare(NamedTuple):
     """How much of the CPU's time some siblings bear."""
 
@@ -60,8 +52,8 @@ class HostShare(NamedTuple):
 
 def predict(
     siblings: Sequence[Site], share: HostShare, recipe: Recipe, gpu: Gpu, graphed: bool
-) -> Prediction:
-    """`graphed` says that CUDA graphs take launches off the CPU."""
+) -> float:
+    """The speedup over bf16. `graphed` says that CUDA graphs take launches off the CPU."""
     share = HostShare(0, 0) if graphed else share
     gpu = replace(
         gpu,
@@ -69,15 +61,15 @@ def predict(
         step_seconds=share.call * gpu.step_seconds if len(siblings[0].roles) > 1 else 0,
     )
 
-    def at(tokens: int) -> Prediction:
-        return Prediction(_speedup(siblings, tokens, recipe, gpu))
+    def at(tokens: int) -> float:
+        return _speedup(siblings, tokens, recipe, gpu)
 
     site = siblings[0]
     if not symbolic.can_guard(site.symbolic_tokens):
         return at(site.tokens)
     # One graph would otherwise keep, at every size, the answer for the size that it first saw. The
     # comparison below leaves a guard. Coarse steps let most sites of a model share theirs.
-    threshold = next((tokens for tokens in _TOKEN_STEPS if at(tokens).worthwhile), None)
+    threshold = next((tokens for tokens in _TOKEN_STEPS if at(tokens) >= MIN_SPEEDUP), None)
     if threshold is None:
         return at(site.tokens)
     if site.symbolic_tokens >= threshold:

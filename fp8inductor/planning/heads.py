@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from ..compat.dispatch import tree_leaves
+from ..compat.dispatch import tensors_in
 from .logits import LOSS, Logits
 from .provenance import Provenance, op_name, tensor_inputs, value_of
 from .sites import Site
@@ -63,7 +63,7 @@ class Heads:
         tensors = {x: value for x, value in inputs.items() if isinstance(value, torch.Tensor)}
         matrices = [x for x in tensors if self._provenance.parameters(x) and tensors[x].dim() > 1]
         labels = [x.dim() for x in tensors.values() if x.dtype in (torch.int32, torch.int64)]
-        results = [x.dim() for x in tree_leaves(value_of(call)) if isinstance(x, torch.Tensor)]
+        results = [x.dim() for x in tensors_in(value_of(call))]
         data = [
             value.dim()
             for x, value in tensors.items()

@@ -14,9 +14,10 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..compat import dispatch, schemas, symbolic
-from ..compat.dispatch import TorchDispatchMode, tree_leaves
+from ..compat.dispatch import tensors_in
 from ..ops import GEMMS
 from .provenance import Provenance, is_torch_op, op_name, value_of
+from .stand_ins import SourceTracker, stand_in
 
 _KINDS = {
     "flat_apply": "a nonstrict_trace function",
@@ -58,7 +59,7 @@ def multiplied_weights(node: fx.Node, provenance: Provenance) -> dict[fx.Node, i
 def _by_shape(
     weights: Mapping[fx.Node, Tensor], data: Sequence[Tensor], result: Any
 ) -> dict[fx.Node, int]:
-    results = [_shape(x) for x in tree_leaves(result) if isinstance(x, Tensor)]
+    results = [_shape(x) for x in tensors_in(result)]
     shapes = [_shape(x) for x in data if x.is_floating_point() and x.dim()]
     matrices = {node: _shape(x)[-2:] for node, x in weights.items() if x.dim() > 1}
     found = {}
@@ -90,46 +91,27 @@ def _by_running(node: fx.Node, weights: set[fx.Node], data: set[fx.Node]) -> dic
 def _stand_in(node: fx.Node) -> Any:
     if node.op == "get_attr" and not isinstance(value_of(node), Tensor):
         return operator.attrgetter(str(node.target))(node.graph.owning_module)
-    value = value_of(node)
-    if isinstance(value, Tensor):
-        strides = [*map(symbolic.hint, value.stride())]
-        return torch.empty_strided(_shape(value), strides, dtype=value.dtype, device=value.device)
-    if isinstance(value, torch.SymInt):
-        return symbolic.hint(value)
-    return 0.5 if isinstance(value, torch.SymFloat) else value
+    return stand_in(value_of(node), meta=False)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(SourceTracker[fx.Node]):
     def __init__(
         self, inputs: Mapping[fx.Node, Any], weights: set[fx.Node], data: set[fx.Node]
     ) -> None:
-        super().__init__()
+        super().__init__(inputs.items())
         self.found: dict[fx.Node, int] = {}
         self._matrices = {x for x in weights if inputs[x].dim() > 1}
         self._data = data
-        self._inputs = {value: {x} for x, value in inputs.items() if isinstance(value, Tensor)}
-        """For each tensor, the call's inputs that it is computed from."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "prim":  # a question about a fake tensor, such as its device
-            return func(*args, **(kwargs or {}))
-        if torch.Tag.core not in func.tags and func.overloadpacket not in GEMMS:
-            with self:
-                result = func.decompose(*args, **(kwargs or {}))
-            if result is not NotImplemented:
-                return result
-        result = func(*args, **(kwargs or {}))
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        if func.overloadpacket in GEMMS:
-            self._record_gemm(*tensors[-2:])
-        elif func.overloadpacket is torch.ops.aten._grouped_mm:
+    def on_op(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        tensors = tensors_in((args, kwargs))
+        if op.overloadpacket in GEMMS:
+            self._record_gemm(*tensors_in(args)[-2:])
+        elif op.overloadpacket is torch.ops.aten._grouped_mm:
             self._record_gemm(*tensors[:2])
-        elif func.namespace != "aten":
+        elif op.namespace != "aten":
             weights = {node: x for x in tensors for node in self._weights_behind(x)}
             self.found |= _by_shape(weights, [*filter(self._is_data, tensors)], result)
-        behind = {node for x in tensors for node in self._inputs.get(x, ())}
-        self._inputs.update((x, behind) for x in tree_leaves(result) if isinstance(x, Tensor))
-        return result
 
     def _record_gemm(self, a: Tensor, b: Tensor) -> None:
         for weight, data in ((a, b), (b, a)):
@@ -138,7 +120,7 @@ class _Recorder(TorchDispatchMode):
                 self.found |= dict.fromkeys(self._weights_behind(weight), symbolic.hint(tokens))
 
     def _is_data(self, x: Tensor) -> bool:
-        return not self._data.isdisjoint(self._inputs.get(x, ()))
+        return not self._data.isdisjoint(self.sources(x))
 
     def _weights_behind(self, x: Tensor) -> set[fx.Node]:
-        return set() if self._is_data(x) else self._matrices & self._inputs.get(x, set())
+        return set() if self._is_data(x) else self._matrices & self.sources(x)

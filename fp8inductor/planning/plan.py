@@ -146,10 +146,10 @@ def _by_size(
     if large and (gpu := devices.planning_target(site.device, options.target)):
         share = host_time.of(siblings)
         siblings = [shards.largest_shard(x) for x in siblings if x.out_features >= MIN_WEIGHT]
-        prediction = cost.predict(siblings, share, site.recipe(options.recipe), gpu, graphed)
-        reason = f"predicted {prediction.speedup:.2f}x on {gpu.name}"
-        cause = "" if prediction.worthwhile else "policy"
-        return Decision(site, prediction.worthwhile, reason, cause, prediction.speedup)
+        speedup = cost.predict(siblings, share, site.recipe(options.recipe), gpu, graphed)
+        reason = f"predicted {speedup:.2f}x on {gpu.name}"
+        worthwhile = speedup >= cost.MIN_SPEEDUP
+        return Decision(site, worthwhile, reason, "" if worthwhile else "policy", speedup)
     comparison = "at least" if large else "smaller than"
     reason = f"the weight is {comparison} {MIN_WEIGHT} by {MIN_WEIGHT}"
     return Decision(site, large, reason, "" if large else "policy")

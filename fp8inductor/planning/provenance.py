@@ -52,9 +52,8 @@ def tensor_inputs(node: fx.Node) -> list[fx.Node]:
 
 def written_by(node: fx.Node) -> list[fx.Node]:
     """The inputs that the node edits in place."""
-    targets: list[Any] = [node.kwargs.get("out")]
-    for at, keyword in schemas.written_arguments(node.target):
-        targets.append(node.args[at] if at < len(node.args) else node.kwargs.get(keyword))
+    targets = schemas.written_arguments(node.target, node.args, node.kwargs)
+    targets.append(node.kwargs.get("out"))
     if _INPLACE.fullmatch(op_name(node)) or node.kwargs.get("inplace"):
         targets.append(node.args[0] if node.args else node.all_input_nodes[:1])
     written: list[fx.Node] = []

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from ..compat import dispatch, distributed, sources, symbolic
-from ..compat.dispatch import tree_leaves
+from ..compat.dispatch import tensors_in
 from ..core.recipes import RECIPES, Recipe, Role
 from ..fsdp.gathered import GatheredWeight
 from . import opaque, probe, torchao_layers
@@ -98,9 +98,13 @@ class Site:
         )
 
     @property
+    def requires_grad(self) -> bool:
+        return any(x.requires_grad for x in tensors_in(value_of(self.node)))
+
+    @property
     def roles(self) -> list[Role]:
         """The GEMMs that autograd will need."""
-        if not any(getattr(x, "requires_grad", False) for x in tree_leaves(value_of(self.node))):
+        if not self.requires_grad:
             return [Role.FORWARD]
         needed = {
             Role.FORWARD: True,
@@ -128,7 +132,7 @@ class Site:
 
     @property
     def device(self) -> torch.device:
-        return _tensors(self.node)[0].device
+        return probe.tensor_arguments(self.node)[0].device
 
     @property
     def source_line(self) -> str:
@@ -180,10 +184,6 @@ def _hidden_sites(node: fx.Node, kind: str, provenance: Provenance) -> Iterator[
         )
 
 
-def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    return [x for x in map(value_of, probe.arguments(node)) if isinstance(x, torch.Tensor)]
-
-
 def _limit(site: Site, enclosing: tuple[str, ...]) -> str:
     weight = value_of(site.weight)
     if weight.dtype not in _DTYPES:
@@ -212,7 +212,7 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
     weights = _weight_positions(node, provenance)
     if not weights:
         return [replace(unconvertible, obstacle="no operand is a weight")]
-    for tensor in _tensors(node):
+    for tensor in probe.tensor_arguments(node):
         local = distributed.local_tensor(tensor)
         if not (dispatch.is_plain_tensor(local) or isinstance(local, GatheredWeight)):
             kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import statistics
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from torch import fx, nn
 
 from ..core.options import Options
+from ..planning import linears
 from ..planning.plan import Decision
 from . import names
 from .breaks import BreakLog
@@ -66,7 +68,11 @@ class _Call:
         self.published: Report | None = None
         """Its report so far, once something has been compiled."""
         self.breaks: list[GraphBreak] = []
-        self.linears = {} if model is None else _linears(model)
+        self.weight_sizes = {
+            name: math.prod(shape)
+            for module, name in self.graph_runs.module_names.items()
+            if (shape := linears.weight_shape(module))
+        }
 
     def report(self) -> Report:
         entries = self.graph_runs.entries
@@ -74,7 +80,7 @@ class _Call:
         per_element = _flops_per_weight_element(entries)
         unreached = tuple(
             Unreached(name, round(size * per_element))
-            for name, size in self.linears.items()
+            for name, size in self.weight_sizes.items()
             if not {name, names.join(name, "weight")} & reached
         )
         return Report(tuple(entry.site for entry in entries), tuple(self.breaks), unreached)
@@ -120,17 +126,6 @@ class _Collector:
         call.breaks = list(dict.fromkeys(call.breaks + found))
         old, call.published = call.published, call.report()
         self.reports[:] = [call.published if report is old else report for report in self.reports]
-
-
-def _linears(model: nn.Module) -> dict[str, int]:
-    """The size of each one's weight. GPT-2's linears are of a class named Conv1D."""
-    sizes = {}
-    for module, name in names.of_modules(model).items():
-        if isinstance(module, nn.Linear):
-            sizes[name] = module.in_features * module.out_features
-        elif type(module).__name__ == "Conv1D" and isinstance(module.weight, nn.Parameter):
-            sizes[name] = module.weight.numel()
-    return sizes
 
 
 def _flops_per_weight_element(entries: Sequence[Entry]) -> float:

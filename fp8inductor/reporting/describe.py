@@ -10,7 +10,6 @@ import torch
 from torch import fx
 
 from ..compat import distributed, sources, symbolic
-from ..compat.dispatch import tree_leaves
 from ..core.options import Options
 from ..planning import probe
 from ..planning.plan import Decision
@@ -73,7 +72,8 @@ def _record(decision: Decision, options: Options, forward_flops: int) -> SiteRep
     site, converted = decision.site, decision.converted
     common = (site.label, converted, decision.reason, site.source_line)
     if site.weight_position is None:
-        return SiteReport(*common, forward_flops * _gemm_count(site.node))
+        gradients = min(sum(x.requires_grad for x in probe.tensor_arguments(site.node)), 2)
+        return SiteReport(*common, forward_flops * (1 + gradients if site.requires_grad else 1))
     weight = value_of(site.weight)
     recipe = site.recipe(options.recipe)
     in_fp8 = set(site.roles) & set(recipe.roles) if converted else ()
@@ -94,16 +94,6 @@ def _placement(placement: object) -> str:
     return type(placement).__name__.lstrip("_") + ("" if dim is None else f"({dim})")
 
 
-def _gemm_count(node: fx.Node) -> int:
-    if not any(getattr(x, "requires_grad", False) for x in tree_leaves(value_of(node))):
-        return 1
-    return 1 + min(sum(x.requires_grad for x in _tensors(node)), 2)
-
-
-def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    return [x for x in map(value_of, probe.arguments(node)) if isinstance(x, torch.Tensor)]
-
-
 def grouped_flops(a: torch.Tensor, b: torch.Tensor) -> int:
     """Each element of one operand meets one row or column of the other, whatever the groups."""
     sizes = (*b.shape, a.shape[-2]) if a.dim() > b.dim() else (*a.shape, b.shape[-1])
@@ -114,7 +104,7 @@ def _forward_flops(site: Site) -> int:
     if site.hidden_weight:
         return 2 * site.tokens * site.in_features * site.out_features
     if "grouped_mm" in op_name(site.node):
-        return grouped_flops(*_tensors(site.node)[:2])
+        return grouped_flops(*probe.tensor_arguments(site.node)[:2])
     try:
         gemms = probe.gemms(site.node)
     except Exception:

@@ -52,7 +52,7 @@ class GraphRuns:
         """The sites of each run of a graph."""
         self.frames: set[str] = set()
         """The modules from which a graph was called."""
-        self._names = names.of_modules(model) if model is not None else {}
+        self.module_names = names.of_modules(model) if model is not None else {}
 
     @property
     def entries(self) -> list[Entry]:
@@ -62,9 +62,9 @@ class GraphRuns:
         stack = [
             called
             for _, called in calls_in_progress()
-            if isinstance(called, nn.Module) and called in self._names
+            if isinstance(called, nn.Module) and called in self.module_names
         ]
-        frame = self._names[stack[0]] if stack else ""
+        frame = self.module_names[stack[0]] if stack else ""
         self.frames.add(frame)
         self.graphs.append([])
         wanted = {id(inputs[position]) for planned in graph for position in planned.weights}
@@ -85,7 +85,7 @@ class GraphRuns:
             self.graphs[-1].append(Entry(renamed, site.name, full_names, forward_flops))
 
     def _is_known(self, name: str, pairs: Sequence[tuple[str, str]]) -> bool:
-        return name in self._names.values() or any(name == full == own for full, own in pairs)
+        return name in self.module_names.values() or any(name == full == own for full, own in pairs)
 
     def _find_parameters(self, ids: set[int], stack: Sequence[nn.Module]) -> dict[int, list[str]]:
         """Looked up on every run, because FSDP2 swaps a module's parameters while it runs."""
@@ -96,5 +96,7 @@ class GraphRuns:
                 break
             for name, parameter in module.named_parameters(remove_duplicate=False):
                 if id(parameter) in missing:
-                    found[id(parameter)].append(names.join(self._names[module], unwrapped(name)))
+                    found[id(parameter)].append(
+                        names.join(self.module_names[module], unwrapped(name))
+                    )
         return found

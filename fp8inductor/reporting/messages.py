@@ -14,7 +14,7 @@ from ..planning import torchao_layers
 from ..planning.plan import GATHERED, Decision
 from .describe import describe
 from .graph_runs import calls_in_progress
-from .records import Report
+from .records import Report, shape_text
 
 _CHECKPOINTS = (
     "checkpointed layers have side effects, so dynamo leaves them out and they run in high "
@@ -59,7 +59,7 @@ def _lines(report: Report, scope: str) -> Iterator[str]:
             "site": site.name,
             "converted": "yes" if site.converted else "no",
             "recipe": site.recipe,
-            "shape": site.shape and "x".join(map(str, site.shape)),
+            "shape": shape_text(site.shape),
             "source": site.source,
             "placement": site.placement,
             "speedup": site.speedup and f"{site.speedup:.2f}",
@@ -155,7 +155,7 @@ def warn(module: fx.GraphModule, decisions: Sequence[Decision], options: Options
         fp8_did_not_run(_CHECKPOINTS, strict=options.strict)
     converted = [decision.site for decision in decisions if decision.converted]
     gathered = any(decision.reason.startswith(GATHERED) for decision in decisions)
-    if options.fp8_all_gather and converted and not gathered and dynamo.has_fsdp_weights(module):
+    if options.fp8_all_gather and converted and not gathered and sources.has_fsdp_weights(module):
         warn_once(
             "fp8_all_gather is set, but a graph's weights are gathered in high precision. Call "
             "fp8inductor.prepare or fp8inductor.enable_fp8_all_gather after FSDP2's fully_shard"

@@ -56,7 +56,7 @@ class Report:
     @property
     def coverage(self) -> float:
         """The share of matmul FLOPs that run in FP8, from 0 to 1."""
-        total = sum(site.flops for site in self.sites) + sum(x.flops for x in self.unreached)
+        total = _total_flops(self)
         return sum(site.fp8_flops for site in self.sites) / total if total else 0.0
 
     def to_json(self) -> str:
@@ -64,21 +64,25 @@ class Report:
         return json.dumps(summary | dataclasses.asdict(self), indent=2)
 
     def __str__(self) -> str:
-        return as_text(as_tables(self))
+        return as_text([site_grid(self), "", *summary(self)] if self.sites else summary(self))
+
+
+def _total_flops(report: Report) -> int:
+    return sum(site.flops for site in report.sites) + sum(x.flops for x in report.unreached)
 
 
 def site_grid(report: Report) -> Grid:
     """Columns that are empty throughout are left out."""
-    total = sum(site.flops for site in report.sites) + sum(x.flops for x in report.unreached)
+    total = _total_flops(report)
     rows = []
-    for name, count, site in fold((s.name, _nameless(s)) for s in report.sites):
-        shard = f"{site.placement} {_sizes(site.weight_shape)}" if site.placement else ""
+    for name, count, site in fold((s.name, dataclasses.replace(s, name="")) for s in report.sites):
+        shard = f"{site.placement} {shape_text(site.weight_shape)}" if site.placement else ""
         rows.append(
             [
                 name,
                 str(count),
                 site.recipe or "no",
-                _sizes(site.shape),
+                shape_text(site.shape),
                 shard,
                 f"{count * site.flops / (total or 1):.1%}",
                 os.path.basename(site.source),
@@ -93,11 +97,7 @@ def site_grid(report: Report) -> Grid:
     )
 
 
-def _nameless(site: SiteReport) -> SiteReport:
-    return dataclasses.replace(site, name="")
-
-
-def _sizes(shape: Sequence[int] | None) -> str:
+def shape_text(shape: Sequence[int] | None) -> str:
     return "x".join(map(str, shape or ()))
 
 
@@ -114,7 +114,3 @@ def summary(report: Report) -> Iterator[str]:
         yield f"  {name}"
     for note in report.notes:
         yield f"note: {note}"
-
-
-def as_tables(report: Report) -> list[Grid | str]:
-    return [site_grid(report), "", *summary(report)] if report.sites else [*summary(report)]
