@@ -87,7 +87,7 @@ def _simplified(graph: fx.Graph) -> nx.DiGraph:
             if producer := shown.get(source):
                 known = dag.get_edge_data(producer, node, {"fp8": False})["fp8"]
                 dag.add_edge(producer, node, fp8=known or _is_fp8(source))
-    # A node joins its only user. That cannot close a cycle.
+    # A plain op is merged into its only user's box, which cannot create a cycle.
     for node in list(dag):
         users = list(dag.successors(node))
         if len(users) == 1 and _kind(node) == _kind(users[0]) == "plain":

@@ -1,4 +1,4 @@
-"""A folder that `dump` shares with its owner: it replaces and removes only what it wrote itself."""
+"""The output folder of `dump`, which replaces and removes only the files that it wrote itself."""
 
 import contextlib
 import hashlib
@@ -55,7 +55,7 @@ class Folder:
         raise UsageError(f"{path} is not dump's list of files. Move it, or choose another --out")
 
     def _is_inside(self, name: str) -> bool:
-        """Whether the name stays in the folder, by way of no link."""
+        """Whether the name stays inside the folder, and passes through no symlink."""
         root = self._root.resolve()
         return (root / name).resolve() == root / name and (root / name).is_relative_to(root)
 

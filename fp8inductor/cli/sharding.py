@@ -54,9 +54,8 @@ def shard(model: nn.Module, size: int) -> list[str]:
         if kind is None:
             continue
         if (style := _style(kind)) is None or not isinstance(module, nn.Linear):
-            if any(x.dim() > 1 for x in module.parameters()) and not isinstance(
-                module, nn.Embedding
-            ):
+            has_matrix = any(x.dim() > 1 for x in module.parameters())
+            if has_matrix and not isinstance(module, nn.Embedding):
                 unknown.add(str(kind))
             continue
         _check_divides(name, module, kind, size)

@@ -80,6 +80,7 @@ def running_autograd_number() -> int | None:
 
 
 def dtype_asked_of_to(*args: Any, **kwargs: Any) -> torch.dtype | None:
+    """The dtype that ``Tensor.to`` would convert to, given these arguments."""
     kwargs.pop("copy", None)
     return torch._C._nn._parse_to(*args, **kwargs)[1]
 

@@ -54,12 +54,12 @@ def untraced(function: _Function) -> _Function:
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Dynamo never starts a graph in torch's own `forward`."""
+    """Whether its `forward` is one of torch.nn's own, in which dynamo never starts a graph."""
     return type(module).forward.__module__.startswith("torch.nn.")
 
 
 def in_own_frame(method: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
-    """`method` bound to a stock module, as a place for dynamo to start a graph."""
+    """Binds `method` to one of torch.nn's modules, to give dynamo a frame that it will compile."""
     return types.MethodType(_copy(method, repr(module)), module)
 
 
@@ -86,23 +86,23 @@ def caller() -> Any:
 
 
 def has_saved_tensor_hooks() -> bool:
-    """As inside a checkpoint that is not compiled."""
+    """True inside an activation checkpoint that is not compiled, for example."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 class DroppedCheckpoints:
-    """Watches for dynamo leaving a checkpointed function out of its graphs, for a side effect."""
+    """Notices when dynamo skips a checkpointed function because it has a side effect."""
 
     def __init__(self) -> None:
         self._count = 0
         self.any_new()
 
     def any_new(self) -> bool:
-        """Since the last call. Dynamo keeps only its messages, which name the remedy."""
-        remedy = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+        """Whether it has since the last call. Dynamo records only messages, which name a flag."""
+        flag = "skip_fwd_side_effects_in_bwd_under_checkpoint"
         before = self._count
-        self._count = sum(n for text, n in untraceable_counts().items() if remedy in text)
-        return self._count > before and not getattr(config, remedy)
+        self._count = sum(n for text, n in untraceable_counts().items() if flag in text)
+        return self._count > before and not getattr(config, flag)
 
 
 def whole_graph(piece: fx.GraphModule) -> fx.GraphModule | None:

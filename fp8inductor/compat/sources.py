@@ -28,7 +28,7 @@ class Owner(NamedTuple):
     source: Any
 
     def read_guarded(self, name: str) -> str:
-        """An attribute of the module. The graph will serve only modules where it is the same."""
+        """Reads an attribute of the module, and guards the graph on its value."""
         source = AttrSource(self.source, name)
         guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
         return getattr(self.module, name)
@@ -57,7 +57,7 @@ def owner_of(placeholder: fx.Node) -> Owner | None:
     """The innermost module on the input's path."""
     source = _source(placeholder)
     for base, module in _modules_above(source):
-        # Some steps only mark a value as a module's, and name nothing.
+        # Some sources only wrap their base, and have neither an index nor a member.
         steps = (getattr(x, "index", getattr(x, "member", None)) for x in _path(source))
         return Owner(module, str(next(x for x in steps if x is not None)), base)
     return None

@@ -32,14 +32,14 @@ def _never() -> bool:
 class GatheredWeight(Tensor):
     """Stands for ``data * scale``, and becomes that on first use. `reuse_fp8` folds it away.
 
-    Its module's own passes may compute with it. Other code that reads it, such as a checkpoint or
-    a moving average, wants the true weight, and gets an error unless it is a matmul. To gather the
-    true weight then would hang a program that reads it on one rank only.
+    Its module's forward and backward may compute with it. Other code that reads it, such as a
+    checkpoint or a moving average, wants the true weight, and gets an error unless it is a matmul.
+    Gathering the true weight at that point would hang a program that reads it on one rank only.
     """
 
     _data: Tensor
     _scale: Tensor
-    _in_pass: Callable[[], bool]
+    _module_is_running: Callable[[], bool]
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(
@@ -47,12 +47,12 @@ class GatheredWeight(Tensor):
         data: Tensor,
         scale: Tensor,
         dtype: torch.dtype,
-        in_pass: Callable[[], bool] = _never,
+        module_is_running: Callable[[], bool] = _never,
     ) -> "GatheredWeight":
         self = Tensor._make_wrapper_subclass(
             cls, data.shape, data.stride(), dtype=dtype, device=data.device
         )
-        self._data, self._scale, self._in_pass = data, scale, in_pass
+        self._data, self._scale, self._module_is_running = data, scale, module_is_running
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -84,7 +84,7 @@ class GatheredWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # FSDP2 makes its parameter out of these two.
         if func is aten.detach.default or (func is aten.as_strided.default and _is_whole(*args)):
-            return cls(args[0]._data, args[0]._scale, args[0].dtype, args[0]._in_pass)
+            return cls(args[0]._data, args[0]._scale, args[0].dtype, args[0]._module_is_running)
         kwargs, op = kwargs or {}, func.overloadpacket
         written = tree_leaves(schemas.written_arguments(func, args, kwargs))
         if any(isinstance(x, cls) for x in written):
@@ -99,7 +99,7 @@ class GatheredWeight(Tensor):
         weights = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
         if op in _READ_NO_VALUES or any(is_fake(x._data) for x in weights):
             return run()
-        if op in _MATMULS or all(x._in_pass() for x in weights):
+        if op in _MATMULS or all(x._module_is_running() for x in weights):
             warn_once(
                 "a weight that was gathered in FP8 is used outside compiled code, where its matmul "
                 "runs in high precision. Compile that module with backend='fp8'"
@@ -119,7 +119,7 @@ def _not_the_weight(op: Any, verb: str) -> RuntimeError:
 
 
 def _under_autocast() -> bool:
-    """Autocast switches itself off while it casts an operand, but its depth still shows."""
+    """Autocast switches itself off while it casts an operand, but its nesting count remains."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
 

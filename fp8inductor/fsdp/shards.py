@@ -2,7 +2,7 @@
 
 FSDP2 looks for that interface on a parameter's local tensor. `to_empty` and ``assign=True`` replace
 that tensor, and checkpoints would have to know a subclass of it. So the parameter stays as it is,
-and FSDP2's own record of it hands out a `Shard` instead.
+and its `FSDPParam` returns a `Shard` as the local tensor.
 """
 
 import functools
@@ -38,8 +38,8 @@ class _GatheredInFp8(FSDPParam):
 class Shard:
     """One parameter that FSDP2 manages."""
 
-    def __init__(self, record: Any, message: "_Message") -> None:
-        self._record, self._message = record, message
+    def __init__(self, fsdp_param: Any, all_gather: "_AllGather") -> None:
+        self._param, self._all_gather = fsdp_param, all_gather
         self._format: Format
 
     @classmethod
@@ -48,77 +48,77 @@ class Shard:
         for state in states.values():
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             for group in filter(None, groups):
-                yield from _Message(group).shards
+                yield from _AllGather(group).shards
 
     @property
     def owners(self) -> list[tuple[nn.Module, str]]:
         """Each module that has the parameter, and under which name."""
-        info = self._record._module_info
+        info = self._param._module_info
         shared = zip(info.shared_modules, info.shared_param_names, strict=True)
         return [(info.module, info.param_name), *shared]
 
     @property
     def parameter(self) -> Tensor:
-        return self._record.sharded_param
+        return self._param.sharded_param
 
     @property
     def group(self) -> dist.ProcessGroup | None:
         """The ranks that gather it, if there are several."""
-        group = getattr(self._record.mesh_info, "shard_process_group", None)
+        group = getattr(self._param.mesh_info, "shard_process_group", None)
         return group if group is not None and group.size() > 1 else None
 
     @property
     def was_gathered(self) -> bool:
-        return bool(self._record.all_gather_outputs)
+        return bool(self._param.all_gather_outputs)
 
     @property
     def obstacle(self) -> str | None:
-        record = self._record
-        if record.fsdp_placement.dim != 0:
+        param = self._param
+        if param.fsdp_placement.dim != 0:
             return "it is not sharded by rows"
-        if record.post_forward_mesh_info not in (None, record.mesh_info):
+        if param.post_forward_mesh_info not in (None, param.mesh_info):
             return "FSDP2 has no extensions when reshard_after_forward is a number"
-        if type(record.sharded_param._local_tensor) is not Tensor:
+        if type(param.sharded_param._local_tensor) is not Tensor:
             return "it is a tensor subclass"
         return None
 
     @property
     def in_fp8(self) -> bool:
-        return isinstance(self._record, _GatheredInFp8)
+        return isinstance(self._param, _GatheredInFp8)
 
     @property
     def nbytes(self) -> int:
-        """Its part of a rank's message."""
+        """The bytes that each rank sends for it."""
         if self.in_fp8:
             scales = self.size()[0] if self._format.per_row else 1
             return self.size().numel() + scales * torch.float32.itemsize
-        return self.size().numel() * (self._record.param_dtype or self.parameter.dtype).itemsize
+        return self.size().numel() * (self._param.param_dtype or self.parameter.dtype).itemsize
 
     def gather_in(self, wire: Format | None) -> None:
-        """With no format, in high precision."""
+        """Sets the format in which it is gathered. None stands for high precision."""
         if wire is not None:
             self._format = wire
-            self._record.__class__, self._record.fp8_shard = _GatheredInFp8, self
+            self._param.__class__, self._param.fp8_shard = _GatheredInFp8, self
         elif self.in_fp8:
-            self._record.__class__ = FSDPParam
-        self._record._init_extensions()
+            self._param.__class__ = FSDPParam
+        self._param._init_extensions()
 
     def on_device(self) -> Tensor:
         """The padded shard, which under CPU offload is a copy."""
-        padded = self._record._sharded_param_data.detach().view(self.size())
-        return padded.to(self._record.device, non_blocking=True)
+        padded = self._param._sharded_param_data.detach().view(self.size())
+        return padded.to(self._param.device, non_blocking=True)
 
     def amax(self, padded: Tensor) -> Tensor:
         return self._run(_amax_program, padded)[0]
 
     def _run(self, program: Any, padded: Tensor, *others: Tensor) -> list[Tensor]:
-        dtype = self._record.mp_policy.param_dtype or padded.dtype
+        dtype = self._param.mp_policy.param_dtype or padded.dtype
         return ops.run(program(padded.shape, dtype, self._format), [padded, *others])
 
     # What FSDP2 calls on a local tensor.
 
     def size(self) -> torch.Size:
-        return self._record.padded_sharded_param_size
+        return self._param.padded_sharded_param_size
 
     def to(self, *_: Any, **__: Any) -> "Shard":
         return self
@@ -130,11 +130,11 @@ class Shard:
             padded = self.on_device()
             amax = self.amax(padded)
         else:
-            padded, amax = self._message.with_global_amax(self)
+            padded, amax = self._all_gather.with_global_amax(self)
         data, scale = self._run(_cast_program, padded, amax)
-        parts = [data[:, : self.size()[1]].contiguous(), _of_own_shape(scale.view(-1))]
-        if padding := self._message.padding_after(self):
-            parts.append(_of_own_shape(data.new_empty(padding, dtype=torch.uint8)))
+        parts = [data[:, : self.size()[1]].contiguous(), _as_all_gather_input(scale.view(-1))]
+        if padding := self._all_gather.padding_after(self):
+            parts.append(_as_all_gather_input(data.new_empty(padding, dtype=torch.uint8)))
         return tuple(parts), None
 
     def fsdp_post_all_gather(
@@ -142,36 +142,38 @@ class Shard:
     ) -> tuple[Tensor, list[Tensor]] | None:
         if out is not None:  # it is made of views of `gathered`, which FSDP2 has filled again
             return None
-        rows, (data, scales, *_) = self._record._orig_size[0], gathered
+        rows, (data, scales, *_) = self._param._orig_size[0], gathered
         scale = scales[:rows, None] if self._format.per_row else scales[0]
-        weight = GatheredWeight(data[:rows].detach(), scale.detach(), dtype, self._message.in_pass)
+        weight = GatheredWeight(
+            data[:rows].detach(), scale.detach(), dtype, self._all_gather.module_is_running
+        )
         return weight, []
 
 
-def _of_own_shape(x: Tensor) -> Any:
-    """Where torch has this record, a bare tensor must have the shape of the padded shard."""
-    record = getattr(_fsdp_param, "AllGatherInput", None)
-    return x if record is None else record(x, dim=0)
+def _as_all_gather_input(x: Tensor) -> Any:
+    """Where torch has `AllGatherInput`, an unwrapped input must have the padded shard's shape."""
+    wrapper = getattr(_fsdp_param, "AllGatherInput", None)
+    return x if wrapper is None else wrapper(x, dim=0)
 
 
 def _state(module: nn.Module) -> Any:
     return module._get_fsdp_state() if isinstance(module, FSDPModule) else None
 
 
-class _Message:
+class _AllGather:
     """The parameters that FSDP2 gathers in one collective."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
-        self.shards = [Shard(record, self) for record in group.fsdp_params]
+        self.shards = [Shard(x, self) for x in group.fsdp_params]
         self._waiting: dict[Shard, tuple[Tensor, Tensor]] = {}
 
-    def in_pass(self) -> bool:
+    def module_is_running(self) -> bool:
         """Whether the forward or backward pass of their module is running."""
         return self._group._training_state != TrainingState.IDLE
 
     def with_global_amax(self, shard: Shard) -> tuple[Tensor, Tensor]:
-        """The padded shard and the amax of its whole weight. One all-reduce serves the message.
+        """The padded shard and the amax of its whole weight. One all-reduce serves all shards.
 
         No amax is kept for a later gather. A write through ``.data`` leaves no trace, and one that
         a single rank makes must not change which collectives that rank runs.
@@ -179,7 +181,7 @@ class _Message:
         if shard not in self._waiting:
             padded = {x: x.on_device() for x in self.shards if x.in_fp8}
             amaxes = torch.stack([x.amax(data) for x, data in padded.items()])
-            # As integers they are in the same order, and no backend can drop a NaN.
+            # Non-negative floats order as their bits do, and an integer MAX cannot drop a NaN.
             dist.all_reduce(amaxes.view(torch.int32), dist.ReduceOp.MAX, shard.group)
             self._waiting = {x: (padded[x], amax) for x, amax in zip(padded, amaxes, strict=True)}
         return self._waiting.pop(shard)

@@ -15,17 +15,20 @@ from ..planning.provenance import unwrapped
 from ..reporting import names
 
 
-class Product(NamedTuple):
+class WeightGemm(NamedTuple):
     """A GEMM of data and a weight."""
 
     site: str
     weight_names: frozenset[str]
     operands: tuple[Tensor, Tensor]
     weight_side: int
+    """The index of the weight in `operands`."""
     grouped: bool
 
 
 class Watcher(TorchDispatchMode):
+    """Calls `on_op` after each op, and `on_enter` and `on_exit` around each module's forward."""
+
     supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module) -> None:
@@ -40,13 +43,13 @@ class Watcher(TorchDispatchMode):
             aliases = self._weights.get(parameter, frozenset()) | {unwrapped(name)}
             self._weights[parameter] = self._weights[distributed.local_tensor(parameter)] = aliases
 
-    def saw(self, op: Any, inputs: Any, result: Any, product: Product | None) -> None:
+    def on_op(self, op: Any, inputs: Any, result: Any, gemm: WeightGemm | None) -> None:
         raise NotImplementedError
 
-    def entered(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def on_enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._stack.append(self.names[module])
 
-    def left(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def on_exit(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self._stack.pop()
 
     @property
@@ -59,8 +62,10 @@ class Watcher(TorchDispatchMode):
             enter = stack.enter_context
             for module in self.names:
                 if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
-                    enter(module.register_forward_pre_hook(self.entered, with_kwargs=True))
-                    enter(module.register_forward_hook(self.left, with_kwargs=True, prepend=True))
+                    enter(module.register_forward_pre_hook(self.on_enter, with_kwargs=True))
+                    enter(
+                        module.register_forward_hook(self.on_exit, with_kwargs=True, prepend=True)
+                    )
             enter(self)
             yield
 
@@ -76,10 +81,10 @@ class Watcher(TorchDispatchMode):
                 self._weights.pop(output, None)
             else:
                 self._weights[output] = frozenset().union(*sources)
-        self.saw(func, arguments, result, self._product(func, inputs, sources))
+        self.on_op(func, arguments, result, self._weight_gemm(func, inputs, sources))
         return result
 
-    def _product(self, op: Any, inputs: list[Tensor], sources: list[Any]) -> Product | None:
+    def _weight_gemm(self, op: Any, inputs: list[Tensor], sources: list[Any]) -> WeightGemm | None:
         grouped = "grouped_mm" in str(op)
         if not grouped and getattr(op, "overloadpacket", None) not in GEMMS:
             return None
@@ -90,4 +95,4 @@ class Watcher(TorchDispatchMode):
         weights = of_a or of_b
         own = [name for name in weights if names.is_within(name, self.module)]
         site = names.of_site(self.module, min(own or weights))
-        return Product(site, weights, (a, b), int(bool(of_b)), grouped)
+        return WeightGemm(site, weights, (a, b), int(bool(of_b)), grouped)

@@ -14,7 +14,7 @@ from ..reporting import names
 from ..reporting.describe import grouped_flops
 from ..reporting.graph_runs import Entry
 from ..reporting.records import Unreached
-from .eager import Product, Watcher
+from .eager import Watcher, WeightGemm
 
 
 class _Linear(NamedTuple):
@@ -33,10 +33,10 @@ class BlockCall:
     output: Any = None
     ops: list[Hashable] = field(default_factory=list)
     multiplied: set[int] = field(default_factory=set)
-    """The storages of its inputs that it multiplies by a weight as they are."""
+    """The storages of those of its inputs that go straight into a GEMM with a weight."""
 
 
-def kind_of(x: Tensor) -> Hashable:
+def metadata_of(x: Tensor) -> Hashable:
     return (x.shape, x.dtype, x.requires_grad, getattr(x, "placements", None))
 
 
@@ -47,29 +47,29 @@ class EagerTrace(Watcher):
         self._open: list[BlockCall] = []
         self._linears: dict[frozenset[str], list[_Linear]] = defaultdict(list)
 
-    def entered(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        super().entered(module, args, kwargs)
+    def on_enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        super().on_enter(module, args, kwargs)
         if self.module.rpartition(".")[2].isdigit() and any(module.children()):
             self._open.append(BlockCall(self.module, module, (args, kwargs)))
             self.blocks.append(self._open[-1])
 
-    def left(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        super().left(module, args, kwargs, output)
+    def on_exit(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        super().on_exit(module, args, kwargs, output)
         if self._open and self._open[-1].module is module:
             self._open.pop().output = output
 
-    def saw(self, op: Any, inputs: Any, result: Any, product: Product | None) -> None:
-        step = (op, tuple(map(kind_of, tensors_in(inputs))))
+    def on_op(self, op: Any, inputs: Any, result: Any, gemm: WeightGemm | None) -> None:
+        step = (op, tuple(map(metadata_of, tensors_in(inputs))))
         for block in self._open:
             block.ops.append((names.moved(self.module, block.name, ""), step))
-            if product:
-                data = dispatch.storage_of(product.operands[1 - product.weight_side])
+            if gemm:
+                data = dispatch.storage_of(gemm.operands[1 - gemm.weight_side])
                 block.multiplied |= {data} & {*map(dispatch.storage_of, tensors_in(block.inputs))}
-        if product:
-            a, b = product.operands
-            flops = grouped_flops(a, b) if product.grouped else 2 * a.numel() * b.shape[-1]
+        if gemm:
+            a, b = gemm.operands
+            flops = grouped_flops(a, b) if gemm.grouped else 2 * a.numel() * b.shape[-1]
             gemms = 1 + torch.is_grad_enabled() * (a.requires_grad + b.requires_grad)
-            self._linears[product.weight_names].append(_Linear(product.site, flops, flops * gemms))
+            self._linears[gemm.weight_names].append(_Linear(gemm.site, flops, flops * gemms))
 
     def unreached(self, entries: Iterable[Entry]) -> tuple[Unreached, ...]:
         """The linears that did more work here than the sites with their weights account for."""

@@ -21,7 +21,7 @@ class CannotInspectError(ValueError):
 
 
 class FakeMode(dispatch.FakeTensorMode):
-    """Where a model reads a value, as ``.item()`` and ``nonzero`` do, tensors hold ones."""
+    """Answers an op that needs values, such as ``.item()``, as if its inputs were all ones."""
 
     supports_higher_order_operators = True
 

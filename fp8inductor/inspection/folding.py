@@ -1,7 +1,7 @@
 """Lets dynamo trace each distinct block of a stack once.
 
-A repeat is made to return its input, so that dynamo sees a true but shallower model. Its sites are
-then copied from the block that it repeats.
+A block that repeats an earlier one is made to return its input, so that dynamo sees the same model
+with fewer layers. Its sites are then copied from the block that it repeats.
 """
 
 import contextlib
@@ -19,10 +19,12 @@ from ..planning.host_time import Copies
 from ..planning.rules import matching
 from ..reporting import names
 from ..reporting.graph_runs import Entry, GraphRuns
-from .eager_trace import BlockCall, kind_of
+from .eager_trace import BlockCall, metadata_of
 
 
 class Repeat(NamedTuple):
+    """A block that runs the same ops as `original`, and comes right after `previous`."""
+
     name: str
     original: str
     previous: str
@@ -31,7 +33,7 @@ class Repeat(NamedTuple):
 
 
 def find_repeats(calls: Sequence[BlockCall], options: Options, keep_ends: bool) -> list[Repeat]:
-    """`keep_ends` sets a stack's first and last block apart: their neighbours can sway a plan."""
+    """With `keep_ends`, the first and last blocks are traced: their neighbours affect the plan."""
     counts = Counter(call.name for call in calls)
     stacks: dict[str, list[BlockCall]] = defaultdict(list)
     for call in calls:
@@ -51,17 +53,17 @@ def find_repeats(calls: Sequence[BlockCall], options: Options, keep_ends: bool) 
 
 
 def _signature(call: BlockCall, options: Options) -> Hashable:
-    """What it ran, the switches that may break a graph, and which of its names an option picks."""
-    picked = tuple(
+    """Its ops, its flags, on which a graph break may depend, and the patterns that it matches."""
+    patterns = tuple(
         matching(name, [pattern])
         for name in _member_names(call)
         for pattern in (*options.include, *options.exclude)
     )
-    switches = tuple(
+    flags = tuple(
         (type(module), *(item for item in vars(module).items() if isinstance(item[1], bool)))
         for module in call.module.modules()
     )
-    return (tuple(call.ops), tuple(map(kind_of, tensors_in(call.inputs))), switches, picked)
+    return (tuple(call.ops), tuple(map(metadata_of, tensors_in(call.inputs))), flags, patterns)
 
 
 def _member_names(call: BlockCall) -> list[str]:
@@ -70,11 +72,11 @@ def _member_names(call: BlockCall) -> list[str]:
 
 
 def _bypass(call: BlockCall, previous: BlockCall) -> Callable[..., Any] | None:
-    """A forward that hands on what the previous block gave, if that can stand in for the result."""
+    """A forward that returns the previous block's output, if that can stand in for its own."""
     args, kwargs = call.inputs
     arguments = {**dict(enumerate(args)), **kwargs}
-    handed = {id(x) for x in tensors_in(previous.output)}
-    chained = {key: x for key, x in arguments.items() if id(x) in handed}
+    previous_outputs = {id(x) for x in tensors_in(previous.output)}
+    chained = {key: x for key, x in arguments.items() if id(x) in previous_outputs}
     # Sites that share an input are priced together, across blocks too, as in cross-attention.
     if call.multiplied - {dispatch.storage_of(x) for x in chained.values()}:
         return None
@@ -86,7 +88,9 @@ def _bypass(call: BlockCall, previous: BlockCall) -> Callable[..., Any] | None:
             continue
         if not isinstance(result, Tensor):
             return None
-        fitting = [k for k, x in chained.items() if k not in keys and kind_of(x) == kind_of(result)]
+        fitting = [
+            k for k, x in chained.items() if k not in keys and metadata_of(x) == metadata_of(result)
+        ]
         if not fitting:
             return None
         keys.append(fitting[0])
@@ -121,10 +125,8 @@ def is_faithful(graph_runs: GraphRuns, repeats: Sequence[Repeat]) -> bool:
     if any(names.is_within(frame, block) for frame in graph_runs.frames for block in originals):
         return False
     for stack in {names.parent(repeat.name) for repeat in repeats}:
-        if (
-            sum(any(names.is_within(x.site.name, stack) for x in run) for run in graph_runs.graphs)
-            > 1
-        ):
+        uses = (any(names.is_within(x.site.name, stack) for x in run) for run in graph_runs.graphs)
+        if sum(uses) > 1:
             return False
     for entry in (x for x in graph_runs.entries if x.site.shape):
         for block in originals:

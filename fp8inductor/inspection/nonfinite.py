@@ -38,7 +38,7 @@ def kinds(values: Iterable[Any]) -> set[str]:
 
 
 def among(phase: str, tensors: Iterable[tuple[str, Tensor]]) -> Origin | None:
-    """An input's -inf is taken for an attention mask."""
+    """The first of the tensors that is not finite. An input's -inf is assumed to be a mask."""
     harmless = {"-inf"} if phase == "input" else set()
     for name, tensor in tensors:
         if found := kinds([tensor]) - harmless:
@@ -47,7 +47,7 @@ def among(phase: str, tensors: Iterable[tuple[str, Tensor]]) -> Origin | None:
 
 
 def made_by(op: Any, inputs: Any, result: Any) -> str | None:
-    """The value that this op is the source of. Handing on a mask's -inf does not count."""
+    """Whether the op produced "nan" or "inf". Propagating a mask's -inf does not count."""
     if getattr(op, "is_view", False) or "empty" in str(op):  # may show uninitialised memory
         return None
     found = kinds(tensors_in(result))

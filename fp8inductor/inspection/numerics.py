@@ -17,7 +17,7 @@ from ..compat import dispatch, distributed, dynamo
 from ..compat.dispatch import tensors_in
 from ..core.recipes import RECIPES, Role
 from . import nonfinite, rounding
-from .eager import Product, Watcher
+from .eager import Watcher, WeightGemm
 from .explain import Example, FakeRun
 from .fakes import CannotInspectError
 from .nonfinite import Origin
@@ -26,8 +26,9 @@ from .rounding import Errors
 HARMFUL_SQNR = 20.0
 """In dB. A healthy worst row is near 29 in e4m3, and near 23 in e5m2."""
 
-# Relative to a weight's. An outlier also widens the activations and gradients of its neighbours,
-# which are wider to begin with: without these, a neighbour would often rank above the source.
+# The usual ratio of a tensor's largest magnitude to its median, relative to a weight's. An outlier
+# also raises that ratio in the activations and gradients of neighbouring sites, where it is higher
+# to begin with. Without these divisors, a neighbour would often rank above the outlier's own site.
 _USUAL_SPREAD = {"weight": 1, "input": 4, "gradient": 32}
 
 
@@ -81,7 +82,7 @@ def analyse(
     run = _Run(model, progress)
     with torch.compiler.set_stance("force_eager"), run.watching():
         output = model(*example.args, **example.kwargs)
-        run.hook_last_product()
+        run.hook_last_gemm()
         notes, gradients = _backpropagate(output, [x for x in tensors if x.requires_grad])
 
     recipe = fake_run.options.recipe
@@ -96,8 +97,8 @@ def analyse(
     sites.sort(key=functools.partial(_rank, recipe))
 
     # An infinity that the model masks out again is no fault.
-    spoilt = any(math.isnan(site.worst_sqnr(recipe)) for site in sites)
-    if spoilt or nonfinite.kinds([*tensors_in(output), *gradients]):
+    has_nan = any(math.isnan(site.worst_sqnr(recipe)) for site in sites)
+    if has_nan or nonfinite.kinds([*tensors_in(output), *gradients]):
         origin = origin or run.origin
     harmed = [pattern for site in sites if site.is_harmed(recipe) for pattern in site.patterns]
     exclude = list(dict.fromkeys([*fake_run.options.exclude, *harmed]))
@@ -133,58 +134,58 @@ class _Run(Watcher):
         self.errors: dict[tuple[str, frozenset[str]], dict[str, list[Errors]]] = {}
         self.origin: Origin | None = None
         self._modules: dict[int, str] = {}  # by autograd's sequence number
-        self._unhooked: tuple[Tensor, Product] | None = None
+        self._unhooked: tuple[Tensor, WeightGemm] | None = None
 
-    def saw(self, op: Any, inputs: Any, result: Any, product: Product | None) -> None:
-        self.hook_last_product()
+    def on_op(self, op: Any, inputs: Any, result: Any, gemm: WeightGemm | None) -> None:
+        self.hook_last_gemm()
         running = dispatch.running_autograd_number()
         if running is None or torch.is_grad_enabled():  # checkpointing runs forward code again
             self._modules.setdefault(dispatch.last_autograd_number(), self.module)
-            if product and not product.grouped and all(x.numel() for x in product.operands):
+            if gemm and not gemm.grouped and all(x.numel() for x in gemm.operands):
                 if running is None:
-                    self._measure(product, Role.FORWARD)
-                self._unhooked = (result, product)
+                    self._measure(gemm, Role.FORWARD)
+                self._unhooked = (result, gemm)
         if self.origin is None and (value := nonfinite.made_by(op, inputs, result)):
             phase = "forward" if running is None else "backward"
             name = self.module if running is None else self._modules.get(running, "")
             self.origin = Origin(value, phase, name, str(op).removesuffix(".default"))
 
-    def hook_last_product(self) -> None:
-        """Autograd gives a result its history only after the op has left this mode."""
+    def hook_last_gemm(self) -> None:
+        """A result gets its `grad_fn` only once its op returns, so it is hooked an op later."""
         if self._unhooked is None:
             return
-        (result, product), self._unhooked = self._unhooked, None
-        side = product.weight_side
+        (result, gemm), self._unhooked = self._unhooked, None
+        side = gemm.weight_side
         needed = {
-            Role.GRAD_INPUT: product.operands[1 - side],
-            Role.GRAD_WEIGHT: product.operands[side],
+            Role.GRAD_INPUT: gemm.operands[1 - side],
+            Role.GRAD_WEIGHT: gemm.operands[side],
         }
         roles = [role for role, operand in needed.items() if operand.requires_grad]
 
         def received(gradients: Any) -> None:
             for role in roles if gradients[0] is not None else ():
-                self._measure(product, role, gradients[0])
+                self._measure(gemm, role, gradients[0])
 
         if result.grad_fn is not None:
             result.grad_fn.register_prehook(received)
 
-    def _measure(self, product: Product, role: Role, gradient: Tensor | None = None) -> None:
-        self._progress(f"{product.site}: {role.value}")
-        device = product.operands[0].device.type
+    def _measure(self, gemm: WeightGemm, role: Role, gradient: Tensor | None = None) -> None:
+        self._progress(f"{gemm.site}: {role.value}")
+        device = gemm.operands[0].device.type
         with dispatch.no_dispatch_modes(), torch.no_grad(), torch.autocast(device, enabled=False):
-            found = rounding.measure(_oriented(product, gradient), role, RECIPES.values())
-        by_recipe = self.errors.setdefault((product.site, product.weight_names), defaultdict(list))
+            found = rounding.measure(_oriented(gemm, gradient), role, RECIPES.values())
+        by_recipe = self.errors.setdefault((gemm.site, gemm.weight_names), defaultdict(list))
         for recipe, errors in found.items():
             by_recipe[recipe].append(errors)
 
 
-def _oriented(product: Product, gradient: Tensor | None) -> dict[str, Tensor]:
+def _oriented(gemm: WeightGemm, gradient: Tensor | None) -> dict[str, Tensor]:
     """The operands as `rounding` takes them, with a broadcast weight's batch among the tokens."""
-    a, b = product.operands
-    x, weight = (a, b.mT) if product.weight_side else (b.mT, a)
+    a, b = gemm.operands
+    x, weight = (a, b.mT) if gemm.weight_side else (b.mT, a)
     rows = {"input": x}
     if gradient is not None:
-        rows["gradient"] = gradient if product.weight_side else gradient.mT
+        rows["gradient"] = gradient if gemm.weight_side else gradient.mT
     if weight.dim() == 3 and weight.stride(0) == 0:
         return {"weight": weight[0]} | {name: x.flatten(0, 1) for name, x in rows.items()}
     return {"weight": weight} | rows

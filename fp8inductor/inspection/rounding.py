@@ -81,20 +81,20 @@ def measure(
 
     exact = product(factors[0][1], factors[1][1])
     signal = _energy(exact)
-    known: dict[tuple[Format, ...], Errors] = {}
+    by_formats: dict[tuple[Format, ...], Errors] = {}
     errors = {}
     for recipe in recipes:
         if role not in recipe.roles:
             continue
         formats = tuple(recipe.formats[role, operand] for operand in FACTORS[role])
-        if formats not in known:
+        if formats not in by_formats:
             rounded, casts = [], {}
             for (name, x, dim), to, median in zip(factors, formats, medians, strict=True):
                 values, casts[name] = _round(x, dim, to, median)
                 rounded.append(values)
             sqnr = _decibels(signal, _energy(product(*rounded).sub_(exact)))
-            known[formats] = Errors(casts, {RESULTS[role]: sqnr})
-        errors[recipe.name] = known[formats]
+            by_formats[formats] = Errors(casts, {RESULTS[role]: sqnr})
+        errors[recipe.name] = by_formats[formats]
     return errors
 
 
@@ -120,8 +120,8 @@ def _round(x: Tensor, dim: int, to: Format, median: float) -> tuple[Tensor, Cast
         scale = reference.scale(amaxes, to.dtype, to.power_of_two)
         data = (part * scale.reciprocal()).clamp_(-limit, limit).to(to.dtype).float()
         difference = torch.mul(data, scale, out=rounded[rows]) - part
-        tallied = (part, data, data.abs() == limit)
-        counts += torch.stack([values.count_nonzero() for values in tallied])
+        counted = (part, data, data.abs() == limit)
+        counts += torch.stack([values.count_nonzero() for values in counted])
         signal += _energy(part)
         noise += _energy(difference)
         relative = difference.div_(part.abs().clamp_min_(median)).square_()
@@ -139,7 +139,7 @@ def _round(x: Tensor, dim: int, to: Format, median: float) -> tuple[Tensor, Cast
 
 
 def _median_magnitude(x: Tensor) -> float:
-    """Of the non-zero values, as zeros are cast exactly, in a sample of a large tensor."""
+    """Zeros are left out, because they are cast exactly. A large tensor is sampled."""
     if x.numel() > _CHUNK:
         picks = torch.randint(x.numel(), (_CHUNK,), generator=torch.Generator().manual_seed(0))
         sample = x.take(picks.to(x.device))

@@ -47,11 +47,11 @@ class Compilation:
 
 
 def record(fake_run: FakeRun) -> list[Compilation]:
-    """A repeated block appears once."""
+    """One compilation for each dynamo graph. A repeated block appears only once."""
     recorder = _Recorder(fake_run)
     with (
-        runner.observing(recorder.passed),
-        monkeypatches.stopping_before_codegen(recorder.finished),
+        runner.observing(recorder.on_pass),
+        monkeypatches.stopping_before_codegen(recorder.on_result),
     ):
         fake_run.trace(recorder.compile, fake_run.repeats(keep_ends=False))
     return recorder.compilations
@@ -70,7 +70,7 @@ class _Recorder:
         self.compilations.append(Compilation(module.print_readable(print_output=False), sites))
         return self._compile(module, example_inputs, decisions)
 
-    def passed(self, name: str, matches: int | None, graph: fx.Graph) -> None:
+    def on_pass(self, name: str, matches: int | None, graph: fx.Graph) -> None:
         before, self._listing = self._listing, full_listing(graph)
         if matches is None:
             # Which half of the joint graph it is becomes known only once its passes are done.
@@ -79,7 +79,7 @@ class _Recorder:
             step = Step(name, self._graph, matches, before, self._listing)
             self.compilations[-1].steps.append(step)
 
-    def finished(self, module: fx.GraphModule, kind: str) -> None:
+    def on_result(self, module: fx.GraphModule, kind: str) -> None:
         current = self.compilations[-1]
         current.steps = [step._replace(graph=step.graph or kind) for step in current.steps]
         current.results[kind] = module.graph

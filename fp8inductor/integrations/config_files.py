@@ -102,7 +102,7 @@ def _accelerate(file: dict[str, Setting]) -> Loaded:
     is_torchao = backend in ("ao", "no")  # accelerate tries torchao first
     if is_torchao:  # the launcher exports TransformerEngine's defaults whatever the backend
         found = written | {key: found[key] for key in _TORCHAO & found.keys()}
-    # It exports torchao's too, but under another backend only the file's word counts.
+    # It exports torchao's too, but under another backend only the file's setting counts.
     gather = (found if is_torchao else written).get("enable_fsdp_float8_all_gather")
     options = {"recipe": "tensorwise", "fp8_all_gather": gather.flag if gather else is_torchao}
     return Loaded(options, list(_remarks(found, is_torchao)))

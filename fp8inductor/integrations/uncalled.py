@@ -1,4 +1,4 @@
-"""Notices an included linear that a training step goes around.
+"""Warns of an included linear that a training step never calls.
 
 A linear outside the blocks is compiled where it is called. A fused or chunked loss never calls the
 head: it reads the weight and multiplies by it, in code that `prepare` has not compiled.
@@ -28,7 +28,7 @@ class UncalledLinears:
 
     names: dict[nn.Module, str]
     only_head: nn.Module | None
-    """Every loss needs it. Any other linear may rightly sit out a step."""
+    """The model's head, if it has just one. Every loss needs it, whereas other linears may idle."""
     strict: bool
     _runs: int = 0
     _head_has_run: bool = False

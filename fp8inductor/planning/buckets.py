@@ -13,6 +13,8 @@ from .sites import Site
 
 
 class Piece:
+    """One bucket's graph."""
+
     def __init__(self, piece: fx.GraphModule, whole: fx.GraphModule) -> None:
         self._whole = whole.graph
         self._bodies = {m.graph for m in piece.modules() if isinstance(m, fx.GraphModule)}
@@ -20,6 +22,7 @@ class Piece:
         self._copies = {id(value_of(node)): node for node in reversed(piece.graph.nodes)}
 
     def find(self, site: Site) -> Site | None:
+        """A site of the whole graph in this piece's nodes, or None if it is in another piece."""
         if site.node.graph is not self._whole:  # in the body of a higher-order op
             return site if site.node.graph in self._bodies else None
         node = self._copies.get(id(value_of(site.node)))

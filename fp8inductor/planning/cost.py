@@ -24,73 +24,77 @@ _AMAX = 2
 _ROUND_TRIP = 4  # the write and read that a producer saves when it is fused into the cast
 
 _BLOCK_RATES = {Role.FORWARD: 0.87, Role.GRAD_INPUT: 0.87, Role.GRAD_WEIGHT: 0.71}
-"""cuBLAS with scales by block, against `Gpu.fp8_flops`. Grad-weight's are all 1x128."""
+"""cuBLAS's blockwise GEMMs, as a fraction of `Gpu.fp8_flops`. Grad-weight has only 1x128 blocks."""
 
 _GROUPED_RATES = {Role.FORWARD: 1.04, Role.GRAD_INPUT: 0.83, Role.GRAD_WEIGHT: 0.79}
-"""Our grouped GEMMs on Mixtral's experts, against `Gpu.fp8_flops`."""
+"""Our grouped GEMMs on Mixtral's experts, as a fraction of `Gpu.fp8_flops`."""
 _GROUPED_LAUNCHES = 8
-"""What their edges, their mask and their launches from Python add."""
+"""The extra cost of their group boundaries, mask and Python launchers, counted in launches."""
 
 # What an epilogue adds to a GEMM, as measured on Llama's gate and up projections.
 _TRITON_GEMM_LOSS = 0.045
 _EPILOGUE_SECONDS = {"any": 0.15e-12, "cast": 0.3e-12, "amax of rows or columns": 0.6e-12}
-"""For each cell."""
+"""For each element that the epilogue computes."""
 _EPILOGUE_MIN_K = 4096
 """With a shorter contraction, the Triton GEMM falls further behind."""
 _EPILOGUE_GEMM_SECONDS = 500e-6
-"""A shorter GEMM would not hide its launch from Python."""
+"""A faster GEMM would finish before Python had launched the next kernel."""
 
 
 class HostShare(NamedTuple):
-    """How much of the CPU's time some siblings bear."""
+    """The fractions of the CPU's time that are charged to a group of sites that share an input."""
 
     call: float
-    """Of calling their graph."""
+    """Of the overhead of calling their graph."""
     launches: float
     """Of their own launches. The rest hides behind the GEMMs of larger sites."""
 
 
 def predict(
-    siblings: Sequence[Site], share: HostShare, recipe: Recipe, gpu: Gpu, graphed: bool
+    siblings: Sequence[Site], share: HostShare, recipe: Recipe, gpu: Gpu, cuda_graphs: bool
 ) -> float:
-    """The speedup over bf16. `graphed` says that CUDA graphs take launches off the CPU."""
-    share = HostShare(0, 0) if graphed else share
+    """The speedup over bf16. With `cuda_graphs`, launches cost the CPU nothing."""
+    share = HostShare(0, 0) if cuda_graphs else share
     gpu = replace(
         gpu,
         launch_seconds=share.launches * gpu.launch_seconds,
         step_seconds=share.call * gpu.step_seconds if len(siblings[0].roles) > 1 else 0,
     )
 
-    def at(tokens: int) -> float:
+    def speedup_at(tokens: int) -> float:
         return _speedup(siblings, tokens, recipe, gpu)
 
     site = siblings[0]
     if not symbolic.can_guard(site.symbolic_tokens):
-        return at(site.tokens)
+        return speedup_at(site.tokens)
     # One graph would otherwise keep, at every size, the answer for the size that it first saw. The
     # comparison below leaves a guard. Coarse steps let most sites of a model share theirs.
-    threshold = next((tokens for tokens in _TOKEN_STEPS if at(tokens) >= MIN_SPEEDUP), None)
+    threshold = next((tokens for tokens in _TOKEN_STEPS if speedup_at(tokens) >= MIN_SPEEDUP), None)
     if threshold is None:
-        return at(site.tokens)
+        return speedup_at(site.tokens)
     if site.symbolic_tokens >= threshold:
-        return max(at(site.tokens), at(threshold))
-    return min(at(site.tokens), at(threshold // 4))
+        return max(speedup_at(site.tokens), speedup_at(threshold))
+    return min(speedup_at(site.tokens), speedup_at(threshold // 4))
 
 
-def epilogue_pays(k: int, n: int, program: Program, kept: bool, gpu: Gpu) -> bool:
-    """For a GEMM with `n` columns. `kept` says that its result must be written even so."""
-    m, cells = int(program.shape[0]), int(math.prod(program.shape))
+def epilogue_pays(k: int, n: int, program: Program, result_is_kept: bool, gpu: Gpu) -> bool:
+    """Whether fusing `program` into a GEMM with `n` columns saves more time than it adds.
+
+    `result_is_kept` says that the GEMM's own result must still be written to memory.
+    """
+    m, elements = int(program.shape[0]), int(math.prod(program.shape))
     gemm = 2 * m * k * n / gpu.fp8_flops
     has = {
         "any": True,
         "cast": any(value.op == "scale" for value in program.values),
         "amax of rows or columns": any(v.op == "amax" and len(v.attr) == 1 for v in program.values),
     }
-    added = _TRITON_GEMM_LOSS * gemm + cells * sum(_EPILOGUE_SECONDS[x] for x in has if has[x])
+    added = _TRITON_GEMM_LOSS * gemm + elements * sum(_EPILOGUE_SECONDS[x] for x in has if has[x])
     written = sum(int(math.prod(x.shape)) * x.dtype.itemsize for x in program.outputs)
-    spared = (2 if kept else 3) * m * n + written  # a GEMM hides half of the time of its write
+    # A GEMM overlaps its write with compute, so skipping the write saves only half of its time.
+    saved_bytes = (2 if result_is_kept else 3) * m * n + written
     is_large = k >= _EPILOGUE_MIN_K and gemm >= _EPILOGUE_GEMM_SECONDS
-    return is_large and spared / gpu.bandwidth > added
+    return is_large and saved_bytes / gpu.bandwidth > added
 
 
 def _roofline(m: int, k: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> float:
@@ -99,7 +103,7 @@ def _roofline(m: int, k: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> 
 
 
 def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu) -> float:
-    """`m` is the tokens of one matrix of a stack."""
+    """`m` is the number of tokens. For a stack of weights, it is the number for each matrix."""
     site = siblings[0]
     k, n = site.in_features, sum(sibling.out_features for sibling in siblings)
     roles = set(site.roles)

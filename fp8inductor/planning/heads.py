@@ -41,7 +41,7 @@ class Heads:
         }
 
     def reason(self, site: Site) -> str | None:
-        """What the graph shows, whatever the site is called."""
+        """Why the graph shows the site to be a head or a router, whatever its name."""
         parameters = site.parameters(self._provenance)
         if parameters & self._embeddings:
             return TIED

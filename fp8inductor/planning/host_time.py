@@ -1,4 +1,7 @@
-"""Spreads the CPU's work for a graph over its sites, because the CPU runs ahead of the GPU."""
+"""Divides the CPU time of calling a graph, and of launching its kernels, among the graph's sites.
+
+The CPU runs ahead of the GPU, so a small site's launches can overlap the GEMMs of larger ones.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,23 +22,23 @@ class HostTime:
     """DTensor sites are counted apart: only their sizes are sure to be the same on every rank."""
 
     def __init__(self, sites: Sequence[Site], provenance: Provenance, copies: Copies) -> None:
-        self._products: Counter[bool] = Counter()
+        self._multiply_adds: Counter[bool] = Counter()
         self._matmuls: Counter[bool] = Counter()
         for site in sites:
             if site.weight_position is not None:
-                count = _count(site, provenance, copies) if copies else 1
-                self._products[shards.is_distributed(site)] += count * _products(site)
+                count = _copies_of(site, provenance, copies) if copies else 1
+                self._multiply_adds[shards.is_distributed(site)] += count * _multiply_adds(site)
                 self._matmuls[shards.is_distributed(site)] += count * _matmuls(site)
 
-    def of(self, siblings: Sequence[Site]) -> HostShare:
+    def share_of(self, siblings: Sequence[Site]) -> HostShare:
         kinds = set(map(shards.is_distributed, siblings))
-        products = sum(self._products[kind] for kind in kinds)
-        of_flops = sum(map(_products, siblings)) / products if products else 1
-        of_matmuls = sum(map(_matmuls, siblings)) / sum(self._matmuls[kind] for kind in kinds)
-        return HostShare(call=of_flops, launches=min(of_flops / of_matmuls, 1))
+        total = sum(self._multiply_adds[kind] for kind in kinds)
+        flops_share = sum(map(_multiply_adds, siblings)) / total if total else 1
+        matmuls_share = sum(map(_matmuls, siblings)) / sum(self._matmuls[kind] for kind in kinds)
+        return HostShare(call=flops_share, launches=min(flops_share / matmuls_share, 1))
 
 
-def _products(site: Site) -> int:
+def _multiply_adds(site: Site) -> int:
     return site.stack * site.tokens * site.in_features * site.out_features
 
 
@@ -43,6 +46,6 @@ def _matmuls(site: Site) -> int:
     return 1 if site.is_grouped else max(site.stack, 1)
 
 
-def _count(site: Site, provenance: Provenance, copies: Copies) -> int:
+def _copies_of(site: Site, provenance: Provenance, copies: Copies) -> int:
     owners = filter(None, map(sources.owner_of, provenance.parameters(site.weight)))
     return max((copies.get(owner.module, 1) for owner in owners), default=1)

@@ -1,7 +1,7 @@
 """Follows a matmul's result to a loss or a top-k, which shows that the result is logits.
 
 A cross-entropy may be written out by hand, so each value on the way is given a kind. The loss is
-where labels pick from log-probabilities, or where the log of the normaliser meets the picked logit.
+where labels index the log-probabilities, or where logsumexp is combined with the label's logit.
 Attention, gates and pooling normalise too, but do neither.
 """
 
@@ -38,7 +38,7 @@ class Kind(enum.Enum):
 
 
 # What any kind passes through: reshaping, casts, temperature, soft caps and TP.
-_KEEPS = {
+_KEEP_KIND = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute"),
     *("t", "getitem", "contiguous", "clone", "chunk", "split", "narrow", "detach", "getattr"),
     *("unbind", "select", "stack", "cat", "concat", "movedim", "swapaxes"),
@@ -51,7 +51,8 @@ _SELECTS = {"masked_fill", "where", "getitem", "index_select", "broadcast_tensor
 _GATHERS = {"gather", "take_along_dim"}
 _SYNONYMS = {"truediv": "div", "rsub": "sub", "amax": "max", "mean": "sum", "xlogy": "log"}
 
-_STEPS = {
+# The kind of an op's result, by the kind of its input and the op's name.
+_TRANSITIONS = {
     (Kind.LOGITS, "softmax"): Kind.PROBS,
     (Kind.LOGITS, "log_softmax"): Kind.LOG_PROBS,
     (Kind.LOGITS, "logsumexp"): Kind.LOGSUMEXP,
@@ -69,19 +70,21 @@ _STEPS = {
     (Kind.PICKED_PROBS, "log"): Kind.LOSS,
     **{(x, "sum"): x for x in (Kind.PICKED_LOGITS, Kind.PICKED_PROBS, Kind.LOGSUMEXP)},
 }
+# The kind that is left once labels have picked one class for each token.
 _PICKED = {
     Kind.LOGITS: Kind.PICKED_LOGITS,
     Kind.EXP: Kind.PICKED_EXP,
     Kind.PROBS: Kind.PICKED_PROBS,
     Kind.LOG_PROBS: Kind.LOSS,
 }
-# Times an activation, which may be one-hot or soft labels, or a mask on the tokens.
+# The kind of a product with an activation: one-hot or soft labels, or a mask on the tokens.
 _WEIGHTED = {
     **{x: x for x in (Kind.LOG_PROBS, Kind.LOGSUMEXP, Kind.PICKED_LOGITS)},
     Kind.LOGITS: Kind.PICKED_LOGITS,
     Kind.PROBS: Kind.PICKED_PROBS,
 }
-_MEETINGS = {
+# The kind of a sum, difference, product or quotient of two different kinds.
+_COMBINED = {
     frozenset([Kind.LOGITS, Kind.MAX]): Kind.LOGITS,
     frozenset([Kind.LOGSUMEXP, Kind.MAX]): Kind.LOGSUMEXP,
     frozenset([Kind.PICKED_LOGITS, Kind.MAX]): Kind.PICKED_LOGITS,
@@ -128,21 +131,21 @@ class Logits:
         if not known:
             return None
         source, kind = known[0], kinds[known[0]]
-        if len(met := frozenset(kinds[x] for x in known)) > 1:
-            return _MEETINGS.get(met) if name in ("add", "sub", "mul", "div") else None
+        if len(distinct := frozenset(kinds[x] for x in known)) > 1:
+            return _COMBINED.get(distinct) if name in ("add", "sub", "mul", "div") else None
         if _picks_classes(node, source, classes):
             return _PICKED.get(kind)
         normalises = name in ("log_softmax", "logsumexp") or (kind, name) == (Kind.EXP, "sum")
         if normalises and not _is_class_dim(source, _argument(node, 1, "dim"), classes):
             return Kind.PROBS if name == "log_softmax" else None  # it pools over tokens
-        if (kind, name) in _STEPS:
-            return _STEPS[kind, name]
+        if (kind, name) in _TRANSITIONS:
+            return _TRANSITIONS[kind, name]
         if name in _SELECTS | _GATHERS:
             return kind
         if not any(self._provenance.is_activation(x) for x in inputs if x not in kinds):
-            return kind if name in _KEEPS else None
+            return kind if name in _KEEP_KIND else None
         if name in ("einsum", "linalg_vecdot"):
-            return Kind.PICKED_LOGITS if kind is Kind.LOGITS else _STEPS.get((kind, "sum"))
+            return Kind.PICKED_LOGITS if kind is Kind.LOGITS else _TRANSITIONS.get((kind, "sum"))
         return _WEIGHTED.get(kind) if name in ("mul", "div") else None
 
 

@@ -1,4 +1,4 @@
-"""Finds the weights that are multiplied inside a call that dynamo keeps whole.
+"""Finds the weights that are multiplied inside a call that dynamo does not trace into.
 
 A function under ``allow_in_graph`` or ``nonstrict_trace`` must work on fake tensors, so it is run
 on some. A custom op, a Triton kernel or a leaf function need not, and is judged by its shapes.
@@ -31,7 +31,7 @@ _THINNEST = 32
 
 
 def kind_of(node: fx.Node) -> str | None:
-    """What the user knows the call as. None if it is not opaque."""
+    """How a warning describes the call. None if it is not opaque."""
     if node.op != "call_function":
         return None
     if op_name(node) in _KINDS:
@@ -64,7 +64,7 @@ def _by_shape(
     matrices = {node: _shape(x)[-2:] for node, x in weights.items() if x.dim() > 1}
     found = {}
     for (node, matrix), shape in itertools.product(matrices.items(), shapes):
-        # A product with one oblong matrix changes the width. A table of positions does not.
+        # A matmul with one non-square matrix changes the width. Adding positions does not.
         is_alone = len(matrices) == 1 or shape[-2:] == matrix
         is_pointwise = is_alone and matrix[0] != matrix[1] and results[:1] == [shape]
         if min(matrix) >= _THINNEST and shape[-1] in matrix and not is_pointwise:

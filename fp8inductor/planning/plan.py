@@ -27,20 +27,21 @@ class Decision(NamedTuple):
     converted: bool
     reason: str
     cause: str = ""
-    """If it is left alone against the user's wish: device, unsupported, policy or foreign."""
+    """Set if the user may expect FP8 here and not get it: "device", "unsupported", "policy", or
+    "foreign" for a model that torchao has converted."""
     speedup: float | None = None
     """Over bf16, if the cost model was asked."""
 
 
 def decide(
-    module: fx.GraphModule, options: Options, graphed: bool, stamped: bool, copies: Copies
+    module: fx.GraphModule, options: Options, cuda_graphs: bool, stamped: bool, copies: Copies
 ) -> list[Decision]:
-    """`stamped` says that `prepare` has judged the modules' full names."""
+    """`stamped` says that `prepare` has stored on each module the rules that its name matches."""
     whole = dynamo.whole_graph(module)
     if whole is None:
-        return _decide(module, options, graphed, stamped, copies)
+        return _decide(module, options, cuda_graphs, stamped, copies)
     if "fp8_plan" not in whole.meta:
-        whole.meta["fp8_plan"] = _decide(whole, options, graphed, stamped, copies)
+        whole.meta["fp8_plan"] = _decide(whole, options, cuda_graphs, stamped, copies)
     decisions: list[Decision] = whole.meta["fp8_plan"]
     piece, converts = buckets.Piece(module, whole), any(x.converted for x in decisions)
     return [
@@ -51,7 +52,7 @@ def decide(
 
 
 def _decide(
-    module: fx.GraphModule, options: Options, graphed: bool, stamped: bool, copies: Copies
+    module: fx.GraphModule, options: Options, cuda_graphs: bool, stamped: bool, copies: Copies
 ) -> list[Decision]:
     provenance = Provenance(module)
     found = list(sites.find(provenance))
@@ -62,18 +63,19 @@ def _decide(
     siblings: dict[Hashable, list[Site]] = defaultdict(list)
     for site, decision in zip(found, ruled, strict=True):
         if decision is None:
-            siblings[_family(site)].append(site)
+            siblings[_sibling_key(site)].append(site)
     host_time = HostTime(found, provenance, copies)
     return [
-        _noted(
-            decision or _by_size(site, siblings[_family(site)], host_time, options, graphed),
+        _with_recipe_note(
+            decision
+            or _by_size(site, siblings[_sibling_key(site)], host_time, options, cuda_graphs),
             options,
         )
         for site, decision in zip(found, ruled, strict=True)
     ]
 
 
-def _noted(decision: Decision, options: Options) -> Decision:
+def _with_recipe_note(decision: Decision, options: Options) -> Decision:
     """Adds to the reason where a site departs from the user's recipe."""
     if not decision.converted:
         return decision
@@ -85,7 +87,8 @@ def _noted(decision: Decision, options: Options) -> Decision:
     return decision
 
 
-def _family(site: Site) -> Hashable:
+def _sibling_key(site: Site) -> Hashable:
+    """Equal for siblings: sites that share an input, and so can run as one GEMM."""
     if site.is_grouped or site.input is None:  # their GEMMs are never merged
         return (site.node, site.weight_position)
     # Under a TP plan, each of q, k and v may wrap the one input in a DTensor of its own.
@@ -97,6 +100,7 @@ def _family(site: Site) -> Hashable:
 def _by_rule(
     site: Site, heads: Heads, provenance: Provenance, options: Options, stamped: bool
 ) -> Decision | None:
+    """None if no rule applies, so that the site's size decides."""
     rule = rules.stamped(site, provenance) if stamped else None
     excluded, included, head = rule or rules.unstamped(site, provenance, options)
     if not site.obstacle or site.unsupported:
@@ -112,8 +116,8 @@ def _by_rule(
     if site.obstacle:
         return Decision(site, False, site.obstacle, "unsupported" if site.unsupported else "")
     if problem := devices.why_not(site.device, site.recipe(options.recipe), site.is_grouped):
-        is_alone = site.is_grouped and not devices.why_no_fp8(site.device)
-        return Decision(site, False, problem, "unsupported" if is_alone else "device")
+        only_grouped_fails = site.is_grouped and not devices.why_no_fp8(site.device)
+        return Decision(site, False, problem, "unsupported" if only_grouped_fails else "device")
     if included:
         return Decision(site, True, f"included by {included!r}")
     if head:
@@ -139,14 +143,14 @@ def _warn_of_mismatch(
 
 
 def _by_size(
-    site: Site, siblings: Sequence[Site], host_time: HostTime, options: Options, graphed: bool
+    site: Site, siblings: Sequence[Site], host_time: HostTime, options: Options, cuda_graphs: bool
 ) -> Decision:
-    # A thin sibling, such as a LoRA adapter, would gain nothing from riding along.
+    # A thin sibling, such as a LoRA adapter, gains nothing, even if its siblings run in FP8.
     large = min(site.in_features, site.out_features) >= MIN_WEIGHT
     if large and (gpu := devices.planning_target(site.device, options.target)):
-        share = host_time.of(siblings)
+        share = host_time.share_of(siblings)
         siblings = [shards.largest_shard(x) for x in siblings if x.out_features >= MIN_WEIGHT]
-        speedup = cost.predict(siblings, share, site.recipe(options.recipe), gpu, graphed)
+        speedup = cost.predict(siblings, share, site.recipe(options.recipe), gpu, cuda_graphs)
         reason = f"predicted {speedup:.2f}x on {gpu.name}"
         worthwhile = speedup >= cost.MIN_SPEEDUP
         return Decision(site, worthwhile, reason, "" if worthwhile else "policy", speedup)

@@ -20,7 +20,7 @@ class Operand(NamedTuple):
     sources: frozenset[int]
     """The node's arguments that it is computed from, as positions in `arguments`."""
     width: int
-    """Its size across the contraction."""
+    """Its size in the dimension that is not contracted: M or N."""
     stacked: bool
     """Whether it is a different matrix for each member of the batch."""
 

@@ -81,7 +81,10 @@ def module_name(node: fx.Node) -> str:
 
 
 class Provenance:
-    """A weight is a parameter, or is computed from parameters, buffers and constants alone."""
+    """Tells a graph's weights from its activations.
+
+    A weight is a parameter, or is computed from parameters, buffers and constants alone.
+    """
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.enclosing: dict[fx.Node, tuple[str, ...]] = {}
@@ -121,7 +124,7 @@ class Provenance:
                 self._enter(bodies, node, (*enclosing, op_name(node)))
 
     def _derive(self, node: fx.Node) -> frozenset[fx.Node] | None:
-        """None for an activation."""
+        """The parameters that the node is computed from, or None for an activation."""
         found: frozenset[fx.Node] = frozenset()
         for source in tensor_inputs(node):
             if self.is_activation(source) or _storage(source) in self._overwritten:
@@ -139,7 +142,7 @@ class Provenance:
                 continue
             self.callers[body.graph] = call
             placeholders = body.graph.find_nodes(op="placeholder")
-            # What no operand matches is a result's gradient, which is no data if that is a weight.
+            # An input with no operand is a result's gradient, and a weight's is not an activation.
             self._parameters.update(dict.fromkeys(placeholders, self._parameters[call]))
             for outer, inner in zip(reversed(operands), reversed(placeholders), strict=False):
                 self._parameters[inner] = self._parameters.get(outer)

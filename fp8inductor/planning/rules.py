@@ -1,8 +1,9 @@
 """What a site's name says about it: whether it is excluded, included or a head.
 
 The backend sees names relative to the compiled block, and one graph serves many blocks. So
-`prepare` judges full names ahead of time and stamps the result on each module. A graph is guarded
-on the stamps that its plan read, and is shared by exactly those blocks that would get that plan.
+`prepare` matches full names ahead of time and stores the result in an attribute of each module, its
+stamp. A graph is guarded on the stamps that its plan read, so it is shared by exactly those blocks
+that would get that plan.
 """
 
 import json
@@ -35,11 +36,11 @@ class Rule(NamedTuple):
 
 def matching(name: str, patterns: Sequence[str]) -> str | None:
     """The leading dot lets ``*.k_proj`` match when the attention module alone was compiled."""
-    names = [name, f".{name}", _unadapted(name), f".{_unadapted(name)}"]
+    names = [name, f".{name}", _without_peft_suffix(name), f".{_without_peft_suffix(name)}"]
     return next((p for p in patterns if any(fnmatchcase(name, p) for name in names)), None)
 
 
-def _unadapted(name: str) -> str:
+def _without_peft_suffix(name: str) -> str:
     """PEFT moves a linear one level down, next to its adapters."""
     return name.removesuffix(".base_layer")
 
@@ -48,7 +49,7 @@ def by_name(name: str, options: Options) -> Rule:
     return Rule(
         matching(name, options.exclude),
         matching(name, options.include),
-        reason_by_name(_unadapted(name)),
+        reason_by_name(_without_peft_suffix(name)),
     )
 
 
@@ -66,7 +67,7 @@ def site_names(model: nn.Module) -> list[str]:
 
 
 def stamp(model: nn.Module, options: Options) -> dict[str, Rule]:
-    """Returns the rules by full name."""
+    """Stores on each module the rules of its parameters, and returns all rules by full name."""
     embeddings = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
     rules: dict[str, Rule] = {}
     stamps: dict[nn.Module, dict[str, Rule]] = {}
@@ -96,7 +97,10 @@ def stamped(site: Site, provenance: Provenance) -> Rule | None:
 
 
 def unstamped(site: Site, provenance: Provenance, options: Options) -> Rule:
-    """An unsupported call, such as a fused loss, also goes by the layers whose weights it takes."""
+    """The rule for a site's own name, in a model that `prepare` has not stamped.
+
+    An unsupported call, such as a fused loss, also matches by the layers whose weights it takes.
+    """
     names = [site.name or site.weight_name]
     if site.unsupported:
         for parameter in sorted(site.parameters(provenance)):

@@ -12,7 +12,7 @@ from .sites import Site
 
 
 def _splits(tensor: Any) -> Iterator[tuple[int, int, int]]:
-    """For each way in which a DTensor is sharded: the mesh's dimension, the tensor's, the parts."""
+    """For each sharded placement of a DTensor: mesh dimension, tensor dimension, shard count."""
     for axis, placement in enumerate(getattr(tensor, "placements", ())):
         if hasattr(placement, "dim"):
             yield axis, placement.dim, tensor.device_mesh.size(axis)

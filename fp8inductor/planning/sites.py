@@ -55,7 +55,7 @@ class Site:
     """As in ``named_modules()``, relative to the module that was compiled."""
     weight_name: str = ""
     weight_position: int | None = None
-    """Among `probe.arguments`. None if the matmul is not a product of data and one weight."""
+    """In `probe.arguments`. None if the matmul is not a product of data and one weight."""
     input: fx.Node | None = None
     """The other operand, if it is one of the node's arguments."""
     tokens: int = 0
@@ -68,7 +68,7 @@ class Site:
     unsupported: bool = False
     """Whether the obstacle is a limit of this backend, so that the user should be warned."""
     hidden_weight: fx.Node | None = None
-    """The weight, if the matmul is inside a call that dynamo keeps whole."""
+    """The weight, if the matmul is inside a call that dynamo does not trace into."""
 
     @property
     def weight(self) -> fx.Node:
@@ -76,7 +76,7 @@ class Site:
         return probe.arguments(self.node)[self.weight_position]
 
     def parameters(self, provenance: Provenance) -> frozenset[fx.Node]:
-        """Those behind its weight, or behind any operand if it has no single weight."""
+        """The parameters that its weight is computed from, or its operands if it has no weight."""
         weight = self.hidden_weight if self.weight_position is None else self.weight
         operands = [weight] if weight else self.node.all_input_nodes
         return frozenset[fx.Node]().union(*map(provenance.parameters, operands))
@@ -123,7 +123,7 @@ class Site:
         )
 
     def recipe(self, name: str) -> Recipe:
-        """What it runs under if that is the user's recipe."""
+        """The recipe that this site uses when the user asks for the one called `name`."""
         return RECIPES[name].for_groups if self.is_grouped else RECIPES[name]
 
     @property
@@ -161,7 +161,7 @@ def find(provenance: Provenance) -> Iterator[Site]:
             yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
         elif name in _CONVERTIBLE and is_torch_op(node):
             for site in _sites_of(node, provenance):
-                limit = "" if site.obstacle else _limit(site, enclosing)
+                limit = "" if site.obstacle else _why_unsupported(site, enclosing)
                 yield replace(site, obstacle=limit, unsupported=True) if limit else site
         elif kind := opaque.kind_of(node):
             yield from _hidden_sites(node, kind, provenance)
@@ -184,7 +184,7 @@ def _hidden_sites(node: fx.Node, kind: str, provenance: Provenance) -> Iterator[
         )
 
 
-def _limit(site: Site, enclosing: tuple[str, ...]) -> str:
+def _why_unsupported(site: Site, enclosing: tuple[str, ...]) -> str:
     weight = value_of(site.weight)
     if weight.dtype not in _DTYPES:
         return f"{str(weight.dtype).removeprefix('torch.')} is not supported"
@@ -255,16 +255,19 @@ def _grouped_site(bare: Site, weights: set[int], provenance: Provenance) -> Site
     (side,) = weights
     x, weight = factors[1 - side], factors[side]
     stack, *sizes = map(symbolic.hint, value_of(weight).shape)
-    k, width = sizes if side else sizes[::-1]
+    in_features, out_features = sizes if side else sizes[::-1]
     rows = symbolic.hint(value_of(x).shape[1 - side])
-    if 0 in (stack, k, width, rows):
+    if 0 in (stack, in_features, out_features, rows):
         return replace(bare, obstacle="an operand is empty")
     names = _names(bare.node, weight, provenance)
-    return Site(bare.node, *names, side, x, -(-rows // stack), k, width, stack)
+    return Site(bare.node, *names, side, x, -(-rows // stack), in_features, out_features, stack)
 
 
 def _names(node: fx.Node, weight: Any, provenance: Provenance) -> tuple[str, str]:
-    """The calling module, or its child if the weight is the child's; and the weight's own name."""
+    """The names of the site and of its weight.
+
+    A site is named after the module that calls it, or after the child that owns its weight.
+    """
     caller = module_name(node)
     parameters = provenance.parameters(weight)
     if len(parameters) != 1:

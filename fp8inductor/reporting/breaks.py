@@ -6,7 +6,7 @@ from .records import GraphBreak
 
 
 class BreakLog:
-    """The breaks since it was made."""
+    """The graph breaks that have happened since this object was created."""
 
     def __init__(self) -> None:
         self._earlier = {id(found): found for found in dynamo.graph_breaks()}
@@ -21,7 +21,7 @@ class BreakLog:
             for found in dynamo.graph_breaks()
             if id(found) not in self._earlier
         ]
-        # A break in a loop or a `try` block ends no graph: dynamo drops the frame, and the line.
+        # On a break in a loop or a `try` block, dynamo skips the frame and records no line.
         located = {found.reason for found in breaks}
         messages = map(_headline, dynamo.untraceable_counts() - self._counts)
         breaks += [GraphBreak(reason, "?") for reason in messages if reason not in located]

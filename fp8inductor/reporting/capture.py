@@ -16,7 +16,7 @@ from ..planning import linears
 from ..planning.plan import Decision
 from . import names
 from .breaks import BreakLog
-from .describe import Planned, describe
+from .describe import PlannedSite, describe
 from .graph_runs import Entry, GraphRuns, calls_in_progress
 from .records import GraphBreak, Report, Unreached
 
@@ -98,7 +98,7 @@ class _Collector:
             call.published = call.report()
             self.reports.append(call.published)
 
-    def ran(self, graph: Sequence[Planned], inputs: Sequence[Any]) -> None:
+    def ran(self, graph: Sequence[PlannedSite], inputs: Sequence[Any]) -> None:
         call = self._current_call()
         call.graph_runs.ran(graph, inputs)
         self._publish(call)
@@ -129,7 +129,7 @@ class _Collector:
 
 
 def _flops_per_weight_element(entries: Sequence[Entry]) -> float:
-    """Nothing watches what runs eagerly, so it is taken to see as many tokens as a typical site."""
+    """Eager linears are not observed, so assume that they get as many tokens as the median site."""
     sites = [entry.site for entry in entries]
     rates = [s.flops / (s.shape[1] * s.shape[2]) for s in sites if s.shape and all(s.shape)]
     return statistics.median(rates) if rates else 0

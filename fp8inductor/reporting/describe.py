@@ -18,7 +18,7 @@ from ..planning.sites import Site
 from .records import SiteReport
 
 
-class Planned(NamedTuple):
+class PlannedSite(NamedTuple):
     site: SiteReport
     """Named as the backend sees it, relative to the frame that dynamo compiled."""
     weights: dict[int, str]
@@ -28,7 +28,7 @@ class Planned(NamedTuple):
     symbols: dict[int, sympy.Expr]
     """The graph's dynamic sizes, by their positions in its inputs."""
 
-    def sized_for(self, inputs: Sequence[Any]) -> "Planned":
+    def sized_for(self, inputs: Sequence[Any]) -> "PlannedSite":
         """A graph with dynamic shapes also runs at other sizes than it was compiled at."""
         if self.tokens.is_number or not (shape := self.site.shape) or not shape[0]:
             return self
@@ -46,7 +46,7 @@ class Planned(NamedTuple):
 
 def describe(
     module: fx.GraphModule, decisions: Sequence[Decision], options: Options
-) -> list[Planned]:
+) -> list[PlannedSite]:
     provenance = Provenance(module)
     positions = {node: at for at, node in enumerate(module.graph.find_nodes(op="placeholder"))}
     symbols = {
@@ -64,7 +64,7 @@ def describe(
         flops = _forward_flops(site)
         tokens = symbolic.expression(site.symbolic_tokens if site.tokens * site.in_features else 0)
         record = _record(decision, options, flops)
-        described.append(Planned(record, weights, flops, tokens, symbols))
+        described.append(PlannedSite(record, weights, flops, tokens, symbols))
     return described
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from ..compat import dynamo
 from ..planning.provenance import unwrapped
 from . import names
-from .describe import Planned
+from .describe import PlannedSite
 from .records import SiteReport
 
 
@@ -31,6 +31,7 @@ class Entry(NamedTuple):
     forward_flops: int
 
     def moved(self, old: str, new: str) -> "Entry":
+        """The same run, if the module `old` were called `new`."""
         site = dataclasses.replace(self.site, name=names.moved(self.site.name, old, new))
         weights = frozenset(names.moved(weight, old, new) for weight in self.weights)
         return Entry(site, names.moved(self.label, old, new), weights, self.forward_flops)
@@ -47,6 +48,8 @@ def calls_in_progress() -> list[tuple[FrameType, Any]]:
 
 
 class GraphRuns:
+    """The graphs that have run during one call of `model`."""
+
     def __init__(self, model: nn.Module | None) -> None:
         self.graphs: list[list[Entry]] = []
         """The sites of each run of a graph."""
@@ -58,7 +61,7 @@ class GraphRuns:
     def entries(self) -> list[Entry]:
         return [entry for graph in self.graphs for entry in graph]
 
-    def ran(self, graph: Sequence[Planned], inputs: Sequence[Any]) -> None:
+    def ran(self, graph: Sequence[PlannedSite], inputs: Sequence[Any]) -> None:
         stack = [
             called
             for _, called in calls_in_progress()
@@ -78,7 +81,8 @@ class GraphRuns:
                 if f".{full}".endswith(f".{own}")
             )
             name = names.join(next(prefixes, frame), site.name)
-            if not self._is_known(name, pairs):  # relative to another local than the weight is
+            # The site's name and its weight's may be relative to different local variables.
+            if not self._is_known(name, pairs):
                 name = names.of_site(frame, pairs[0][0]) if pairs else frame or site.name
             renamed = dataclasses.replace(site, name=name)
             full_names = frozenset(full for full, _ in pairs)

@@ -87,7 +87,7 @@ def shortfalls(decisions: Sequence[Decision]) -> Iterator[str]:
         alike = [decision for decision in left_alone("unsupported") if decision.reason == reason]
         yield f"{_listed(alike)} will not run in FP8: {reason}"
     if left_alone("policy") and not any(decision.converted for decision in decisions):
-        yield _nothing_converted(decisions)
+        yield _nothing_converted_message(decisions)
 
 
 def _listed(decisions: Sequence[Decision]) -> str:
@@ -95,9 +95,11 @@ def _listed(decisions: Sequence[Decision]) -> str:
     return decisions[0].site.label + others
 
 
-def _nothing_converted(decisions: Sequence[Decision]) -> str:
-    """Size is blamed only for the matmuls that were judged by it. It names no site, so that the
-    graphs of one model share one warning."""
+def _nothing_converted_message(decisions: Sequence[Decision]) -> str:
+    """Names no site, so that all graphs of a model share one warning.
+
+    Matmuls that were left alone for another reason than their size are listed apart.
+    """
     weighted = [x for x in decisions if x.site.weight_position is not None or x.site.unsupported]
     others = sorted({x.reason for x in weighted if x.cause != "policy"})
     rest = f", apart from those left for other reasons ({'; '.join(others)})" if others else ""
@@ -119,8 +121,8 @@ def _converted_before(
 ) -> bool:
     """Whether "auto" has converted one of these sites in this model, at another token count.
 
-    Blocks share graphs, so a site goes by its code and sizes. A model goes by the modules that are
-    being called and those whose weights the graph takes.
+    Blocks share graphs, so a site is identified by its source line and sizes. A model is identified
+    by the modules that are being called and those whose weights the graph takes.
     """
 
     def key(decision: Decision) -> Hashable:
@@ -142,7 +144,7 @@ def _converted_before(
 
 def warn(module: fx.GraphModule, decisions: Sequence[Decision], options: Options) -> None:
     callers = [called for _, called in calls_in_progress()]
-    # A short last batch must not end a run that is otherwise in FP8.
+    # Under `strict`, a short last batch must not abort a run that is otherwise in FP8.
     if _converted_before(module, decisions, callers) and not any(x.converted for x in decisions):
         if any(decision.cause == "policy" for decision in decisions):
             warn_once(_FEW_TOKENS)
