@@ -48,6 +48,15 @@ def run(module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) 
     return compile_fx.compile_fx(module, inputs, config_patches=patches)
 
 
+def cpu_workarounds() -> dict[str, Any]:
+    """Config patches for a graph with FP8 on a CPU.
+
+    Before torch 2.13, fusing C++ loops can forget that a buffer is read before it is overwritten.
+    Reordering for memory then moves our kernel, which reads it, behind the write.
+    """
+    return {"reorder_for_peak_memory": False} if torch.__version__ < "2.13" else {}
+
+
 def reset_cuda_graphs() -> None:
     if torch.cuda.is_initialized():
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees

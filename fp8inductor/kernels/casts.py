@@ -48,11 +48,10 @@ def quantize(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool)
     data, scale = _scaled(builder, x, builder.load("amax", amax_index), to)
 
     outer, inner = (cols, rows) if transpose else (rows, cols)
-    order = -1 if transpose else 1
     down, across = to.multiples[0] if pad_rows else 1, to.multiples[1]
     outputs = [
-        Output(data, to.dtype, (outer, inner), (down, across)[::order]),
-        Output(scale, to.scale_dtype, (outer, ()), (down, 1)[::order])
+        Output(data, to.dtype, (outer, inner), _by_axis(down, across, transpose)),
+        Output(scale, to.scale_dtype, (outer, ()), _by_axis(down, 1, transpose))
         if to.per_row
         else Output(scale, to.scale_dtype, ()),
     ]
@@ -63,8 +62,7 @@ def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool) -> Prog
     """Both sides are padded to a multiple of a block's length."""
     builder, cells = Builder(shape), matrix_index(shape)
     outer, inner = (COL, ROW) if transpose else (ROW, COL)
-    order, length = -1 if transpose else 1, to.block[1]
-    block = to.block[::order]
+    block, length = _by_axis(*to.block, transpose), to.block[1]
     x = builder.load("x", cells)
     data, scale = _scaled(builder, x, builder.add("block_amax", x, attr=block), to)
 
@@ -77,12 +75,17 @@ def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool) -> Prog
     index = (
         (blocks[inner], blocks[outer]) if to.transposed_scales else (blocks[outer], blocks[inner])
     )
-    padding = (1 if to.block[0] > 1 else length, 1)
+    padding = _by_axis(1 if to.block[0] > 1 else length, 1, transpose)
     outputs = [
         Output(data, to.dtype, (cells[outer], cells[inner]), to.multiples),
-        Output(scale, to.scale_dtype, index, padding[::order], block),
+        Output(scale, to.scale_dtype, index, padding, block),
     ]
     return builder.finish(outputs)[0]
+
+
+def _by_axis(rows: int, cols: int, transpose: bool) -> tuple[int, int]:
+    """What holds for the result's rows and columns, in the order of the input's axes."""
+    return (cols, rows) if transpose else (rows, cols)
 
 
 def _scaled(builder: Builder, x: int, amax: int, to: Format) -> tuple[int, int]:

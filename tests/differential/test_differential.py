@@ -15,12 +15,11 @@ from tests.differential.check import check
 from tests.differential.steps import STEPS
 
 
-def test_random_programs_agree_with_eager_and_reach_every_pass(device):
+def test_random_programs_agree_with_eager_and_reach_every_pass():
     """In a process of its own, because tensor parallelism joins a process group."""
-    count = 2 * len(STEPS) if device == "cpu" else len(STEPS)
+    count = 2 * len(STEPS)
     command = [sys.executable, "-m", "tests.differential.run", "--programs", str(count)]
-    command += ["--device", device, "--codegen-every", "25"]
-    command += ["--workers", "1" if device == "cpu" else "4"]
+    command += ["--codegen-every", "25", "--workers", "1"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "never matched: none" in done.stdout
