@@ -96,8 +96,7 @@ class Compiler:
             return inductor.run(module, inputs, self.patches)
         context = Context.of(self.options, used, marks.mark(module, decisions, self.options.recipe))
         patches = runner.install(self.patches, context, self.without)
-        if any(device.type == "cpu" for device in used):
-            patches |= inductor.cpu_workarounds()
+        patches |= inductor.workarounds(self.patches, any(x.type == "cpu" for x in used))
         with monkeypatches.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
             return inductor.run(module, inputs, patches)
 

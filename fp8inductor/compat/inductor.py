@@ -48,13 +48,20 @@ def run(module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) 
     return compile_fx.compile_fx(module, inputs, config_patches=patches)
 
 
-def cpu_workarounds() -> dict[str, Any]:
-    """Config patches for a graph with FP8 on a CPU.
-
-    Before torch 2.13, fusing C++ loops can forget that a buffer is read before it is overwritten.
-    Reordering for memory then moves our kernel, which reads it, behind the write.
-    """
-    return {"reorder_for_peak_memory": False} if torch.__version__ < "2.13" else {}
+def workarounds(patches: Mapping[str, Any], on_cpu: bool) -> dict[str, Any]:
+    """More config patches, for faults that torch 2.13 no longer has."""
+    if torch.__version__ >= "2.13":
+        return {}
+    found: dict[str, Any] = {}
+    if on_cpu:
+        # Fusing C++ loops can forget that a buffer is read before it is overwritten. Reordering for
+        # memory would then move our kernel, which reads it, behind the write.
+        found["reorder_for_peak_memory"] = False
+    if patches.get("cpp_wrapper"):
+        # The backward graph is compiled later, and misses the settings that the wrapper needs.
+        with config.patch(dict(patches)):
+            found |= compile_fx.get_cpp_wrapper_config()
+    return found
 
 
 def reset_cuda_graphs() -> None:

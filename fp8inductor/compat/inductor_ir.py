@@ -23,7 +23,8 @@ def call_eagerly(op: Any, *args: Any) -> Any:
 
 
 def simplify(size: Any) -> sympy.Expr:
-    return V.graph.sizevars.simplify(sympy.sympify(size))
+    is_boxed = isinstance(size, ir.ShapeAsConstantBuffer)  # torch 2.11, beside a nested region
+    return V.graph.sizevars.simplify(size.expr if is_boxed else sympy.sympify(size))
 
 
 def hint(size: Any) -> int:

@@ -55,7 +55,7 @@ def stopping_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> I
 
     `receive` is also told which graph it is: "forward", "backward" or "inference".
     """
-    from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
+    from torch._inductor.fx_passes.post_grad import view_to_reshape
 
     def stop(
         module: fx.GraphModule,
@@ -66,7 +66,7 @@ def stopping_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> I
     ) -> Any:
         view_to_reshape(module)
         with V.set_fake_mode(compile_fx.fake_tensor_prop(module, inputs)):
-            post_grad_passes(module, is_inference)
+            compile_fx._recursive_post_grad_passes(module, is_inference)
         receive(module, "inference" if is_inference else "backward" if is_backward else "forward")
         return make_boxed_func(module)
 

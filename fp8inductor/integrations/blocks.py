@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from ..compat import dynamo
+from ..compat import dynamo, sources
 from ..planning import linears
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
@@ -28,7 +28,7 @@ def _members(container: nn.Module) -> Iterator[nn.Module]:
 
 def _is_block(module: nn.Module) -> bool:
     is_layer = is_linear(module) or (dynamo.is_stock(module) and not any(module.children()))
-    return not is_layer and any(parameter.dim() > 1 for parameter in module.parameters())
+    return not is_layer and any(map(sources.may_be_a_matrix, module.parameters()))
 
 
 def is_linear(module: nn.Module) -> bool:

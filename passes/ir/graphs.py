@@ -107,6 +107,13 @@ def is_view(node: fx.Node) -> bool:
     return view.target in RESHAPES or getattr(view.target, "is_view", False)
 
 
+def base(node: fx.Node) -> fx.Node:
+    """The node whose memory it is."""
+    while is_view(node):
+        node = arg(node, 0)
+    return node
+
+
 def is_returned(node: fx.Node) -> bool:
     """Whether the graph hands the node's memory to its caller."""
     return any(reader.op == "output" for reader in downstream(node, is_view)[1])

@@ -136,8 +136,7 @@ class ScaledMm(View):
     targets = (aten._scaled_mm.default, ops.block_scaled_mm)
     a, b, bias = _Argument("self"), _Argument("mat2"), _Argument("bias")
     scale_a, scale_b = _Argument("scale_a"), _Argument("scale_b")
-    scale_result, out_dtype = _Argument("scale_result"), _Argument("out_dtype")
-    fast_accum = _Argument("use_fast_accum")
+    out_dtype, fast_accum = _Argument("out_dtype"), _Argument("use_fast_accum")
     role = _Note("role")
 
     @classmethod

@@ -10,15 +10,11 @@ from torch import fx
 
 from ..ir import graphs
 from ..ir.context import Context
-from ..ir.graphs import arg, val
+from ..ir.graphs import val
 
 
 def refresh_views(graph: fx.Graph, context: Context) -> int:
-    bases = set()
-    for node in graph.output_node().all_input_nodes:
-        while graphs.is_view(node):
-            node = arg(node, 0)
-        bases.add(node)
+    bases = set(map(graphs.base, graph.output_node().all_input_nodes))
     refreshed = 0
     for base in filter(graphs.is_tensor, bases):
         views = graphs.downstream(base, lambda x: graphs.is_view(x) and not _makes_symbols(x))[0]

@@ -31,12 +31,9 @@ def lower(graph: fx.Graph, context: Context) -> int:
                 args = (text, inputs_of(node), [sizes.node(emit, size) for size in unknowns])
             node.target, node.args = ops.kernel, args
             lowered += 1
-        # This does not ask for a role, which torch 2.11 drops from a nested compile region.
-        elif (gemm := ScaledMm.of(node)) and not gemm.in_blocks and val(node).is_cpu:
-            operands = (gemm.a, gemm.b, gemm.scale_a, gemm.scale_b, gemm.bias)
-            if gemm.scale_result is None and val(node).dtype.itemsize > 1:
-                node.target, node.kwargs = ops.emulated_scaled_mm, {}
-                node.args = (*operands, val(node).dtype)
+        elif (gemm := ScaledMm.of(node)) and gemm.role and not gemm.in_blocks and val(node).is_cpu:
+            args = (gemm.a, gemm.b, gemm.scale_a, gemm.scale_b, gemm.bias, gemm.out_dtype)
+            node.target, node.args = ops.emulated_scaled_mm, args
         sizes.learn(node)
     return lowered
 

@@ -1,15 +1,18 @@
-"""Copies a slice that leaves a nested compile region, if the outer graph computes with it.
+"""Copies a view that leaves a nested compile region, where Inductor would mishandle it.
 
-    region: return slice(gemm)  ->  region: return clone(slice(gemm))
+    region: return slice(gemm), x  ->  region: return clone(slice(gemm)), clone(x)
 
-Merged GEMMs make such slices. Inductor would add the slice's offset a second time in the outer
-graph, and read past the end of the tensor.
+Merged GEMMs make such slices. If the outer graph computes with one, Inductor adds its offset a
+second time, and reads past the end of the tensor. A region returns an input in order to save it for
+backward. Inductor does not know that the two are one buffer, and gives it to a later result.
 """
+
+from typing import Any
 
 import torch
 from torch import fx
 
-from ...compat import symbolic
+from ...compat import schemas, symbolic
 from ..ir import graphs
 from ..ir.context import Context
 from ..ir.graphs import arg, aten, val
@@ -24,11 +27,15 @@ def copy_region_slices(graph: fx.Graph, context: Context) -> int:
         region = getattr(graph.owning_module, arg(call, 0).target)
         output = region.graph.output_node()
         values = list(arg(output, 0))
+        inputs = zip(region.graph.find_nodes(op="placeholder"), call.args[2:], strict=True)
+        reusable = {inner for inner, outer in inputs if _may_be_overwritten(outer)}
         for position, result in graphs.results(call):
-            if _has_offset(values[position]) and not _is_only_handed_on(result):
+            if not graphs.is_tensor(value := values[position]):
+                continue
+            is_offset = symbolic.expression(val(value).storage_offset()) != 0
+            if (is_offset and not _is_only_handed_on(result)) or graphs.base(value) in reusable:
                 with region.graph.inserting_before(output):
-                    emit = graphs.Emitter(values[position])
-                    values[position] = emit(aten.clone.default, values[position])
+                    values[position] = graphs.Emitter(value)(aten.clone.default, value)
                 copied += 1
         if values != list(arg(output, 0)):
             output.args = (tuple(values),)
@@ -36,9 +43,11 @@ def copy_region_slices(graph: fx.Graph, context: Context) -> int:
     return copied
 
 
-def _has_offset(node: fx.Node | None) -> bool:
-    value = val(node) if isinstance(node, fx.Node) else None
-    return isinstance(value, torch.Tensor) and symbolic.expression(value.storage_offset()) != 0
+def _may_be_overwritten(operand: Any) -> bool:
+    if not graphs.is_tensor(operand):
+        return False
+    base = graphs.base(operand)
+    return base.op != "placeholder" or any(schemas.mutates(user.target) for user in base.users)
 
 
 def _is_only_handed_on(node: fx.Node) -> bool:

@@ -145,7 +145,7 @@ def sum_of_linears(w):
     terms = [str(_project(w, w.read(), n, w.chance(0.8))) for _ in range(w.choose(2, 2, 3))]
     if w.chance(0.3):
         terms.append(_parameter(w, n))
-    w.result(w.choose(" + ", " + ", " - ").join(terms), n)
+    w.result(w.choose(" + ", " + ", " - 0.5 * ").join(terms), n)  # equal terms must not cancel
 
 
 @step

@@ -17,6 +17,7 @@ from tests.helpers import (
     logged_sites,
     step,
 )
+from tests.interpreter import inductor_launches_triton
 
 # x is (4, 24, 64), w is (64, 80), b is (80,).
 FORMS = {
@@ -186,6 +187,28 @@ def test_a_nested_region_called_twice_with_the_same_weights(device, tokens):
 
     model = Lambda(twice, **{name: nn.Linear(64, 64, bias=False) for name in "ab"})
     assert_close(model.to(device), torch.randn(tokens, 64, device=device), limit=0.1)
+
+
+def test_the_input_that_a_nested_region_saves_is_not_overwritten(device):
+    """Inductor gives the memory of ``x + 1`` to the next result of that size."""
+
+    def forward(s, x):
+        return s.excluded(
+            s.excluded(_in_nested_region(s, x + 1) + _in_nested_region(s, x * 2)).sin()
+        )
+
+    layers = {name: nn.Linear(64, 64, bias=False) for name in ("linear", "excluded")}
+    model = Lambda(forward, **layers).to(device)
+    assert_close(model, torch.randn(40, 64, device=device), limit=0.07, exclude=["excluded"])
+
+
+def test_a_size_that_goes_both_to_a_nested_region_and_to_a_kernel():
+    def forward(s, x):
+        return _siblings_in_nested_region(s, x + 1)[0] + s.b(x.mT.contiguous().mT.cos())
+
+    model = Lambda(forward, **{name: nn.Linear(64, 64, bias=False) for name in "ab"})
+    with inductor_launches_triton():
+        assert_close(model, torch.randn(3, 10, 64), compiled=fp8(model, dynamic=True), limit=0.07)
 
 
 def test_dropout_ahead_of_a_site_keeps_one_mask(device):

@@ -197,8 +197,8 @@ def test_a_weight_used_inside_and_outside_a_checkpoint(device, recipe):
 @pytest.mark.interpreted
 def test_a_gradient_hook_that_adds_a_symbolic_size(device):
     def forward(s, x):
-        h = x.sin()
-        h.register_hook(lambda grad: grad + x.shape[0])
+        h, tokens = x.sin(), x.shape[0]
+        h.register_hook(lambda grad: grad + tokens)
         return s.a(h)
 
     model = Lambda(forward, **linears("a")).to(device)
