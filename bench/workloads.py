@@ -43,7 +43,7 @@ class Workload(NamedTuple):
         batch, sequence = self.batch or batch, sequence // self.tp
         if "ragged" in self.variants:
             # Four sequences then have a count of tokens that rounds up to an odd multiple of 16.
-            return batch - (batch % 16 == 0), sequence + 2, dim
+            return batch - (batch % 16 == 0), sequence - 6, dim
         return batch, sequence, dim
 
     @property

@@ -28,8 +28,8 @@ def lower(graph: fx.Graph, context: Context) -> int:
         if node.target is kernel:
             text, unknowns = program_of(node).encode()
             with graphs.emit_before(node) as emit:
-                args = (text, inputs_of(node), [sizes.node(emit, size) for size in unknowns])
-            node.target, node.args = ops.kernel, args
+                values = [sizes.node(emit, size) for size in unknowns]
+            node.target, node.args = ops.kernel, (text, inputs_of(node), values)
             lowered += 1
         elif (gemm := ScaledMm.of(node)) and gemm.role and not gemm.in_blocks and val(node).is_cpu:
             args = (gemm.a, gemm.b, gemm.scale_a, gemm.scale_b, gemm.bias, gemm.out_dtype)
