@@ -45,6 +45,7 @@ OPTIONS = {
     "strict": [False, True],
     "mode": ["default", "reduce-overhead", "max-autotune"],
     "fast_casts": [False, True],
+    "head": ["high", "backward", "all"],
 }
 """The default first."""
 
@@ -62,18 +63,18 @@ def test_the_options_and_their_variables(monkeypatch):
 FLAGS = {
     "explain": (
         "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
-        "--help --include --json --min-coverage --mode --no-fast-accum --no-fast-casts "
+        "--head --help --include --json --min-coverage --mode --no-fast-accum --no-fast-casts "
         "--no-fp8-all-gather --no-strict --policy --rank --recipe --seq-len --strict "
         "--target --tp "
     ),
     "dump": (
         "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
-        "--help --include --mode --no-fast-accum --no-fast-casts --no-fp8-all-gather "
+        "--head --help --include --mode --no-fast-accum --no-fast-casts --no-fp8-all-gather "
         "--no-strict --out --policy --rank --recipe --seq-len --strict --target --tp "
     ),
     "numerics": (
         "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
-        "--help --include --json --mode --no-fast-accum --no-fast-casts "
+        "--head --help --include --json --mode --no-fast-accum --no-fast-casts "
         "--no-fp8-all-gather --no-strict --policy --recipe --seq-len --strict --target "
         "--text "
     ),

@@ -22,6 +22,7 @@ BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
     "policy": {"help": "auto (default) or always"},
     "include": _GLOBS | {"help": "convert these modules whatever the policy says"},
     "exclude": _GLOBS | {"help": "never convert these modules"},
+    "head": {"help": "the output head's GEMMs in FP8: high (none, the default), backward or all"},
     "target": {"help": "plan for h100 or h200 (default: this machine)"},
     "fast_accum": _SWITCH | {"help": "fast accumulation in the forward GEMM"},
     "fast_casts": _SWITCH | {"help": "one-pass casts, with less of FP8's range to spare"},

@@ -28,6 +28,7 @@ class Options:
     strict: bool = False
     mode: str = "default"
     fast_casts: bool = False
+    head: str = "high"
 
 
 _DEFAULTS = dataclasses.asdict(Options())
@@ -90,6 +91,7 @@ def _checked(name: str, value: Any, origin: str) -> Any:
     choices = {
         "recipe": list(RECIPES),
         "policy": ["auto", "always"],
+        "head": ["high", "backward", "all"],
         "target": list(TARGETS),
         "mode": inductor.modes(),
     }[name]
