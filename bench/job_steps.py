@@ -28,7 +28,7 @@ def check(name: str) -> str:
 
 
 def _options(name: str) -> dict[str, Any]:
-    """Those of a name such as ``fp8+fast_casts+policy=always``."""
+    """Those of a name such as ``fp8+strict+head=all``."""
     base, *switches = name.split("+")
     if base != "fp8":
         raise ValueError(f"no such contender: {name}")

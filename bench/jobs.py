@@ -1,7 +1,7 @@
 """Times whole training steps of Hugging Face models under bf16, torchao and `prepare`.
 
 python -m bench.jobs --out jobs.json
-python -m bench.jobs --jobs small ragged --contenders bf16 fp8 fp8+fast_casts --out jobs.json
+python -m bench.jobs --jobs small ragged --contenders bf16 fp8 fp8+head=all --out jobs.json
 """
 
 import argparse
@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
         "--contenders",
         nargs="+",
         default=[*job_steps.RIVALS, "fp8"],
-        help="bf16, torchao or fp8, which takes options as in fp8+fast_casts+policy=always",
+        help="bf16, torchao or fp8, which takes options as in fp8+strict+head=all",
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="shrink the jobs, to try them on a CPU")

@@ -35,15 +35,10 @@ def _fake_amax(x: Tensor, *_: Tensor | None) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(shape, dtype=torch.float32) for shape in shapes)
 
 
-amax = _define(
-    "amax(Tensor x, Tensor? counted=None, Tensor? row_bound=None) -> (Tensor, Tensor, Tensor)",
-    _fake_amax,
-)
+amax = _define("amax(Tensor x, Tensor? counted=None) -> (Tensor, Tensor, Tensor)", _fake_amax)
 """The largest magnitude of each row, of each column and of the whole matrix.
 
-`counted` is a mask of the rows, or of the columns, that it takes into account. `row_bound` is
-returned in place of the rows' amaxes. The forward pass then still needs this op, and so finds the
-columns' amaxes for the backward.
+`counted` is a mask of the rows, or of the columns, that it takes into account.
 """
 
 PER_ROW, PER_COLUMN, PER_TENSOR = range(3)
@@ -52,10 +47,6 @@ PER_ROW, PER_COLUMN, PER_TENSOR = range(3)
 def amax_for(to: Format, transpose: bool = False) -> int:
     """Which of them a cast to this format takes."""
     return PER_TENSOR if to.per_tensor else PER_COLUMN if transpose else PER_ROW
-
-
-row_lengths = _define("row_lengths(Tensor x) -> Tensor[]", lambda x: [_fake_amax(x)[PER_ROW]])
-"""The Euclidean length of each row, as its one result."""
 
 
 def amax_program(shape: Sequence[Size], counted: Tensor | None = None) -> Program:
@@ -110,11 +101,8 @@ def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
         return launch.run(program, inputs)
 
 
-def _run_amax(
-    x: Tensor, counted: Tensor | None = None, row_bound: Tensor | None = None
-) -> list[Tensor]:
-    rows, *others = run(amax_program(x.shape, counted), [x] if counted is None else [x, counted])
-    return [rows if row_bound is None else row_bound.clone(), *others]
+def _run_amax(x: Tensor, counted: Tensor | None = None) -> list[Tensor]:
+    return run(amax_program(x.shape, counted), [x] if counted is None else [x, counted])
 
 
 def _run_quantize(x: Tensor, amax: Tensor | None, format: str, *layout: bool) -> list[Tensor]:
@@ -125,7 +113,6 @@ def _run_quantize(x: Tensor, amax: Tensor | None, format: str, *layout: bool) ->
 # Besides kernels on a CPU, freezing and compiled autograd run these ops as they stand.
 _EVERYWHERE = "CompositeExplicitAutograd"
 _library.impl("amax", _run_amax, _EVERYWHERE)
-_library.impl("row_lengths", lambda x: run(casts.row_lengths(x.shape), [x]), _EVERYWHERE)
 _library.impl("quantize", _run_quantize, _EVERYWHERE)
 _library.impl("kernel", lambda text, xs, sizes: run(_decode(text, tuple(sizes)), xs), _EVERYWHERE)
 

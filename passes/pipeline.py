@@ -19,8 +19,6 @@ from .fusion.norms import fuse_norms
 from .fusion.one_pass import cast_in_one_pass
 from .fusion.outline import outline_casts
 from .ir.context import Context
-from .joint.bounds import bound_scales
-from .joint.derive_layouts import derive_layouts
 from .joint.fold_batches import fold_batches
 from .joint.grouped import rewrite_grouped_gemms
 from .joint.label import label_gemms
@@ -51,12 +49,10 @@ STAGES = {
         Pass(gather_in_fp8, rewrite_gemms),
         Pass(split_gradients, rewrite_gemms),
         Pass(share_casts, rewrite_gemms),
-        Pass(bound_scales, rewrite_gemms),
         Pass(merge_forward_gemms, rewrite_gemms),
         Pass(merge_grad_input_gemms, rewrite_gemms),
         Pass(merge_grad_weight_gemms, rewrite_gemms),
         Pass(reuse_fp8, rewrite_gemms),
-        Pass(derive_layouts, rewrite_gemms),
         Pass(adjoin_collectives, rewrite_gemms),
         Pass(refresh_views),
     ],

@@ -119,7 +119,6 @@ def test_the_graphed_variant_reaches_the_backend(variant, graphed, compiles):
 _SHAPE = (256, 256)
 _PROGRAMS = [
     casts.amax(_SHAPE),
-    casts.row_lengths(_SHAPE),
     casts.quantize(_SHAPE, Format(torch.float8_e4m3fn, (1, ALL)), transpose=False, pad_rows=False),
     casts.quantize(_SHAPE, Format(torch.float8_e4m3fn, (1, ALL)), transpose=True, pad_rows=False),
 ]

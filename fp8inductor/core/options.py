@@ -28,6 +28,7 @@ class Options:
     strict: bool = False
     mode: str = "default"
     fast_casts: bool = False
+    """Has no effect. Programs that set it keep working."""
     head: str = "high"
 
 

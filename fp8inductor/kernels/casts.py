@@ -24,19 +24,6 @@ def amax(shape: Sequence[Size], masked_axis: int | None = None) -> Program:
     return builder.finish(outputs)[0]
 
 
-def row_lengths(shape: Sequence[Size]) -> Program:
-    """A row is divided by its amax first, so that its squares neither overflow nor vanish."""
-    builder = Builder(shape)
-    rows, cols = matrix_index(shape)
-    x = builder.load("x", (rows, cols))
-    tiny = builder.const(torch.finfo(torch.float32).tiny)
-    largest = builder.add("maximum", builder.add("amax", x, attr=(COL,)), tiny)
-    x = builder.add("mul", x, builder.add("invert", largest))
-    squares = builder.add("sum", builder.add("mul", x, x), attr=(COL,))
-    length = builder.add("mul", builder.add("sqrt", squares), largest)
-    return builder.finish([Output(length, torch.float32, (rows, ()))])[0]
-
-
 def quantize(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool) -> Program:
     """It loads the matrix and, unless the format is in blocks, its amaxes."""
     if to.in_blocks:

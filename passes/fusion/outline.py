@@ -16,23 +16,19 @@ from ..ir import graphs
 from ..ir.context import Context
 from ..ir.graphs import arg, val
 from ..ir.kernel_nodes import emit_kernel, results_of
-from ..ir.nodes import Amax, Quantize
+from ..ir.nodes import Quantize
 
 
 def outline_casts(graph: fx.Graph, context: Context) -> int:
-    for amax in Amax.all(graph):
-        _bypass_bound(amax)
-    nodes = [x for x in graph.nodes if x.target in (ops.amax, ops.row_lengths, ops.quantize)]
+    nodes = [x for x in graph.nodes if x.target in (ops.amax, ops.quantize)]
     for node in nodes:
         x = arg(node, 0)
         if cast := Quantize.of(node):
             program = casts.quantize(graphs.shape(x), cast.format, cast.transpose, cast.pad_rows)
             inputs = [x, cast.amax]
-        elif node.target is ops.amax:
+        else:
             inputs = node.all_input_nodes
             program = ops.amax_program(graphs.shape(x), *map(val, inputs[1:]))
-        else:
-            program, inputs = casts.row_lengths(graphs.shape(x)), [x]
         # A kernel's columns run along memory.
         if _is_column_major(val(x)) and not program.needs_whole_rows:
             program = program.transposed()
@@ -40,15 +36,6 @@ def outline_casts(graph: fx.Graph, context: Context) -> int:
         outputs = builder.replay(program, inputs)
         emit_kernel(node, builder, results_of(node, outputs))
     return len(nodes)
-
-
-def _bypass_bound(amax: Amax) -> None:
-    if bound := amax.row_bound:
-        amax.row_bound = None
-        for position, result in graphs.results(amax.node):
-            if position == ops.PER_ROW:
-                graphs.replace(result, bound)
-        graphs.erase_unused(bound)
 
 
 def _is_column_major(x: torch.Tensor) -> bool:

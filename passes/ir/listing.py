@@ -19,7 +19,6 @@ from .nodes import Quantize, ScaledMm
 _LISTED = (
     ops.amax,
     ops.quantize,
-    ops.row_lengths,
     ops.kernel,
     ops.gemm_kernel,
     ops.concat,

@@ -100,7 +100,7 @@ class Gemm(View):
 
 class Amax(View):
     targets = (ops.amax,)
-    x, counted, row_bound = _Argument("x"), _Argument("counted"), _Argument("row_bound")
+    x, counted = _Argument("x"), _Argument("counted")
 
 
 class Quantize(View):

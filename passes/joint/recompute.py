@@ -58,7 +58,7 @@ def recompute_casts(graph: fx.Graph, context: Context) -> int:
 def _has_crowding_amax(cast: Quantize) -> bool:
     """Whether its column amaxes would keep the forward pass from casting a row in one read."""
     amaxes = cast.amaxes
-    if cast.operand is not Operand.INPUT or not amaxes or amaxes.counted or amaxes.row_bound:
+    if cast.operand is not Operand.INPUT or not amaxes or amaxes.counted:
         return False
     length, step = graphs.shape(cast.x)[1], graphs.strides(amaxes.x)[1]
     is_wide = length.is_number and tiling.MAX_ROW_LENGTH < length <= tiling.MAX_BARE_ROW_LENGTH

@@ -53,7 +53,7 @@ class Settings:
     width: int = 64
     trains: bool = True
     input_requires_grad: bool = True
-    fast_casts: bool = False
+    head: str = "high"
     fast_accum: bool = True
     epilogues: bool = False
     """Whether to fuse every epilogue that can be fused. At these sizes none would pay."""
@@ -100,7 +100,7 @@ def generate(seed):
         width=rng.choice([64, 64, 48, 72, 128]),
         trains=rng.random() < 0.9,
         input_requires_grad=rng.random() < 0.8,
-        fast_casts=rng.random() < 0.2,
+        head=rng.choice(["high", "backward", "all"]),
         fast_accum=rng.random() < 0.85,
         epilogues=rng.random() < 0.6,
         emulate_precision_casts=rng.random() < 0.1,
@@ -199,7 +199,7 @@ class Writer:
         s = self.settings
         outputs = [*((str(value), True) for value in self._unread), *self.outputs]
         options = {"recipe": s.recipe, "policy": "always", "exclude": ["excluded*"]}
-        for name in ("fast_casts", "fast_accum", "emulate_precision_casts"):
+        for name in ("head", "fast_accum", "emulate_precision_casts"):
             if getattr(s, name) != getattr(Settings(), name):
                 options[name] = getattr(s, name)
         if s.epilogues:

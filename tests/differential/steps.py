@@ -10,7 +10,7 @@ _PURE = []
 _STATIC_BF16 = {"dtype": "bfloat16", "autocast": False, "dynamic": False, "trains": True}
 FAVOURABLE = {
     "mlp": _STATIC_BF16 | {"recipe": "tensorwise", "epilogues": True, "fast_accum": True},
-    "gate": _STATIC_BF16 | {"recipe": "rowwise", "epilogues": True, "fast_casts": True},
+    "gate": _STATIC_BF16 | {"recipe": "rowwise"},
     "nested_region": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
     "tensor_parallel": _STATIC_BF16 | {"tokens": (2, 24), "async_tp": True},
 }
@@ -151,7 +151,7 @@ def sum_of_linears(w):
 @step
 def unequal_siblings(w):
     """One's weight, or its gradient, is many orders of magnitude from the other's."""
-    if w.settings.dtype == "float16" or w.settings.fast_casts:  # neither has that range
+    if w.settings.dtype == "float16":  # it has no such range
         return siblings(w)
     x, factor = w.read(), w.choose(1e-8, 1e8)
     weight, other = _parameter(w, 64, x.width), _parameter(w, 64, x.width)

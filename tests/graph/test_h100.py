@@ -20,7 +20,7 @@ from fp8inductor.passes.ir import graphs
 from fp8inductor.planning import cost
 from tests.helpers import Lambda
 from tests.interpreter import SM90, compiling
-from tests.training.test_fast_casts import mlp
+from tests.training.test_epilogues import mlp
 from tools.tracing import random_like, trace
 
 MODELS = {
@@ -160,7 +160,7 @@ def test_every_epilogue_fits_in_shared_memory(activation, monkeypatch):
         return random_like(graphs.val(node), "cpu")
 
     monkeypatch.setattr(cost, "epilogue_pays", lambda *_: True)
-    options = {"policy": "always", "target": "h100", "fast_casts": True}
+    options = {"policy": "always", "target": "h100", "recipe": "tensorwise"}
     traced = trace(lambda: mlp(activation, "meta"), (2, 72, 96), **options)
     with compiling() as kernels:
         for node in (x for graph in traced.graphs for x in graphs.find(graph, ops.gemm_kernel)):

@@ -565,39 +565,27 @@ def test_split_gradients():
     )
 
 
-def test_bound_scales_and_fuse_epilogues():
-    wide = model(swiglu().function, gate=(4096, 8192), up=(4096, 8192), down=(8192, 4096))
+def test_fuse_epilogues():
+    wide = model(lambda s, x: s.down(F.gelu(s.up(x))), up=(4096, 16384), down=(16384, 4096))
     assert_expected_inline(
-        after("fuse_epilogues", wide, (8192, 4096), fast_casts=True, target="h100"),
+        after("fuse_epilogues", wide, (8192, 4096), recipe="tensorwise", target="h100"),
         """\
-%0 = kernel<sum amax*2 scale>(bf16[8192,4096]) -> f32[1,4096] f32[8192,1] e4m3[8192,4096] f32[8192,1]
-%1 = kernel<sum amax*3 scale>(bf16[8192,4096]) -> f32[] f32[1,4096] f32[8192,1] e4m3[8192,4096] f32[8192,1]
-%2 = kernel<sum amax*3 scale>(bf16[8192,4096]) -> f32[] f32[1,4096] f32[8192,1] e4m3[8192,4096] f32[8192,1]
-%3 = concat(%1.3, %2.3) -> e4m3[16384,4096]
-%4 = concat(%1.4, %2.4) -> f32[16384,1]
-%5 = gemm_kernel<amax scale>(%0.2, %3, %0.3, %4, %0.1, f32[], f32[]) -> f32[1,8192] e4m3[8192,8192] f32[8192,1] bf16[8192,16384]
-%6 = kernel<amax*2 scale>(bf16[4096,8192]) -> f32[1,8192] e4m3[4096,8192] f32[4096,1]
-%7 = scaled_mm(%5.1, %6.1, %5.2, %6.2, fast_accum) -> bf16[8192,4096]""",
+%0 = kernel<amax>(bf16[8192,4096]) -> f32[]
+%1 = kernel<scale>(bf16[8192,4096], %0.0) -> e4m3[8192,4096] f32[]
+%2 = kernel<amax>(bf16[16384,4096]) -> f32[]
+%3 = kernel<scale>(bf16[16384,4096], %2.0) -> e4m3[16384,4096] f32[]
+%4 = gemm_kernel<amax>(%1.0, %3.0, %1.1, %3.1) -> f32[] bf16[8192,16384]
+%5 = kernel<scale>(%4.1, %4.0) -> e4m3[8192,16384] f32[]
+%6 = kernel<amax>(bf16[4096,16384]) -> f32[]
+%7 = kernel<scale>(bf16[4096,16384], %6.0) -> e4m3[4096,16384] f32[]
+%8 = scaled_mm(%5.0, %7.0, %5.1, %7.1, fast_accum) -> bf16[8192,4096]""",
     )
 
 
 def test_an_epilogue_that_would_be_slower_is_left_out():
-    shallow = model(swiglu().function, gate=(1024, 8192), up=(1024, 8192), down=(8192, 1024))
+    shallow = model(lambda s, x: s.down(F.gelu(s.up(x))), up=(1024, 16384), down=(16384, 1024))
     assert "gemm_kernel" not in after(
-        "lower", shallow, (32768, 1024), fast_casts=True, target="h100"
-    )
-
-
-def test_derive_layouts():
-    assert_expected_inline(
-        after("lower", linear, graph=1, fast_casts=True),
-        """\
-%0 = kernel<amax*2 scale>(bf16[32,48]) -> f32[1,48] e4m3[32,48] f32[32,1]
-%1 = kernel<scale>(%0.1, %0.2, %0.0) -> e4m3[48,32] f32[48,1]
-%2 = kernel<scale>(bf16[32,64], f32[1,64]) -> e4m3[64,32] f32[64,1]  # MUST_RECOMPUTE
-%3 = emulated_scaled_mm(%1.0, %2.0, %1.1, %2.1) -> bf16[48,64]
-%4 = kernel<scale>(bf16[48,64], f32[1,64]) -> e4m3[64,48] f32[64,1]  # MUST_RECOMPUTE
-%5 = emulated_scaled_mm(%0.1, %4.0, %0.2, %4.1) -> bf16[32,64]""",
+        "lower", shallow, (32768, 1024), recipe="tensorwise", target="h100"
     )
 
 

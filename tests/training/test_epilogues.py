@@ -1,0 +1,90 @@
+"""Kernels that run inside a GEMM, and gradients that are cast in parts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fp8inductor.passes import runner
+from fp8inductor.planning import cost
+from tests.helpers import Lambda, assert_close, error, fp8, step
+
+pytestmark = pytest.mark.interpreted
+
+ACTIVATIONS = {
+    "swiglu": lambda s, x: F.silu(s.gate(x)) * s.up(x),
+    "gelu": lambda s, x: F.gelu(s.gate(x)),
+    "chunked": lambda s, x: torch.mul(*s.both(x).chunk(2, -1)),
+    "squared-relu": lambda s, x: s.gate(x).relu().square(),
+    "checkpointed": lambda s, x: checkpoint(ACTIVATIONS["chunked"], s, x, use_reentrant=False),
+}
+
+
+def mlp(name, device, bias=False):
+    one, both = {"gate": 256}, {"both": 512}
+    widths = {"gelu": one, "squared-relu": one, "chunked": both, "checkpointed": both}
+    layers = {
+        layer: nn.Linear(96, width, bias=bias)
+        for layer, width in widths.get(name, {"gate": 256, "up": 256}).items()
+    }
+    activation = ACTIVATIONS[name]
+    model = Lambda(lambda s, x: s.down(activation(s, x)), down=nn.Linear(256, 64), **layers)
+    return model.to(device, torch.bfloat16)
+
+
+@pytest.fixture
+def matches():
+    """How often each pass matched."""
+    counts = {}
+
+    def count(name, found, graph):
+        counts[name] = counts.get(name, 0) + (found or 0)
+
+    with (
+        runner.observing(count),
+        torch._inductor.config.patch(fx_graph_cache=False),
+    ):
+        yield counts
+
+
+@pytest.fixture
+def epilogues_pay(monkeypatch):
+    monkeypatch.setattr(cost, "epilogue_pays", lambda *_: True)
+
+
+@pytest.mark.parametrize("name", ["squared-relu", "checkpointed"])
+def test_an_activation_in_an_epilogue_trains(device, name, matches, epilogues_pay):
+    model, x = mlp(name, device, bias=name == "gelu"), torch.randn(2, 72, 96, device=device)
+    assert_close(model, x.bfloat16(), limit=0.12, recipe="tensorwise", target="h100")
+    assert matches["fuse_epilogues"] == 1
+
+
+def test_fast_casts_is_accepted_and_changes_nothing(recwarn):
+    model, x = mlp("swiglu", "cpu"), torch.randn(48, 96).bfloat16()
+    with torch.no_grad():
+        assert torch.equal(fp8(model, fast_casts=True)(x), fp8(model)(x))
+    assert not [x for x in recwarn if "fast_casts" in str(x.message)]
+
+
+@pytest.mark.parametrize("name", ["gelu", "chunked"])
+def test_an_amax_epilogue_changes_nothing(device, name, matches, monkeypatch):
+    model, x = (
+        mlp(name, device, bias=name == "gelu"),
+        torch.randn(150, 96, device=device).bfloat16(),
+    )
+    found = []
+    for pays in (False, True):
+        torch.compiler.reset()
+        monkeypatch.setattr(cost, "epilogue_pays", lambda *_, pays=pays: pays)
+        torch.manual_seed(0)
+        found.append(step(fp8(model, recipe="tensorwise", target="h100"), x)[0])
+        assert matches["fuse_epilogues"] == pays
+    assert all(error(found[1][key], value) < 0.01 for key, value in found[0].items())
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+def test_a_chunked_projections_gradient_is_cast_in_parts(device, recipe, matches):
+    x = torch.randn(3, 37, 96, device=device).bfloat16()
+    assert_close(mlp("chunked", device), x, limit=0.1, recipe=recipe, dynamic=recipe == "rowwise")
+    assert matches["split_gradients"] == 2
