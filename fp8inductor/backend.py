@@ -69,6 +69,8 @@ class Compiler:
     """Whether `prepare` has stamped its verdict on each module."""
     without: frozenset[str] = frozenset()
     """The passes to leave out."""
+    reports: bool = True
+    """False for graphs whose sites another graph has reported."""
 
     def __call__(
         self,
@@ -78,6 +80,8 @@ class Compiler:
     ) -> Any:
         compiler = replace(self, patches={**self.patches, **(patches or {})})
         decisions = compiler.decide(module)
+        if not self.reports:
+            return runs.counted(compiler.compile(module, inputs, decisions))
         messages.log_plan(module, decisions, self.options)
         watch = capture.compiling(module, decisions, self.options)
         messages.warn(module, decisions, self.options)

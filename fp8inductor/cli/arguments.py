@@ -25,7 +25,7 @@ BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
     "head": {"help": "the output head's GEMMs in FP8: high (none, the default), backward or all"},
     "target": {"help": "plan for h100 or h200 (default: this machine)"},
     "fast_accum": _SWITCH | {"help": "fast accumulation in the forward GEMM"},
-    "fast_casts": _SWITCH | {"help": "one-pass casts, with less of FP8's range to spare"},
+    "fast_casts": _SWITCH | {"help": "has no effect"},
     "fp8_all_gather": _SWITCH | {"help": "gather FSDP2's weights in FP8"},
     "strict": _SWITCH | {"help": "fail where the backend would warn that FP8 did not run"},
     "mode": {"help": "one of Inductor's modes"},

@@ -85,6 +85,18 @@ def caller() -> Any:
     return callee(sys._getframe(2))
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it does more than its class's `forward`."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    own = (getattr(module, f"_{kind}") for kind in kinds)
+    return any(own) or "forward" in vars(module) or bool(nn.modules.module._has_any_global_hook())
+
+
+def is_forced_eager() -> bool:
+    """Under ``torch.compiler.set_stance("force_eager")``."""
+    return eval_frame._stance.stance == "force_eager"
+
+
 def has_saved_tensor_hooks() -> bool:
     """True inside an activation checkpoint that is not compiled, for example."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -42,7 +42,13 @@ class Recipe:
 
     @property
     def weight_format(self) -> Format:
-        return self.formats[Role.FORWARD, Operand.WEIGHT]
+        """In the first GEMM that takes the weight in FP8."""
+        return self.formats[self.roles[0], Operand.WEIGHT]
+
+    @property
+    def without_forward(self) -> "Recipe":
+        backward = {use: x for use, x in self.formats.items() if use[0] is not Role.FORWARD}
+        return replace(self, formats=backward)
 
     @property
     def for_groups(self) -> "Recipe":

@@ -13,38 +13,40 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..compat import dynamo, inductor
+from .head_loss import HeadLoss
 
 _OVERRIDE = "_loss_function"
 """Where a model looks for its loss first."""
 _TOKEN_LOSSES = ("ForCausalLMLoss", "ForMaskedLMLoss")
-_ARGUMENTS = {
-    "logits",
-    "labels",
-    "vocab_size",
-    "num_items_in_batch",
-    "ignore_index",
-    "shift_labels",
-}
+_ARGUMENTS = {"labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels"}
 """A model hands on all its keyword arguments. These losses ignore the rest; dynamo would not."""
 
 
-def with_compiled_losses(model: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
+def owners(model: nn.Module) -> list[nn.Module]:
+    """The models of transformers, within `model`, that compute a loss."""
+    found = [x for x in model.modules() if hasattr(type(x), "loss_function")]
+    return [x for x in found if getattr(x, "loss_type", None)]
+
+
+def with_compiled_losses(
+    model: nn.Module, call: Callable[..., Any], heads: HeadLoss
+) -> Callable[..., Any]:
     """`call`, during which the stock losses within `model` are compiled. A user's own is not."""
-    owners = [x for x in model.modules() if hasattr(type(x), "loss_function")]
-    owners = [x for x in owners if getattr(x, "loss_type", None)]
+    found = owners(model)
 
     @dynamo.untraced
     def run(*args: Any, **kwargs: Any) -> Any:
-        stock = [x for x in owners if _OVERRIDE not in vars(x) and _is_stock(x.loss_function)]
+        stock = [x for x in found if _OVERRIDE not in vars(x) and _is_stock(x.loss_function)]
         for owner in stock:
-            vars(owner)[_OVERRIDE] = _compiled(owner.loss_function)
+            vars(owner)[_OVERRIDE] = functools.partial(_run, owner.loss_function, heads)
         try:
             return call(*args, **kwargs)
         finally:
+            heads.forget()
             for owner in stock:
                 vars(owner).pop(_OVERRIDE, None)
 
-    return run if owners else call
+    return run if found else call
 
 
 def _is_stock(loss: Any) -> bool:
@@ -52,18 +54,19 @@ def _is_stock(loss: Any) -> bool:
     return any(loss is getattr(module, name, None) for name in _TOKEN_LOSSES)
 
 
+@dynamo.untraced
+def _run(loss: Any, heads: HeadLoss, /, logits: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(logits) is not Tensor:  # such as the DTensor of ``loss_parallel``
+        return loss(logits, *args, **kwargs)
+    kwargs = {key: kwargs[key] for key in kwargs if key in _ARGUMENTS}
+    fused = heads.loss(loss, logits, *args, **kwargs)
+    return _compiled(loss)(logits, *args, **kwargs) if fused is None else fused
+
+
 @functools.cache
+@dynamo.untraced
 def _compiled(loss: Any) -> Callable[..., Any]:
-    compiled = torch.compile(loss, backend=_plain_inductor)
-
-    @dynamo.untraced
-    def run(*args: Any, **kwargs: Any) -> Any:
-        logits = args[0] if args else kwargs.get("logits")
-        if type(logits) is not Tensor:  # such as the DTensor of ``loss_parallel``
-            return loss(*args, **kwargs)
-        return compiled(*args, **{key: kwargs[key] for key in kwargs if key in _ARGUMENTS})
-
-    return run
+    return torch.compile(loss, backend=_plain_inductor)
 
 
 def _plain_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:

@@ -1,5 +1,6 @@
 """Compiles a model in place, block by block, and notices what then still runs in high precision."""
 
+import dataclasses
 import functools
 import glob
 import re
@@ -12,13 +13,14 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import backend
-from ..compat import dynamo, monkeypatches, sources
+from ..compat import dynamo, inductor, monkeypatches, sources
 from ..core.diagnostics import fp8_did_not_run, warn_once
 from ..core.options import Options, parse
 from ..planning import linears, plan, rules, torchao_layers
 from ..reporting import names
 from . import blocks, huggingface, losses
 from .all_gather import enable_fp8_all_gather
+from .head_loss import HeadLoss
 from .uncalled import UncalledLinears
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -39,6 +41,7 @@ _OVERRULED = (
     "the prepared model ran without the FP8 backend. If a trainer compiles it a second time, turn "
     "its torch_compile or dynamo_backend off. If not, TORCH_LOGS=graph_breaks,recompiles says why"
 )
+_LOSS = _SKIPPED.format(name="the backward pass of the output head")
 _NESTED = "nested tensors are not supported, so the blocks that are given one run in high precision"
 
 
@@ -70,7 +73,11 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
         region: uncalled.watching_region(region, _compiled(region, compiler, len(regions)))
         for region in regions
     }
-    root = calls.get(model) or losses.with_compiled_losses(model, dynamo.plain_call(model))
+    for module, name in names.of_modules(model).items():
+        if module in calls and module is not model and blocks.is_linear(module):
+            message = _SKIPPED.format(name=name)
+            calls[module] = _expecting_graphs(calls[module], message, settings.strict)
+    root = calls.get(model) or _with_fused_heads(model, calls, by_name, compiler)
     root = uncalled.watching_model(root)
     if settings.fp8_all_gather:
         exclude = [*settings.exclude, *map(glob.escape, left_out)]
@@ -79,6 +86,23 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
     for module, call in calls.items():
         _replace_call(module, call)
     return model
+
+
+def _with_fused_heads(
+    model: nn.Module,
+    calls: dict[nn.Module, Callable[..., Any]],
+    by_name: Mapping[str, rules.Rule],
+    compiler: backend.Compiler,
+) -> Callable[..., Any]:
+    """The model's call, in which its loss is compiled. Updates the calls of its heads."""
+    options, again = compiler.options, dataclasses.replace(compiler, reports=False)
+    heads = HeadLoss(lambda x: _expecting_graphs(_compile(x, again, 1), _LOSS, options.strict))
+    # CUDA graphs would copy the logits, and wait for a backward pass of the head that never comes.
+    if losses.owners(model) and not inductor.setting("triton.cudagraphs", compiler.patches):
+        for module, name in names.of_modules(model).items():
+            if module in calls and name in by_name and by_name[name].is_wanted_head(options):
+                calls[module] = heads.watching(module, calls[module])
+    return losses.with_compiled_losses(model, dynamo.plain_call(model), heads)
 
 
 def _choose_regions(
@@ -92,13 +116,15 @@ def _choose_regions(
         if not blocks.is_linear(module) or module in regions:
             continue
         rule = by_name.get(name) or rules.by_name(name, options)
-        if module not in inside and rule.included and not rule.excluded:
+        is_head = rule.is_wanted_head(options) and _is_wanted(module, options)
+        if module not in inside and (is_head or (rule.included and not rule.excluded)):
             regions.append(module)
             continue
         if module not in inside:
             left_out.append(name)
         call = dynamo.plain_call(module)
-        if not rule.keeps_high_precision and (rule.included or _is_wanted(module, options)):
+        is_plain = not rule.keeps_high_precision and (rule.included or _is_wanted(module, options))
+        if is_plain or is_head:
             message = _SKIPPED if module in inside else _OUTSIDE
             folded = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
             call = _expecting_graphs(call, message.format(name=folded), options.strict)
@@ -234,7 +260,7 @@ def _expecting_graphs(call: Callable[..., Any], message: str, strict: bool) -> C
     def run(*args: Any, **kwargs: Any) -> Any:
         before = backend.runs.count
         result = call(*args, **kwargs)
-        if backend.runs.count == before:
+        if backend.runs.count == before and not dynamo.is_forced_eager():
             fp8_did_not_run(message, strict=strict)
         return result
 

@@ -18,7 +18,7 @@ from ..core.diagnostics import fp8_did_not_run
 
 _UNCALLED = (
     "{name} is included, but the step never called it, so a loss that reads its weight runs in "
-    "high precision. Compile that loss with backend='fp8', or take {name} out of `include`"
+    "high precision. Compile that loss with backend='fp8', or name {name} in `exclude`"
 )
 
 
@@ -60,7 +60,7 @@ class UncalledLinears:
         self._head_has_run |= region is self.only_head
         if torch.is_grad_enabled():
             self.names.pop(region, None)
-        for x in tensors_in(result):
+        for x in tensors_in(result) if self.names else ():
             if x.grad_fn is not None:  # the loss has been computed by the time that this runs
                 x.register_hook(lambda _: self._check())
 

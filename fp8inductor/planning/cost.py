@@ -111,7 +111,10 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu) -> floa
 
     in_blocks = recipe.weight_format.in_blocks
     first_cast = _CAST + _AMAX if recipe.weight_format.per_tensor else _CAST
-    traffic = m * k * (first_cast - site.fused_input * _ROUND_TRIP) + k * n * first_cast
+    if Role.FORWARD in converted:
+        traffic = m * k * (first_cast - site.fused_input * _ROUND_TRIP) + k * n * first_cast
+    else:  # backward has to find the amaxes itself
+        traffic = (m * k + k * n) * _AMAX
     casts = 1 + len(siblings)
     if Role.GRAD_INPUT in converted:
         traffic += k * n * _CAST
@@ -119,9 +122,9 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu) -> floa
     if Role.GRAD_WEIGHT in converted:
         traffic += m * k * _CAST
         casts += 1
-    if len(converted) > 1:
+    if backward := converted - {Role.FORWARD}:
         passes = 1 if in_blocks else 2
-        traffic += m * n * (_AMAX + len(converted) - 1)
+        traffic += m * n * (_AMAX + len(backward))
         casts += passes * len(siblings)
 
     rates = _GROUPED_RATES if site.is_grouped else _BLOCK_RATES if in_blocks else {}

@@ -4,6 +4,7 @@ import torch
 from torch import fx
 
 from ..compat.dispatch import tensors_in
+from ..core.recipes import Recipe
 from .logits import LOSS, Logits
 from .provenance import Provenance, op_name, tensor_inputs, value_of
 from .sites import Site
@@ -14,11 +15,25 @@ _HEAD_NAMES = {"lm_head", "embed_out", "output_layer", "classifier", "head", "sc
 _HEAD_PATHS = ("predictions.decoder", "lm_head.decoder")
 
 
+class BackwardOnlySite(Site):
+    """An output head under ``head="backward"``."""
+
+    def recipe(self, name: str) -> Recipe:
+        return super().recipe(name).without_forward
+
+
+def is_output_head(reason: str | None) -> bool:
+    """As opposed to a router."""
+    return bool(reason and reason.startswith("output head"))
+
+
 def reason_by_name(name: str) -> str | None:
+    if "router" in name.split("."):
+        return "router: by its name"
     # `output` is the head of Meta's Llama, but deeper in a model it names ordinary layers.
     if name.rpartition(".")[2] in _HEAD_NAMES or name == "output" or name.endswith(_HEAD_PATHS):
         return "output head: by its name"
-    return "router: by its name" if "router" in name.split(".") else None
+    return None
 
 
 class Heads:

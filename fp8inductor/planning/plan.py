@@ -13,7 +13,7 @@ from ..core.options import Options
 from ..core.recipes import RECIPES
 from ..fsdp.gathered import GatheredWeight
 from . import buckets, cost, rules, shards, sites, torchao_layers
-from .heads import Heads
+from .heads import BackwardOnlySite, Heads
 from .host_time import Copies, HostTime
 from .provenance import Provenance, op_name
 from .sites import Site
@@ -59,7 +59,12 @@ def _decide(
     if any(site.obstacle == torchao_layers.REASON for site in found):
         return [Decision(site, False, torchao_layers.REASON, "foreign") for site in found]
     heads = Heads(provenance, found)
-    ruled = [_by_rule(site, heads, provenance, options, stamped) for site in found]
+    ruled = []
+    for at, site in enumerate(found):
+        rule = _rule_for(site, heads, provenance, options, stamped)
+        if rule.is_wanted_head(options):
+            found[at], rule = _under_head_option(site, rule, options)
+        ruled.append(_by_rule(found[at], rule, provenance, options))
     siblings: dict[Hashable, list[Site]] = defaultdict(list)
     for site, decision in zip(found, ruled, strict=True):
         if decision is None:
@@ -79,6 +84,8 @@ def _with_recipe_note(decision: Decision, options: Options) -> Decision:
     """Adds to the reason where a site departs from the user's recipe."""
     if not decision.converted:
         return decision
+    if isinstance(decision.site, BackwardOnlySite):
+        decision = decision._replace(reason=f"{decision.reason}; output head: backward only")
     recipe = decision.site.recipe(options.recipe)
     if recipe.name != options.recipe:
         return decision._replace(reason=f"{decision.reason}; grouped GEMMs are {recipe.name}")
@@ -94,17 +101,34 @@ def _sibling_key(site: Site) -> Hashable:
     # Under a TP plan, each of q, k and v may wrap the one input in a DTensor of its own.
     is_wrapped = op_name(site.input) in ("from_local", "prim from_local")  # the latter in 2.11
     shared = site.input.args[0] if is_wrapped else site.input
-    return (shared, site.tokens, site.in_features, site.stack)
+    return (shared, site.tokens, site.in_features, site.stack, type(site))
+
+
+def _rule_for(
+    site: Site, heads: Heads, provenance: Provenance, options: Options, stamped: bool
+) -> rules.Rule:
+    rule = rules.stamped(site, provenance) if stamped else None
+    rule = rule or rules.unstamped(site, provenance, options)
+    if not rule.head and (not site.obstacle or site.unsupported):
+        return rule._replace(head=heads.reason(site))
+    return rule
+
+
+def _under_head_option(site: Site, rule: rules.Rule, options: Options) -> tuple[Site, rules.Rule]:
+    """The head becomes a site like any other, unless none of its GEMMs is one that is asked for."""
+    if options.head == "backward":
+        site = BackwardOnlySite(**vars(site))
+        wanted = set(site.recipe(options.recipe).roles)
+        if not site.requires_grad or not (site.obstacle or wanted & set(site.roles)):
+            return site, rule
+    return site, rule._replace(head=None)
 
 
 def _by_rule(
-    site: Site, heads: Heads, provenance: Provenance, options: Options, stamped: bool
+    site: Site, rule: rules.Rule, provenance: Provenance, options: Options
 ) -> Decision | None:
     """None if no rule applies, so that the site's size decides."""
-    rule = rules.stamped(site, provenance) if stamped else None
-    excluded, included, head = rule or rules.unstamped(site, provenance, options)
-    if not site.obstacle or site.unsupported:
-        head = head or heads.reason(site)
+    excluded, included, head = rule
     if not site.obstacle and (weight := shards.gathered_in_fp8(site, provenance)) is not None:
         objection = f"excluded by {excluded!r}" if excluded else not included and head
         _warn_of_mismatch(site, weight, objection or None, options)

@@ -15,7 +15,7 @@ from torch import nn
 
 from ..compat import sources
 from ..core.options import Options
-from .heads import TIED, reason_by_name
+from .heads import TIED, is_output_head, reason_by_name
 from .provenance import Provenance, dotted_name, unwrapped
 from .sites import Site
 
@@ -31,7 +31,13 @@ class Rule(NamedTuple):
 
     @property
     def keeps_high_precision(self) -> bool:
+        """By name alone, that is unless `is_wanted_head`."""
         return bool(self.excluded or (self.head and not self.included))
+
+    def is_wanted_head(self, options: Options) -> bool:
+        """Whether the option `head` asks for it, and no pattern has settled it."""
+        is_open = not (self.excluded or self.included)
+        return is_open and options.head != "high" and is_output_head(self.head)
 
 
 def matching(name: str, patterns: Sequence[str]) -> str | None:

@@ -68,6 +68,11 @@ def is_pointwise(node: fx.Node) -> bool:
     if node.target is graphs.CONVERT:
         return not val(arg(node, 0)).is_complex()
 
+    if _name(node) == "eq" and any(map(_is_short_range, node.args)):  # one-hot labels
+        values = [val(x) if isinstance(x, fx.Node) else None for x in node.args]
+        if all(getattr(x, "dtype", None) in (torch.int32, torch.int64) for x in values):
+            return all(val(x).device == result.device for x in node.all_input_nodes)
+
     def is_operand(x: Any) -> bool:
         if not isinstance(x, fx.Node):
             return isinstance(x, int | float)
@@ -80,6 +85,16 @@ def is_pointwise(node: fx.Node) -> bool:
     scaled = name in ("add", "sub") and set(node.kwargs) == {"alpha"}
     operands = [*node.args, *node.kwargs.values()]
     return known and (scaled or not node.kwargs) and all(map(is_operand, operands))
+
+
+def _is_short_range(node: Any) -> bool:
+    """Whether it counts up from 0, and stays where fp32 tells all integers apart."""
+    while getattr(node, "target", None) in (*VIEWS, aten.unsqueeze.default):
+        node = arg(node, 0)
+    if getattr(node, "target", None) is not torch.ops.prims.iota.default:
+        return False
+    counts_up = (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
+    return counts_up and isinstance(node.args[0], int) and node.args[0] <= 2**24
 
 
 def _reduction(node: fx.Node) -> fx.Node:

@@ -41,9 +41,12 @@ def label_gemms(graph: fx.Graph, context: Context) -> int:
                 forward.setdefault(key, side is not None)
                 if side is not None:
                     found[gemm] = (Role.FORWARD, side, None)
-            elif forward.get(key) and side is not None:
+            # A forward GEMM is gone if its result was replaced, and only its gradient is used.
+            elif not forward.get(key, all(tag != matmul for tag, _ in forward)):
+                continue
+            elif side is not None:
                 found[gemm] = (Role.GRAD_INPUT, side, 1 - side)
-            elif forward.get(key):
+            else:
                 found[gemm] = (Role.GRAD_WEIGHT, None, int(b in gradients))
 
     # Only a site's own GEMMs read its factors, which shows a GEMM that has lost its tag.

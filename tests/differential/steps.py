@@ -296,6 +296,22 @@ def without_gradient(w):
 
 
 @step
+def head(w):
+    """It may be tied to an embedding, soft-capped, or beside a linear that reads the same input."""
+    x, n = w.read(), w.choose(96, 97, 256)
+    layer = w.member("linear", f"nn.Linear({x.width}, {n}, bias={w.chance(0.3)})")
+    count = f"torch.arange({x}[..., 0].numel(), device={x}.device)"
+    labels = w.let(f"({count} * 7 % {n}).masked_fill({count} % 5 == 1, -100)", None)
+    if w.chance(0.3):
+        x = w.let(f"{x} + F.embedding({labels}.relu(), {layer}.weight).view({x}.shape)", x.width)
+    logits = w.let(w.choose("{}", "{}", "({} / 3).tanh() * 3").format(f"{layer}({x})"), n)
+    w.outputs.append((f"F.cross_entropy({logits}.float().flatten(0, -2), {labels})", True))
+    if w.chance(0.3):
+        w.outputs.append((str(logits), w.chance(0.5)))
+    w.result(y := _project(w, x), y.width)
+
+
+@step
 def more_outputs(w):
     x = w.read()
     y = w.result(_project(w, x, 64), 64)

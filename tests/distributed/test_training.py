@@ -36,7 +36,7 @@ def _losses(device, replicas, tp, per_block):
     if replicas > 1:
         parallel.apply_fsdp(model, mesh["dp"])
         fp8inductor.enable_fp8_all_gather(model)
-    compiled = model if per_block else fp8(model)
+    compiled = model if per_block else fp8(model, head="backward")
     optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3, foreach=False), []
     # On a CPU, torch 2.13 cannot checkpoint fused attention under TP, with any backend.
     unfused = per_block and device == "cpu"
@@ -65,7 +65,7 @@ def _losses_on_one_rank(device):
 def test_the_loss_follows_one_rank(device, replicas, per_block):
     expected = _losses_on_one_rank(device)
     results = ranks.run(_losses, replicas * 2, replicas, 2, per_block, device=device)
-    assert results[0][1] == (7 if per_block else 14)  # sites converted
+    assert results[0][1] == (7 if per_block else 15)  # sites converted
     assert expected[-1] < 0.7 * expected[0]
     actual = torch.stack([losses for losses, _ in results]).mean(0)
     torch.testing.assert_close(actual, expected, rtol=0.01, atol=0)
