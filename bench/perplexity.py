@@ -19,6 +19,16 @@ MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 CONTEXT = 512
 
 
+def language_reference() -> str:
+    return "\n".join(dict.fromkeys(topics.values()))
+
+
+def tokenize(name: str, text: str, windows: int) -> Tensor:
+    """The start of `text` in model `name`'s tokens, as rows of `CONTEXT`."""
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text).input_ids)
+    return tokens.unfold(0, CONTEXT, CONTEXT)[:windows]
+
+
 @torch.no_grad()
 def perplexity(model: nn.Module, windows: Tensor) -> float:
     losses = [model(x, labels=x, use_cache=False).loss for x in windows.split(1)]
@@ -45,12 +55,11 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     parser.add_argument("--windows", type=int, default=8, help=f"of {CONTEXT} tokens each")
     args = parser.parse_args()
-    text = args.text.read_text() if args.text else "\n".join(dict.fromkeys(topics.values()))
+    text = args.text.read_text() if args.text else language_reference()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     theirs = {name.value for name in Float8LinearRecipeName}
     for name in args.models:
-        tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text).input_ids)
-        windows = tokens.unfold(0, CONTEXT, CONTEXT)[: args.windows].to(device)
+        windows = tokenize(name, text, args.windows).to(device)
         plain = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         reference = perplexity(plain.to(device), windows)
         print(f"{name}: {reference:.3f} in fp32, on {windows.numel()} tokens", flush=True)
