@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .integrations.all_gather import enable_fp8_all_gather
     from .integrations.config_files import load_options
     from .integrations.enable import enable
+    from .integrations.export.checkpoint import export
     from .integrations.prepare import prepare
     from .reporting.capture import capture
     from .reporting.records import Report
@@ -25,6 +26,7 @@ __all__ = [
     "enable",
     "enable_fp8_all_gather",
     "explain",
+    "export",
     "load_options",
     "prepare",
 ]
@@ -35,6 +37,7 @@ _HOMES = {
     "enable": ".integrations.enable",
     "enable_fp8_all_gather": ".integrations.all_gather",
     "explain": ".inspection.explain",
+    "export": ".integrations.export.checkpoint",
     "load_options": ".integrations.config_files",
     "prepare": ".integrations.prepare",
 }

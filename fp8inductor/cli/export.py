@@ -1,0 +1,93 @@
+"""The command `export`: loads MODEL with its weights, and writes it in FP8."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ..core import options
+from ..integrations.export import checkpoint, files
+from ..integrations.export.errors import CannotExportError, listed
+from . import models
+from .errors import UsageError, first_line
+
+_TOKENIZER = (
+    "tokenizer*",
+    "vocab*",
+    "*.model",
+    "*.tiktoken",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+)
+_COPIED = (*_TOKENIZER, "chat_template*", "additional_chat_templates/*", "*processor_config.json")
+
+
+def run(args: argparse.Namespace) -> str:
+    folder = Path(args.out)
+    try:
+        options.parse(args.options)
+        files.check_free(folder)  # ahead of the slow part
+    except (ValueError, OSError) as error:
+        raise UsageError(first_line(error)) from None
+    is_function = not os.path.isdir(args.model) and (
+        ":" in args.model or args.model.endswith(".py")
+    )
+    model, extras = (_call(args.model), {}) if is_function else _load(args.model)
+    try:
+        summary = checkpoint.write(model, folder, args.options, extras)
+    except CannotExportError as error:
+        raise UsageError(first_line(error)) from None
+    except OSError as error:
+        reason = f"cannot write to {folder}: {error.strerror}" if error.strerror else error
+        raise UsageError(str(reason).removeprefix("fp8inductor: ")) from None
+    if summary is None:
+        return ""
+    has_tokenizer = any(Path(name).match(pattern) for name in extras for pattern in _TOKENIZER)
+    note = "" if has_tokenizer else ". It has no tokenizer: save one there before serving"
+    return f"wrote {folder}: {summary.in_fp8} matrices in FP8, {summary.nbytes / 1e6:,.1f} MB{note}"
+
+
+def _call(function: str) -> nn.Module:
+    args = argparse.Namespace(model=function, batch_size=None, seq_len=None, text=None)
+    return models.load(args, weights=True)[0].model
+
+
+def _load(name: str) -> tuple[nn.Module, dict[str, Path]]:
+    """A Hugging Face model, and the files that a server needs beside it."""
+    if name.startswith((".", os.sep)) and not os.path.exists(name):
+        raise UsageError(f"no such file or folder: {name}")
+    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+        raise UsageError(f"{name} holds only an adapter. Save the result of merge_and_unload()")
+    try:
+        import huggingface_hub
+        import transformers
+    except ImportError:
+        raise UsageError("a Hugging Face model needs `pip install transformers`") from None
+    try:
+        model = _from_pretrained(transformers, name)
+        root = Path(name)
+        if not root.is_dir():
+            root = Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_COPIED)))
+    except Exception as error:  # these libraries raise many kinds, none from the user's code
+        raise UsageError(f"cannot load {name!r}: {first_line(error)}") from None
+    found = [file for pattern in _COPIED for file in root.glob(pattern) if file.is_file()]
+    return model, {str(file.relative_to(root)): file for file in found}
+
+
+def _from_pretrained(transformers: Any, name: str) -> nn.Module:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        raise ValueError("it is already quantised: its config has a quantization_config")
+    known = [x for x in config.architectures or () if hasattr(transformers, x)]
+    architecture = getattr(transformers, known[0] if known else "AutoModelForCausalLM")
+    # With no type in the config, "auto" takes that of the stored weights.
+    config.dtype = None
+    model, report = architecture.from_pretrained(
+        name, config=config, dtype="auto", output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"its files lack {listed(missing)}, which would be exported at random")
+    return model
