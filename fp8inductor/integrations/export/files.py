@@ -89,5 +89,5 @@ def _save(tensors: dict[str, Tensor], file: Path) -> None:
     try:
         save_file(tensors, file, metadata={"format": "pt"})
     except SafetensorError as error:  # a full disk, for one
-        raise OSError(f"fp8inductor: cannot write in {file.parent}: {error}") from error
+        raise OSError(f"fp8inductor: cannot write the weights: {error}") from error
     file.chmod(mode)  # safetensors ignores the umask, and a server often runs as another user

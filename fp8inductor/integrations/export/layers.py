@@ -125,8 +125,10 @@ def _trains_in_fp8(key: str, state: State, kinds: _Kinds, options: Options) -> b
     name, _, attribute = key.rpartition(".")
     tensor, rule = state.tensors[key], rules.by_name(name, options)
     stamp = json.loads(getattr(state.modules[name], rules._STAMP, "{}")).get(attribute)
-    if stamp and not (options.include or options.exclude):
-        rule = rules.Rule(*stamp)
+    if stamp:  # the patterns that `prepare` was given hold, unless others replace them
+        prepared = rules.Rule(*stamp)
+        rule = rule if options.exclude else rule._replace(excluded=prepared.excluded)
+        rule = rule if options.include else rule._replace(included=prepared.included)
     if rule.excluded or tensor.dtype == torch.float64 or not tensor.numel():
         return False
     if rule.included:

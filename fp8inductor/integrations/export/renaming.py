@@ -73,7 +73,7 @@ def _check_fp8(
             others = listed(parent(key) for key in group.keys if key in formats)
             raise CannotExportError(
                 f"{others} in FP8 and {listed(kept)} in high precision: the checkpoint holds them "
-                "as one tensor. Name all of them in `exclude`, or none"
+                "as one tensor. Name all of them in `exclude`, or in `include`"
             )
         if group.is_reshaped and formats[group.keys[0]].in_blocks:
             raise CannotExportError(

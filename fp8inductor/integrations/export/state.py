@@ -25,14 +25,8 @@ class State(NamedTuple):
     gathered_as: dict[nn.Module, torch.dtype]
 
     def forward_dtype(self, key: str) -> torch.dtype:
-        """What mixed precision rounds a weight to, ahead of its cast to FP8."""
-        tensor = self.tensors[key]
-        device = (
-            tensor.device_mesh.device_type if isinstance(tensor, DTensor) else tensor.device.type
-        )
-        if torch.is_autocast_enabled(device):
-            return torch.get_autocast_dtype(device)
-        return self.gathered_as.get(self.modules[parent(key)], tensor.dtype)
+        """FSDP2 rounds a master weight ahead of its cast. Autocast's rounding is fused away."""
+        return self.gathered_as.get(self.modules[parent(key)], self.tensors[key].dtype)
 
 
 def read(wrapped: nn.Module) -> State:
