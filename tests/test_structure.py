@@ -21,6 +21,7 @@ SIGNATURES = {
     "enable": "options=None",
     "enable_fp8_all_gather": "model, options=None",
     "explain": "model, *inputs, options=None",
+    "export": "model, folder, options=None",
     "load_options": "path",
     "prepare": "model, options=None",
 }
@@ -77,6 +78,9 @@ FLAGS = {
         "--head --help --include --json --mode --no-fast-accum --no-fast-casts "
         "--no-fp8-all-gather --no-strict --policy --recipe --seq-len --strict --target "
         "--text "
+    ),
+    "export": (
+        "--config --exclude --head --help --include --no-strict --out --policy --recipe --strict"
     ),
 }
 

@@ -1,7 +1,7 @@
 """The command line. It imports no torch, so help and mistakes are answered at once."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,7 +18,7 @@ _GLOBS: dict[str, Any] = {
     "metavar": "GLOB[,GLOB]",
 }
 BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
-    "recipe": {"help": "rowwise (default), tensorwise or rowwise_with_gw_hp"},
+    "recipe": {"help": "rowwise (default), tensorwise, rowwise_with_gw_hp or blockwise"},
     "policy": {"help": "auto (default) or always"},
     "include": _GLOBS | {"help": "convert these modules whatever the policy says"},
     "exclude": _GLOBS | {"help": "never convert these modules"},
@@ -57,6 +57,24 @@ def _share(text: str) -> float:
     return share
 
 
+def _add_command(
+    commands: Any, name: str, summary: str, options: Iterable[str]
+) -> argparse.ArgumentParser:
+    sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    sub.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    group = sub.add_argument_group("the backend's options")
+    for option in options:
+        group.add_argument(f"--{option.replace('_', '-')}", default=None, **BACKEND_OPTIONS[option])
+    group.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="read them from accelerate's, axolotl's or torchtune's YAML",
+    )
+    sub.set_defaults(tp=None, rank=None, text=None, json=False, batch_size=None, seq_len=None)
+    return sub
+
+
 def parser() -> argparse.ArgumentParser:
     top = _Parser(
         prog="fp8inductor",
@@ -66,21 +84,10 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, tokens: str) -> tuple[argparse.ArgumentParser, Any]:
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-        group = sub.add_argument_group("the backend's options")
-        for option, settings in BACKEND_OPTIONS.items():
-            group.add_argument(f"--{option.replace('_', '-')}", default=None, **settings)
-        group.add_argument(
-            "--config",
-            type=Path,
-            metavar="FILE",
-            help="read them from accelerate's, axolotl's or torchtune's YAML",
-        )
+        sub = _add_command(commands, name, summary, BACKEND_OPTIONS)
         group = sub.add_argument_group("inputs of a Hugging Face model", f"default: {tokens}")
         group.add_argument("--batch-size", type=_at_least(1), metavar="N")
         group.add_argument("--seq-len", type=_at_least(1), metavar="N")
-        sub.set_defaults(tp=None, rank=None, text=None, json=False)
         return sub, group
 
     fake_tokens = "8192 tokens, in sequences of up to 2048"
@@ -101,7 +108,14 @@ def parser() -> argparse.ArgumentParser:
         metavar="SHARE",
         help="exit with 1 if less of the matmul FLOPs run in FP8: 0.9 or 90%%",
     )
-    dump.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write")
+    export = _add_command(
+        commands,
+        "export",
+        "write an FP8 checkpoint for serving",
+        ("recipe", "policy", "include", "exclude", "head", "strict"),
+    )
+    for sub in (dump, export):
+        sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write")
     return top
 
 
@@ -113,6 +127,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         raise UsageError(
             f"--rank {args.rank} is not among the ranks of --tp {args.tp}, 0 to {args.tp - 1}"
         )
-    given = {name: getattr(args, name) for name in BACKEND_OPTIONS}
+    given = {name: getattr(args, name, None) for name in BACKEND_OPTIONS}
     args.options = {name: value for name, value in given.items() if value is not None}
     return args

@@ -21,7 +21,7 @@ from ..integrations import config_files
 from ..passes import runner
 from ..reporting import tables
 from ..reporting.records import Report
-from . import dump, models, ranking, sharding
+from . import dump, export, models, ranking, sharding
 from .errors import UsageError, file_access, first_line
 from .folder import Folder
 
@@ -44,8 +44,9 @@ def run(args: argparse.Namespace) -> Outcome:
     if settings.target is None and torch.cuda.is_available() and not devices.why_no_fp8(gpu):
         here = devices.planning_target(gpu, None)
         args.options["target"] = here and here.name
+    commands = {"explain": _explain, "dump": _dump, "numerics": _numerics, "export": _export}
     try:
-        return {"explain": _explain, "dump": _dump, "numerics": _numerics}[args.command](args)
+        return commands[args.command](args)
     except CannotInspectError as error:
         raise UsageError(first_line(error)) from None
     except Fp8DidNotRunError as error:
@@ -90,6 +91,10 @@ def _dump(args: argparse.Namespace) -> Outcome:
         files = dump.files(title, report, stages.record(fake_run))
     folder.write(files)
     return Outcome(f"wrote {len(files)} files: open {args.out / dump.PAGE}")
+
+
+def _export(args: argparse.Namespace) -> Outcome:
+    return Outcome(export.run(args))
 
 
 def _numerics(args: argparse.Namespace) -> Outcome:

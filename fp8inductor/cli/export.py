@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from ..core import options
 from ..integrations.export import checkpoint, files
 from ..integrations.export.errors import CannotExportError, listed
 from . import models
@@ -28,14 +27,16 @@ _COPIED = (*_TOKENIZER, "chat_template*", "additional_chat_templates/*", "*proce
 def run(args: argparse.Namespace) -> str:
     folder = Path(args.out)
     try:
-        options.parse(args.options)
         files.check_free(folder)  # ahead of the slow part
-    except (ValueError, OSError) as error:
+    except OSError as error:
         raise UsageError(first_line(error)) from None
     is_function = not os.path.isdir(args.model) and (
         ":" in args.model or args.model.endswith(".py")
     )
-    model, extras = (_call(args.model), {}) if is_function else _load(args.model)
+    if is_function:
+        model, extras = models.load(args, weights=True)[0].model, dict[str, Path]()
+    else:
+        model, extras = _load(args.model)
     try:
         summary = checkpoint.write(model, folder, args.options, extras)
     except CannotExportError as error:
@@ -48,11 +49,6 @@ def run(args: argparse.Namespace) -> str:
     has_tokenizer = any(Path(name).match(pattern) for name in extras for pattern in _TOKENIZER)
     note = "" if has_tokenizer else ". It has no tokenizer: save one there before serving"
     return f"wrote {folder}: {summary.in_fp8} matrices in FP8, {summary.nbytes / 1e6:,.1f} MB{note}"
-
-
-def _call(function: str) -> nn.Module:
-    args = argparse.Namespace(model=function, batch_size=None, seq_len=None, text=None)
-    return models.load(args, weights=True)[0].model
 
 
 def _load(name: str) -> tuple[nn.Module, dict[str, Path]]:

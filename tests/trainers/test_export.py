@@ -1,4 +1,3 @@
-import argparse
 import copy
 import errno
 import json
@@ -19,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers import AutoModelForCausalLM
 
 import fp8inductor
-from fp8inductor.cli import export as command
+from fp8inductor.cli import arguments, commands
 from fp8inductor.cli.errors import UsageError
 from fp8inductor.core.diagnostics import Fp8DidNotRunError
 from fp8inductor.integrations.export import files
@@ -410,7 +409,8 @@ def test_a_sharded_llama_keeps_its_class_and_its_tie(tmp_path):
 
 
 def run(model, folder, **options):
-    return command.run(argparse.Namespace(model=str(model), out=folder, options=options))
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    return commands.run(arguments.parse(["export", str(model), f"--out={folder}", *flags])).output
 
 
 def test_the_command_keeps_the_stored_type_and_the_tokenizer(tmp_path, out):
@@ -457,7 +457,7 @@ def test_the_commands_mistakes(tmp_path, out, monkeypatch):
     fails("cannot load", tmp_path)
     fails("already quantised", out)
     fails("Did you mean 'rowwise'", source, recipe="rowise")
-    fails("k_proj in high precision", source, exclude=["*.k_proj"])
+    fails("k_proj in high precision", source, exclude="*.k_proj")
     monkeypatch.setattr(files, "save_file", full)
     fails("cannot write to .*No space left", source)
     save_file({k: v for k, v in tensors(source).items() if k != DOWN}, source / "model.safetensors")
@@ -473,7 +473,7 @@ def test_smollm2_keeps_its_logits(out):
     assert "210 matrices in FP8" in run(name, out)
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     assert tokenizer.chat_template == transformers.AutoTokenizer.from_pretrained(name).chat_template
-    text = (Path(command.__file__).parent / "sample.txt").read_text()
+    text = (Path(commands.__file__).parent / "sample.txt").read_text()
     x = tokenizer(text, return_tensors="pt").input_ids[:, :256]
     plain, served = (
         AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(x, labels=x)

@@ -67,7 +67,7 @@ def _check_fp8(
     formats: Mapping[str, Format],
 ) -> None:
     """Each FP8 weight must end up as matrices with whole rows, which take their scales along."""
-    unreadable = []
+    unreadable: list[str] = []
     for group in found:
         if kept := [parent(key) for key in group.keys if key not in formats]:
             others = listed(parent(key) for key in group.keys if key in formats)
