@@ -7,7 +7,7 @@ from torch.distributed.fsdp import FSDPModule
 
 def parameter_dtypes(model: nn.Module) -> dict[nn.Module, torch.dtype]:
     """The modules whose parameters FSDP2 rounds as it gathers them, and to which type."""
-    found: dict[nn.Module, torch.dtype] = {}
+    found: dict[nn.Module, torch.dtype | None] = {}
     for module in model.modules():  # an inner policy comes later, and wins
         if isinstance(module, FSDPModule):
             dtype = module._get_fsdp_state()._mp_policy.param_dtype
