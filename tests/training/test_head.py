@@ -173,6 +173,18 @@ def test_under_prepare_the_logits_stay_a_tensor_like_any_other(case):
     assert 0.005 < error(model.lm_head.weight.grad, plain.lm_head.weight.grad) < 0.1
 
 
+def test_under_prepare_a_forward_hook_keeps_the_logits_in_the_losss_graph():
+    def gradient(model):
+        output = model(tokens(), labels=tokens())
+        return torch.autograd.grad(output.loss, output.logits)[0]
+
+    fused, apart = (prepared(llama(), "backward") for _ in range(2))
+    apart.lm_head.register_forward_hook(lambda *_: None)
+    with pytest.raises(RuntimeError, match="not have been used"):
+        gradient(fused)
+    assert gradient(apart).any()
+
+
 def test_under_prepare_a_head_that_dynamo_skips_gets_a_warning(no_inductor):
     model, x = prepared(llama(), "all"), tokens()
     model.lm_head.register_full_backward_hook(lambda *_: None)
