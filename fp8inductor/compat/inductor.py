@@ -88,8 +88,8 @@ def sort_nodes(graph: fx.Graph) -> None:
 
 def mutated_inputs(graph: fx.Graph) -> list[fx.Node]:
     """Of a joint graph, which overwrites them itself or returns their new values to AOTAutograd."""
-    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    overwritten = [node.args[0] for node in copies]
+    writes = (aten.copy_.default, aten.set_.source_Tensor)  # the latter is ``x.data = ...``
+    overwritten = [node.args[0] for node in graph.nodes if node.target in writes]
     results = graph.output_node().meta.get("desc") or ()
     returned = [x.mutated_input for x in results if hasattr(x, "mutated_input")]
     inputs = graph.find_nodes(op="placeholder")

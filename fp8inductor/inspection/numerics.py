@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..compat import dispatch, distributed, dynamo
 from ..compat.dispatch import tensors_in
 from ..core.recipes import RECIPES, Role
+from ..planning.plan import BACKWARD_ONLY
 from . import nonfinite, rounding
 from .eager import Watcher, WeightGemm
 from .explain import Example, FakeRun
@@ -92,6 +93,8 @@ def analyse(
         own = [entry for entry in same_weight if entry.site.name == name] or same_weight
         converted = [entry for entry in own if entry.site.converted]
         patterns = tuple(dict.fromkeys(glob.escape(entry.label) for entry in converted))
+        if converted and all(BACKWARD_ONLY in entry.site.reason for entry in converted):
+            by_recipe = {key: _of_backward(found) for key, found in by_recipe.items()}
         errors = {key: rounding.merge(found) for key, found in by_recipe.items()}
         sites.append(Measured(own[0].site.name if own else name, bool(converted), patterns, errors))
     sites.sort(key=functools.partial(_rank, recipe))
@@ -103,6 +106,12 @@ def analyse(
     harmed = [pattern for site in sites if site.is_harmed(recipe) for pattern in site.patterns]
     exclude = list(dict.fromkeys([*fake_run.options.exclude, *harmed]))
     return Numerics(recipe, sites, origin, exclude, notes)
+
+
+def _of_backward(errors: list[Errors]) -> list[Errors]:
+    """All of them if no gradient arrived."""
+    backward = [x for x in errors if x.results and rounding.RESULTS[Role.FORWARD] not in x.results]
+    return backward or errors
 
 
 def _rank(recipe: str, site: Measured) -> tuple[bool, bool, float]:

@@ -17,6 +17,7 @@ from ..compat import dynamo, inductor, monkeypatches, sources
 from ..core.diagnostics import fp8_did_not_run, warn_once
 from ..core.options import Options, parse
 from ..planning import linears, plan, rules, torchao_layers
+from ..planning.heads import is_output_head
 from ..reporting import names
 from . import blocks, huggingface, losses
 from .all_gather import enable_fp8_all_gather
@@ -32,6 +33,10 @@ _OUTSIDE = (
 _NOT_A_LINEAR = (
     "{name} is included, but it is neither a linear nor in a repeated block, so it runs in high "
     "precision. torch.compile(model, backend='fp8') reaches it"
+)
+_NO_HEAD = (
+    "`head` is set, but prepare knows no linear of this model as its output head, so the head runs "
+    "in high precision. Name it in `include`, or use torch.compile(model, backend='fp8')"
 )
 _SKIPPED = (
     "{name} never reaches the backend and runs in high precision, because dynamo did not compile "
@@ -66,6 +71,7 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
     _warn_of_idle_patterns(model, settings)
     regions, left_out = _choose_regions(model, by_name, settings)
     _warn_of_unreached_weights(model, regions, by_name, settings)
+    _warn_of_unknown_head(model, regions, by_name, settings)
 
     compiler = backend.Compiler(settings, patches, stamped=True)
     uncalled = _included_linears(model, regions, by_name, settings)
@@ -165,6 +171,20 @@ def _warn_of_unreached_weights(
         wanted = by_name[name].included and not by_name[name].excluded
         if wanted and module not in compiled and _may_be_a_weight(module, attribute):
             fp8_did_not_run(_NOT_A_LINEAR.format(name=name), strict=options.strict)
+
+
+def _warn_of_unknown_head(
+    model: nn.Module,
+    regions: Sequence[nn.Module],
+    by_name: Mapping[str, rules.Rule],
+    options: Options,
+) -> None:
+    """A head may be a bare parameter, or an embedding that `forward` multiplies by."""
+    if options.head == "high" or model in regions or any(map(blocks.is_linear, regions)):
+        return
+    layers = [name for x, name in names.of_modules(model).items() if blocks.is_linear(x)]
+    if not any(is_output_head(by_name[name].head) for name in layers if name in by_name):
+        fp8_did_not_run(_NO_HEAD, strict=options.strict)
 
 
 def _warn_of_idle_patterns(model: nn.Module, options: Options) -> None:

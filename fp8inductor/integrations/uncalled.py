@@ -17,8 +17,9 @@ from ..compat.dispatch import tensors_in
 from ..core.diagnostics import fp8_did_not_run
 
 _UNCALLED = (
-    "{name} is included, but the step never called it, so a loss that reads its weight runs in "
-    "high precision. Compile that loss with backend='fp8', or name {name} in `exclude`"
+    "{name} is included or is a head that `head` asks for, but the step never called it, so a "
+    "loss that reads its weight runs in high precision. "
+    "Compile that loss with backend='fp8', or name {name} in `exclude`"
 )
 
 

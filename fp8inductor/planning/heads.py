@@ -1,5 +1,7 @@
 """Recognises output heads and MoE routers, whose results are too sensitive for FP8."""
 
+import re
+
 import torch
 from torch import fx
 
@@ -11,11 +13,16 @@ from .sites import Site
 
 TIED = "output head: its weight is tied to an embedding"
 _FUSED = "output head: it is fused with a loss"
+_PART = "output head: by the name of the module around it"
 _HEAD_NAMES = {"lm_head", "embed_out", "output_layer", "classifier", "head", "score"}
 _HEAD_PATHS = ("predictions.decoder", "lm_head.decoder")
 
 
-class BackwardOnlySite(Site):
+class HeadSite(Site):
+    """An output head that the option `head` asks for."""
+
+
+class BackwardOnlySite(HeadSite):
     """An output head under ``head="backward"``."""
 
     def recipe(self, name: str) -> Recipe:
@@ -36,6 +43,18 @@ def reason_by_name(name: str) -> str | None:
     return None
 
 
+def _parts_of_heads(sites: list[Site]) -> set[str]:
+    """The names of a head's LoRA adapters, and of the last linear in a head of several layers."""
+    adapters, last = set(), {}
+    for name in filter(None, (site.name for site in sites)):
+        layer = re.sub(r"\.lora_[AB]\.[^.]+$", "", name)
+        if layer != name and is_output_head(reason_by_name(layer)):
+            adapters.add(name)
+        elif head := re.match(rf"(.*\.)?({'|'.join(_HEAD_NAMES)})\.", name):
+            last[head[0]] = name
+    return adapters.union(last.values())
+
+
 class Heads:
     def __init__(self, provenance: Provenance, sites: list[Site]) -> None:
         self._provenance = provenance
@@ -47,6 +66,7 @@ class Heads:
             for parameter in provenance.parameters(operand)
         }
         self._logits = Logits(provenance)
+        self._parts = _parts_of_heads([site for site in sites if site.weight_position is not None])
         # A fused loss multiplies by its head's weight again, to get the input's gradient.
         self._fused = {
             parameter
@@ -56,13 +76,14 @@ class Heads:
         }
 
     def reason(self, site: Site) -> str | None:
-        """Why the graph shows the site to be a head or a router, whatever its name."""
+        """Why the graph shows the site to be a head or a router, whatever its own name."""
         parameters = site.parameters(self._provenance)
         if parameters & self._embeddings:
             return TIED
         if site.unsupported and (parameters & self._fused or self._is_in_a_loss(site.node)):
             return _FUSED
-        return self._logits.consumer(site.node, site.out_features)
+        consumer = self._logits.consumer(site.node, site.out_features)
+        return consumer or (_PART if site.name in self._parts else None)
 
     def _is_in_a_loss(self, node: fx.Node) -> bool:
         """Whether the call takes one weight matrix and labels, and gives a loss or one per token.

@@ -41,7 +41,9 @@ class Kind(enum.Enum):
 _KEEP_KIND = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute"),
     *("t", "getitem", "contiguous", "clone", "chunk", "split", "narrow", "detach", "getattr"),
-    *("unbind", "select", "stack", "cat", "concat", "movedim", "swapaxes"),
+    *("unbind", "select", "stack", "cat", "concat", "movedim", "swapaxes", "moveaxis", "swapdims"),
+    *("tensor_split", "split_with_sizes", "pad", "roll", "flip", "repeat", "ravel"),
+    *("bfloat16", "half", "cpu", "cuda", "clamp_max", "nan_to_num", "minimum", "maximum"),
     *("to", "float", "double", "type", "type_as", "view_as", "reshape_as", "expand", "expand_as"),
     *("mul", "div", "add", "sub", "neg", "tanh", "sigmoid", "clamp", "clamp_min", "clip"),
     *("redistribute", "prim_redistribute", "to_local", "prim_to_local", "full_tensor"),
@@ -101,6 +103,12 @@ class Logits:
     def __init__(self, provenance: Provenance) -> None:
         self._provenance = provenance
         self._order = {node: at for at, node in enumerate(provenance.enclosing)}
+        self._learned: set[fx.Node] = set()
+        """The values that depend on a parameter."""
+        for node in provenance.enclosing:
+            sources = [node, *tensor_inputs(node)]
+            if provenance.parameters(node) or self._learned.intersection(sources):
+                self._learned.update([node, *provenance.continues_as.get(node, ())])
 
     def consumer(self, start: fx.Node, classes: int) -> str | None:
         """Why the result of `start`, which has `classes` features, is a head's or a router's."""
@@ -144,9 +152,22 @@ class Logits:
             return kind
         if not any(self._provenance.is_activation(x) for x in inputs if x not in kinds):
             return kind if name in _KEEP_KIND else None
+        if kind is Kind.LOGITS and name in ("add", "sub"):
+            return kind if all(x in kinds or self._is_mask(x, node) for x in inputs) else None
         if name in ("einsum", "linalg_vecdot"):
             return Kind.PICKED_LOGITS if kind is Kind.LOGITS else _TRANSITIONS.get((kind, "sum"))
         return _WEIGHTED.get(kind) if name in ("mul", "div") else None
+
+    def _is_mask(self, x: fx.Node, added_by: fx.Node) -> bool:
+        """Unlike a residual, a mask comes from no layer and has gone into none."""
+        pending, seen = [x], {x}
+        while pending:
+            if (node := pending.pop()) in self._learned:
+                return False
+            earlier = {y for y in node.users if self._order[y] < self._order[added_by]}
+            pending += earlier - seen
+            seen |= earlier
+        return True
 
 
 def _plain_name(node: fx.Node) -> str:

@@ -7,7 +7,7 @@ on some. A custom op, a Triton kernel or a leaf function need not, and is judged
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -30,6 +30,12 @@ _THINNEST = 32
 """A thinner parameter is more likely a convolution's taps or a state-space model's decay."""
 
 
+class Product(NamedTuple):
+    tokens: int
+    out_features: int
+    in_features: int
+
+
 def kind_of(node: fx.Node) -> str | None:
     """How a warning describes the call. None if it is not opaque."""
     if node.op != "call_function":
@@ -41,12 +47,14 @@ def kind_of(node: fx.Node) -> str | None:
     return None if is_torch_op(node) else f"{op_name(node)}, which is under allow_in_graph,"
 
 
-def multiplied_weights(node: fx.Node, provenance: Provenance) -> dict[fx.Node, int]:
-    """The inputs that are the weight of a matmul within the call, each with its count of tokens."""
+def multiplied_weights(node: fx.Node, provenance: Provenance) -> dict[fx.Node, Product]:
+    """The inputs that are the weight of a matmul within the call."""
     tensors = {x: value for x in node.all_input_nodes if isinstance(value := value_of(x), Tensor)}
     weights = {x: value for x, value in tensors.items() if provenance.parameters(x)}
     data = {x: value for x, value in tensors.items() if provenance.is_activation(x)}
-    if not data or all(value.dim() < 2 for value in weights.values()):
+    if not data or all(
+        x.dim() < 2 and symbolic.hint(x.numel()) < _THINNEST**2 for x in weights.values()
+    ):
         return {}
     if not schemas.custom_op_name(node.target):
         try:
@@ -58,7 +66,7 @@ def multiplied_weights(node: fx.Node, provenance: Provenance) -> dict[fx.Node, i
 
 def _by_shape(
     weights: Mapping[fx.Node, Tensor], data: Sequence[Tensor], result: Any
-) -> dict[fx.Node, int]:
+) -> dict[fx.Node, Product]:
     results = [_shape(x) for x in tensors_in(result)]
     shapes = [_shape(x) for x in data if x.is_floating_point() and x.dim()]
     matrices = {node: _shape(x)[-2:] for node, x in weights.items() if x.dim() > 1}
@@ -68,7 +76,7 @@ def _by_shape(
         is_alone = len(matrices) == 1 or shape[-2:] == matrix
         is_pointwise = is_alone and matrix[0] != matrix[1] and results[:1] == [shape]
         if min(matrix) >= _THINNEST and shape[-1] in matrix and not is_pointwise:
-            found[node] = shape[:-1].numel()
+            found[node] = Product(shape[:-1].numel(), *matrix)
     return found
 
 
@@ -76,7 +84,7 @@ def _shape(tensor: Tensor) -> torch.Size:
     return torch.Size(map(symbolic.hint, tensor.shape))
 
 
-def _by_running(node: fx.Node, weights: set[fx.Node], data: set[fx.Node]) -> dict[fx.Node, int]:
+def _by_running(node: fx.Node, weights: set[fx.Node], data: set[fx.Node]) -> dict[fx.Node, Product]:
     # A fake mode of its own keeps guards and data-dependent sizes out of the graph being compiled.
     mode = dispatch.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
     with dispatch.no_dispatch_modes(), mode:
@@ -99,8 +107,8 @@ class _Recorder(SourceTracker[fx.Node]):
         self, inputs: Mapping[fx.Node, Any], weights: set[fx.Node], data: set[fx.Node]
     ) -> None:
         super().__init__(inputs.items())
-        self.found: dict[fx.Node, int] = {}
-        self._matrices = {x for x in weights if inputs[x].dim() > 1}
+        self.found: dict[fx.Node, Product] = {}
+        self._weights = {x: inputs[x] for x in weights}
         self._data = data
 
     def on_op(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -117,10 +125,21 @@ class _Recorder(SourceTracker[fx.Node]):
         for weight, data in ((a, b), (b, a)):
             if self._is_data(data):
                 tokens = data.numel() // max(a.shape[-1], 1)
-                self.found |= dict.fromkeys(self._weights_behind(weight), symbolic.hint(tokens))
+                for node in self._weights_behind(weight):
+                    own = self._weights[node]
+                    matrix = _shape(own if own.dim() > 1 else weight.mT if weight is b else weight)
+                    self.found[node] = Product(symbolic.hint(tokens), *matrix[-2:])
 
     def _is_data(self, x: Tensor) -> bool:
         return not self._data.isdisjoint(self.sources(x))
 
     def _weights_behind(self, x: Tensor) -> set[fx.Node]:
-        return set() if self._is_data(x) else self._matrices & self.sources(x)
+        """A flat parameter counts if it is large enough to be the matrix, unlike a scale."""
+        weights = set() if self._is_data(x) else self._weights.keys() & self.sources(x)
+        is_matrix = x.dim() > 1 and min(_shape(x)[-2:]) >= _THINNEST
+        return {
+            node
+            for node in weights
+            if self._weights[node].dim() > 1
+            or (is_matrix and self._weights[node].numel() >= _shape(x)[-2:].numel())
+        }

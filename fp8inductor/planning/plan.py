@@ -13,12 +13,13 @@ from ..core.options import Options
 from ..core.recipes import RECIPES
 from ..fsdp.gathered import GatheredWeight
 from . import buckets, cost, rules, shards, sites, torchao_layers
-from .heads import BackwardOnlySite, Heads
+from .heads import BackwardOnlySite, Heads, HeadSite
 from .host_time import Copies, HostTime
 from .provenance import Provenance, op_name
 from .sites import Site
 
 MIN_WEIGHT = 32
+BACKWARD_ONLY = "output head: backward only"
 GATHERED = "its weight is gathered in FP8"
 
 
@@ -85,7 +86,7 @@ def _with_recipe_note(decision: Decision, options: Options) -> Decision:
     if not decision.converted:
         return decision
     if isinstance(decision.site, BackwardOnlySite):
-        decision = decision._replace(reason=f"{decision.reason}; output head: backward only")
+        decision = decision._replace(reason=f"{decision.reason}; {BACKWARD_ONLY}")
     recipe = decision.site.recipe(options.recipe)
     if recipe.name != options.recipe:
         return decision._replace(reason=f"{decision.reason}; grouped GEMMs are {recipe.name}")
@@ -116,8 +117,8 @@ def _rule_for(
 
 def _under_head_option(site: Site, rule: rules.Rule, options: Options) -> tuple[Site, rules.Rule]:
     """The head becomes a site like any other, unless none of its GEMMs is one that is asked for."""
+    site = (BackwardOnlySite if options.head == "backward" else HeadSite)(**vars(site))
     if options.head == "backward":
-        site = BackwardOnlySite(**vars(site))
         wanted = set(site.recipe(options.recipe).roles)
         if not site.requires_grad or not (site.obstacle or wanted & set(site.roles)):
             return site, rule

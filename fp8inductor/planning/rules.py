@@ -7,6 +7,7 @@ that would get that plan.
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -47,8 +48,8 @@ def matching(name: str, patterns: Sequence[str]) -> str | None:
 
 
 def _without_peft_suffix(name: str) -> str:
-    """PEFT moves a linear one level down, next to its adapters."""
-    return name.removesuffix(".base_layer")
+    """PEFT moves a linear one level down, next to its adapters or to the copy that it trains."""
+    return re.sub(r"\.base_layer$|\.(original_module|modules_to_save\.[^.]+)(?=\.|$)", "", name)
 
 
 def by_name(name: str, options: Options) -> Rule:

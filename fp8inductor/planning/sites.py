@@ -169,13 +169,13 @@ def find(provenance: Provenance) -> Iterator[Site]:
 
 def _hidden_sites(node: fx.Node, kind: str, provenance: Provenance) -> Iterator[Site]:
     obstacle = f"matmuls inside {kind} are not supported"
-    tokens = opaque.multiplied_weights(node, provenance)
-    for weight in filter(tokens.__contains__, node.all_input_nodes):
-        *_, out_features, in_features = map(symbolic.hint, value_of(weight).shape)
+    products = opaque.multiplied_weights(node, provenance)
+    for weight in filter(products.__contains__, node.all_input_nodes):
+        tokens, out_features, in_features = products[weight]
         yield Site(
             node,
             *_names(node, weight, provenance),
-            tokens=tokens[weight],
+            tokens=tokens,
             in_features=in_features,
             out_features=out_features,
             obstacle=obstacle,

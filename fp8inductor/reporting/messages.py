@@ -11,6 +11,7 @@ from ..compat import dynamo, inductor, sources
 from ..core.diagnostics import converted_by_auto, fp8_did_not_run, log, logs, warn_once
 from ..core.options import Options
 from ..planning import torchao_layers
+from ..planning.heads import HeadSite
 from ..planning.plan import GATHERED, Decision
 from .describe import describe
 from .graph_runs import calls_in_progress
@@ -157,7 +158,8 @@ def warn(module: fx.GraphModule, decisions: Sequence[Decision], options: Options
         fp8_did_not_run(_CHECKPOINTS, strict=options.strict)
     converted = [decision.site for decision in decisions if decision.converted]
     gathered = any(decision.reason.startswith(GATHERED) for decision in decisions)
-    if options.fp8_all_gather and converted and not gathered and sources.has_fsdp_weights(module):
+    only_heads = all(isinstance(site, HeadSite) for site in converted)  # never gathered in FP8
+    if options.fp8_all_gather and not (only_heads or gathered) and sources.has_fsdp_weights(module):
         warn_once(
             "fp8_all_gather is set, but a graph's weights are gathered in high precision. Call "
             "fp8inductor.prepare or fp8inductor.enable_fp8_all_gather after FSDP2's fully_shard"

@@ -3,7 +3,8 @@
     f(buffer); buffer.copy_(...)  ->  f(clone(buffer)), which is never recomputed; buffer.copy_(...)
 
 The partitioner takes every input to be there for backward, and would recompute a cast's operand
-from a buffer's new value. Inductor removes the clone unless it is saved.
+from a buffer's new value. Inductor removes the clone unless it is saved. `as_strided` addresses
+the input's own storage, so its result is cloned instead.
 """
 
 from torch import fx
@@ -21,8 +22,10 @@ _NEED_THE_INPUT_ITSELF = (
 
 
 def save_mutated_inputs(graph: fx.Graph, context: Context) -> int:
-    saved = 0
-    for x in inductor.mutated_inputs(graph):
+    saved, pending = 0, inductor.mutated_inputs(graph)
+    while pending:
+        x = pending.pop()
+        pending += [user for user in x.users if user.target is aten.as_strided.default]
         readers = [
             user
             for user in sorted(x.users)

@@ -241,14 +241,16 @@ def memory_bank(w):
     """A buffer is a GEMM's weight, or a linear's input, and is then overwritten."""
     x = w.read()
     bank = w.buffer(f"torch.randn(48, {x.width})")
-    read = w.choose(f"F.normalize({bank})", f"({bank} * 0.1)", f"({bank}.tanh() / 8)")
+    rows = w.choose(bank, bank, f"{bank}.as_strided((48, {x.width}), (1, 48))")
+    read = w.choose(f"F.normalize({rows})", f"({rows} * 0.1)", f"({rows}.tanh() / 8)")
     if w.chance(0.6):
         w.result(f"F.linear({x}, {read})", 48)
     else:
         memory = w.let(f"{_layer(w, x.width, x.width)}({read})", x.width)
         w.result(f"{x} @ {memory}.t()", 48)
     news = f"{x}.detach().flatten(0, -2)[:1].to({bank}.dtype)"
-    w.line(w.choose(f"{bank}.lerp_({news}, 0.5)", f"{bank}.mul_(-1)", f"{bank}[:24] = {news}"))
+    edits = (f".lerp_({news}, 0.5)", ".mul_(-1)", f"[:24] = {news}", f".data = -{bank}")
+    w.line(bank + w.choose(*edits))
 
 
 @step

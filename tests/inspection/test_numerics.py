@@ -60,6 +60,12 @@ def test_the_errors_are_those_of_the_backend(recipe):
             assert results[name] == pytest.approx(sqnr, abs=0.01)
 
 
+def test_a_heads_forward_is_not_measured_where_it_stays_in_high_precision():
+    model = Lambda(lambda s, x: s.lm_head(x), lm_head=nn.Linear(64, 48))
+    (site,) = analyse(model, torch.randn(8, 64, requires_grad=True), head="backward").sites
+    assert set(site.errors["rowwise"].results) == {"grad_input", "grad_weight"}
+
+
 def test_underflow_and_saturation_are_counted():
     x = torch.ones(4, 8)
     x[0] = torch.tensor([448e6, 1, 1, 1, 0, 0, 0, 0])

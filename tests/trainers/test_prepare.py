@@ -140,7 +140,9 @@ def test_an_included_head_that_the_loss_goes_around_is_named(no_inductor, head):
     fp8inductor.prepare(model, {"include": ["lm_head"], "strict": True})
     with torch.no_grad():
         model(tokens())  # an evaluation that calls the head says nothing about training
-    with pytest.raises(Fp8DidNotRunError, match="lm_head is included, but the step never called"):
+    with pytest.raises(
+        Fp8DidNotRunError, match=r"lm_head is included .*, but the step never called"
+    ):
         _loss_from_the_weight(model, tokens()).backward()
 
 
@@ -150,7 +152,7 @@ def test_a_forward_that_goes_around_its_head_is_named_at_once(no_inductor):
     with our_warnings() as said, torch.no_grad():
         fp8inductor.prepare(model, {"include": ["lm_head"]})(tokens())
     (message,) = said
-    assert "lm_head is included, but the step never called" in message
+    assert "lm_head is included" in message and "the step never called" in message
 
 
 def test_an_included_linear_may_run_late_or_sit_out(no_inductor):

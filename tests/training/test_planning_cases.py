@@ -238,6 +238,13 @@ def test_a_pointwise_custom_op_is_not_reported(no_inductor, shape):
     assert planned(_calling(_custom_plus, shape), strict=True) == ({}, [])
 
 
+def test_a_flat_weight_in_an_opaque_call_is_reported_and_its_scale_is_not(no_inductor):
+    call = torch.compiler.allow_in_graph(lambda x, w, scale: x @ (w.view(64, 48) * scale))
+    weights = {"w": torch.randn(64 * 48), "scale": torch.randn(48)}
+    sites, (message,) = planned(Lambda(lambda s, x: call(x, s.w, s.scale), **weights))
+    assert list(sites) == ["w"] and "w will not run in FP8" in message
+
+
 def test_a_module_class_under_allow_in_graph(no_inductor):
     @torch.compiler.allow_in_graph
     class Allowed(Block):

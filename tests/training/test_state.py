@@ -74,7 +74,22 @@ def _copied_bank(s, x):
     return y
 
 
-@pytest.mark.parametrize("forward", [_bank, _bank_after_a_break, _memory_as_input, _copied_bank])
+def _assigned_bank(s, x):
+    y = F.linear(x, s.a.weight[:32] + s.bank)
+    s.bank.data = -s.bank
+    return y + s.a.bias[:32]
+
+
+def _strided_bank(s, x):
+    y = F.linear(x, s.a.weight + s.bank.as_strided((64, 64), (16, 1)), s.a.bias)
+    s.bank.mul_(-1)
+    return y
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [_bank, _bank_after_a_break, _memory_as_input, _copied_bank, _assigned_bank, _strided_bank],
+)
 @pytest.mark.interpreted(but="cpu-_bank")
 def test_nothing_is_recomputed_from_a_buffer_that_has_changed(device, forward):
     model = Lambda(forward, **linears("a")).to(device)
