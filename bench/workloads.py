@@ -42,8 +42,9 @@ class Workload(NamedTuple):
         batch, sequence, dim = MODELS[self.model].input_shape
         batch, sequence = self.batch or batch, sequence // self.tp
         if "ragged" in self.variants:
-            # Four sequences then have a count of tokens that rounds up to an odd multiple of 16.
-            return batch - (batch % 16 == 0), sequence - 6, dim
+            # The count of tokens must round up to an odd multiple of 16.
+            batch -= batch % 16 == 0
+            sequence = next(n for n in range(sequence - 1, 0, -1) if 0 < batch * n % 32 < 16)
         return batch, sequence, dim
 
     @property

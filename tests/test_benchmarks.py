@@ -85,9 +85,9 @@ def test_misspelt_contenders_are_refused(name):
 
 
 @pytest.mark.parametrize("block", DENSE)
-def test_ragged_tokens_are_no_multiple_of_16(block):
+def test_ragged_tokens_round_up_to_an_odd_multiple_of_16(block):
     batch, sequence, _ = Workload(f"{block}:ragged").shape
-    assert batch * sequence % 16
+    assert batch * sequence % 16 and -(-batch * sequence // 16) % 2
 
 
 @pytest.fixture
