@@ -12,7 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import contenders, measure, processes
+from fp8inductor.inspection import measure
+
+from . import contenders, processes
 from .models import BLOCKS, TINY_BLOCKS
 
 Errors = dict[str, dict[str, float]]

@@ -18,7 +18,9 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor.output_code import CompiledFxGraph
 
-from . import contenders, measure, processes, workloads
+from fp8inductor.inspection import measure
+
+from . import contenders, processes, workloads
 from .models import DENSE, WHOLE_MODELS
 from .workloads import Workload
 

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from fp8inductor import ops
 from fp8inductor.core.recipes import RECIPES, Operand, Role
+from fp8inductor.inspection import measure
 from fp8inductor.kernels import casts, launch, tiling
 from fp8inductor.kernels.program import Program
 
-from . import measure, processes
+from . import processes
 
 
 def _programs(x: Tensor) -> Iterator[tuple[str, Program, list[Tensor]]]:

@@ -18,9 +18,10 @@ from torch import fx, nn
 
 from fp8inductor import backend
 from fp8inductor.compat import monkeypatches
+from fp8inductor.inspection import measure
 from fp8inductor.passes import runner
 
-from . import contenders, measure, processes
+from . import block_steps, contenders, processes
 from .models import LlamaBlock
 
 _DIM, _TOKENS = 256, 128
@@ -59,7 +60,7 @@ def run_depth(job: Job) -> dict[str, Any]:
         layers = (LlamaBlock(_DIM, 3 * _DIM, 4, 2, _TOKENS) for _ in range(job.layers))
         model = nn.Sequential(*layers).bfloat16()
         x, grad = (torch.randn(1, _TOKENS, _DIM, dtype=torch.bfloat16) for _ in range(2))
-    step = measure.training_step(contenders.compile_as(job.contender, model), x, grad)
+    step = block_steps.training_step(contenders.compile_as(job.contender, model), x, grad)
     with contextlib.ExitStack() as stack:
         if not job.codegen:
             stack.enter_context(monkeypatches.stopping_before_codegen(_keep_runnable))

@@ -16,8 +16,9 @@ import torch
 from matplotlib.figure import Figure
 
 import fp8inductor
+from fp8inductor.inspection import measure
 
-from . import measure, processes
+from . import processes
 from .train import SETUPS, Outcome, Setup, train
 
 # The GPU's model has 103M parameters. With a context of 512 its loss has one sudden drop, where

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import measure
+from fp8inductor.inspection import measure
 
 _LLAMA_8B = {
     "model_type": "llama",

@@ -13,8 +13,9 @@ from torch._dynamo import pgo
 
 import fp8inductor
 from fp8inductor.core import options
+from fp8inductor.inspection import measure
 
-from . import measure, parallel
+from . import parallel
 from .job_specs import Spec, build_model
 
 RIVALS = ("bf16", "torchao")
@@ -149,12 +150,8 @@ class Shared:
         self.optimizer = None if self.model is None else _adamw(self.model)
 
     def allocate_optimizer_state(self) -> None:
-        """So that it does not count as the memory of whichever contender steps first."""
         if self.optimizer is not None:
-            for parameter in self.optimizer.param_groups[0]["params"]:
-                parameter.grad = torch.zeros_like(parameter)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+            measure.allocate_state(self.optimizer)
 
     def contender(self, name: str) -> Contender:
         if self.model is None:

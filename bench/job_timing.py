@@ -11,7 +11,9 @@ from typing import NamedTuple
 import torch
 from torch._dynamo.utils import counters
 
-from . import measure, processes
+from fp8inductor.inspection import measure
+
+from . import processes
 from .blocks import Results
 from .job_specs import Spec
 from .job_steps import Shared
@@ -47,11 +49,6 @@ def _setting_up(job: Job, contender: str) -> Iterator[None]:
     with _blaming(contender):
         yield
     file.unlink()
-
-
-def _allocated() -> int:
-    gc.collect()
-    return torch.cuda.memory_allocated()
 
 
 def _compile(spec: Spec, name: str) -> dict[str, bool]:
@@ -106,13 +103,13 @@ def _in_all_layers(sites: dict[str, bool], layers: int) -> int:
 
 
 def _measure(job: Job, two_layer_sites: dict[str, dict[str, bool]]) -> Results:
-    left_over = _allocated()
+    left_over = measure.allocated()
     shared = Shared(job.spec)
     shared.allocate_optimizer_state()
     results: Results = {}
     steps, own_bytes = {}, {}
     for name in job.contenders:
-        before = _allocated()
+        before = measure.allocated()
         counters.clear()
         with _setting_up(job, name):
             contender = shared.contender(name)
@@ -126,17 +123,8 @@ def _measure(job: Job, two_layer_sites: dict[str, dict[str, bool]]) -> Results:
             "late_compiles": counters["stats"]["unique_graphs"],
         }
         steps[name] = _blaming(name)(contender.step)
-        own_bytes[name] = _allocated() - before
+        own_bytes[name] = measure.allocated() - before
 
-    for name, ms in measure.interleaved_ms(steps, job.rounds, 1).items():
-        results[name] |= {"ms": ms, "tokens_per_s": 1000 * job.spec.tokens / ms}
-
-    measure.start_profiler()
-    for name, step in steps.items():
-        measure.reset_peak_memory()
-        profile = measure.breakdown(step, 1)
-        others = left_over + sum(own_bytes.values()) - own_bytes[name]
-        results[name]["peak_gib"] = (torch.cuda.max_memory_allocated() - others) / 2**30
-        del profile["kernels_us"]  # a whole step has thousands of launches
-        results[name] |= profile
+    for name, row in measure.in_turns(steps, job.rounds, own_bytes, left_over).items():
+        results[name] |= row | {"tokens_per_s": 1000 * job.spec.tokens / row["ms"]}
     return results

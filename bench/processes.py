@@ -26,7 +26,7 @@ import torch
 import triton
 from torch._inductor.output_code import CompiledFxGraph
 
-from . import measure
+from fp8inductor.inspection import measure
 
 CORES = len(os.sched_getaffinity(0))
 _CONTEXT_GIB = 0.7

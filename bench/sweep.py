@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import contenders, measure, processes
+from fp8inductor.inspection import measure
+
+from . import block_steps, contenders, processes
 from .models import Mlp
 
 Row = dict[str, Any]
@@ -48,7 +50,7 @@ def _compile(cell: Cell, recipe: str) -> tuple[dict[str, measure.Step], Row]:
         x, grad = (torch.randn(cell, dtype=torch.bfloat16) for _ in range(2))
     names = {"bf16": "bf16", "always": f"{recipe}+always", "auto": recipe}
     steps = {
-        key: measure.training_step(contenders.compile_as(name, model), x, grad)
+        key: block_steps.training_step(contenders.compile_as(name, model), x, grad)
         for key, name in names.items()
     }
     sites = {key: measure.first_step(step)[1] for key, step in steps.items()}

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import contenders, measure, parallel
+from fp8inductor.inspection import measure
+
+from . import block_steps, contenders, parallel
 from .models import BLOCKS, TINY_BLOCKS, WHOLE_MODELS
 
 MODELS = BLOCKS | TINY_BLOCKS | WHOLE_MODELS
@@ -104,8 +106,8 @@ def build(workload: Workload) -> Callable[[str], Contender]:
         if is_whole:
             step = _optimizing_step(compiled, x, optimizer)
         else:
-            step = measure.training_step(compiled, x, grad)
-        return Contender(step, lambda: measure.saved_bytes(compiled, x))
+            step = block_steps.training_step(compiled, x, grad)
+        return Contender(step, lambda: block_steps.saved_bytes(compiled, x))
 
     return contender
 

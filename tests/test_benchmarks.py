@@ -12,10 +12,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from bench import chart, contenders, measure, processes, sweep, workloads
+from bench import chart, contenders, processes, sweep, workloads
 from bench.models import DENSE
 from bench.workloads import Workload
 from fp8inductor.core.formats import ALL, Format
+from fp8inductor.inspection import measure
 from fp8inductor.kernels import casts, codegen, indexing
 from fp8inductor.kernels.gemm import epilogue, grouped
 from fp8inductor.kernels.tiling import Tiling

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import job_steps, job_timing, jobs, measure, processes
+from bench import estimates, job_steps, job_timing, jobs, processes
 from bench.job_specs import JOBS, build_model
 from bench.job_timing import Job
+from fp8inductor.inspection import measure
 
 
 @pytest.fixture
@@ -106,3 +107,9 @@ def test_the_script_times_a_job_from_the_cache_that_it_filled(tmp_path):
     bf16, ours = json.loads(out.read_text())["jobs"]["long"].values()
     assert "with 0 cache misses" in printed
     assert bf16["speed"] == 1 and ours["tokens_per_s"] > 0 and ours["fp8_sites"] == 21
+
+
+@pytest.mark.parametrize(("job", "speedup", "ms"), [("long", 1.29, 427), ("lora", 1.17, 561)])
+def test_the_estimate_is_near_what_an_h100_measured(job, speedup, ms):
+    found = estimates.of_job(JOBS[job])
+    assert (found.speedup, 1000 * found.bf16_seconds) == pytest.approx((speedup, ms), rel=0.07)

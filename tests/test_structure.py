@@ -20,7 +20,7 @@ SIGNATURES = {
     "capture": "",
     "enable": "options=None",
     "enable_fp8_all_gather": "model, options=None",
-    "explain": "model, *inputs, options=None",
+    "explain": "model, *inputs, kwargs=None, options=None",
     "export": "model, folder, options=None",
     "load_options": "path",
     "prepare": "model, options=None",
@@ -66,7 +66,13 @@ FLAGS = {
         "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
         "--head --help --include --json --min-coverage --mode --no-fast-accum --no-fast-casts "
         "--no-fp8-all-gather --no-strict --policy --rank --recipe --seq-len --strict "
-        "--target --tp "
+        "--target --tp --checkpointing --inference --lora --prepare"
+    ),
+    "bench": (
+        "--batch-size --checkpointing --compare --config --exclude --fast-accum --fast-casts "
+        "--fp8-all-gather --head --help --include --inference --json --layers --lora --mode "
+        "--no-fast-accum --no-fast-casts --no-fp8-all-gather --no-strict --policy --recipe "
+        "--seq-len --strict --target"
     ),
     "dump": (
         "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
@@ -77,7 +83,7 @@ FLAGS = {
         "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
         "--head --help --include --json --mode --no-fast-accum --no-fast-casts "
         "--no-fp8-all-gather --no-strict --policy --recipe --seq-len --strict --target "
-        "--text "
+        "--text --all"
     ),
     "export": (
         "--config --exclude --head --help --include --no-strict --out --policy --recipe --strict"

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from bench import contenders, measure, processes
+from bench import block_steps, contenders, processes
 from bench.models import Mlp
 from fp8inductor.core.formats import E4M3
+from fp8inductor.inspection import measure
 
 _LARGE = {"cuda": (8192, 4096, 14336), "cpu": (64, 64, 64)}
 """M, K and N: the up projection of Llama 8B."""
@@ -96,7 +97,7 @@ def _triton_kernels(size: int) -> measure.Step:
 def _fp8_training(size: int) -> measure.Step:
     model = nn.Sequential(*(Mlp(_TINY) for _ in range(size))).to(measure.device(), torch.bfloat16)
     compiled = contenders.compile_as("rowwise+always", model)
-    return measure.training_step(compiled, _random(_TINY, _TINY), _random(_TINY, _TINY))
+    return block_steps.training_step(compiled, _random(_TINY, _TINY), _random(_TINY, _TINY))
 
 
 _LAUNCHES = {

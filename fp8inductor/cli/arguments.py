@@ -2,13 +2,15 @@
 
 import argparse
 from collections.abc import Callable, Iterable
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..core.choices import CHOICES
 from .errors import UsageError
 
 _MODEL_HELP = (
-    "file.py:function or module:function, returning (model, tuple of example inputs); "
+    "file.py:function or module:function, returning (model, tuple or dict of example inputs); "
     "or a Hugging Face name or folder"
 )
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -17,13 +19,22 @@ _GLOBS: dict[str, Any] = {
     "type": lambda text: [glob.strip() for glob in text.split(",") if glob.strip()],
     "metavar": "GLOB[,GLOB]",
 }
+
+
+def _one_of(option: str, meaning: str, default: str = "") -> dict[str, Any]:
+    """The backend checks the value, and names the nearest valid one."""
+    choices = CHOICES[option]
+    metavar = f"{{{','.join(choices)}}}"
+    return {"metavar": metavar, "help": f"{meaning} (default: {default or choices[0]})"}
+
+
 BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
-    "recipe": {"help": "rowwise (default), tensorwise, rowwise_with_gw_hp or blockwise"},
-    "policy": {"help": "auto (default) or always"},
+    "recipe": _one_of("recipe", "the formats and their scales"),
+    "policy": _one_of("policy", "whether to convert only what gets faster"),
     "include": _GLOBS | {"help": "convert these modules whatever the policy says"},
     "exclude": _GLOBS | {"help": "never convert these modules"},
-    "head": {"help": "the output head's GEMMs in FP8: high (none, the default), backward or all"},
-    "target": {"help": "plan for h100 or h200 (default: this machine)"},
+    "head": _one_of("head", "which of the output head's GEMMs run in FP8"),
+    "target": _one_of("target", "the GPU to plan for", "this machine"),
     "fast_accum": _SWITCH | {"help": "fast accumulation in the forward GEMM"},
     "fast_casts": _SWITCH | {"help": "has no effect"},
     "fp8_all_gather": _SWITCH | {"help": "gather FSDP2's weights in FP8"},
@@ -72,7 +83,29 @@ def _add_command(
         help="read them from accelerate's, axolotl's or torchtune's YAML",
     )
     sub.set_defaults(tp=None, rank=None, text=None, json=False, batch_size=None, seq_len=None)
+    sub.set_defaults(layers=None, lora=None, prepare=False, inference=False, checkpointing=False)
     return sub
+
+
+def _contender(text: str) -> tuple[str, dict[str, str]]:
+    """From ``recipe=tensorwise+head=all``. A switch needs no value."""
+    options = {}
+    for setting in text.split("+"):
+        key, equals, value = setting.partition("=")
+        if not key or (equals and not value):
+            raise argparse.ArgumentTypeError(f"{text!r} is not like recipe=tensorwise+head=all")
+        options[key.replace("-", "_")] = value or "true"
+    return f"fp8+{text}", options
+
+
+def _version() -> str:
+    def of(package: str) -> str:
+        try:
+            return f"{package} {metadata.version(package)}"
+        except metadata.PackageNotFoundError:
+            return f"{package} not installed"
+
+    return f"{of('fp8inductor')} ({of('torch')})"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -81,6 +114,7 @@ def parser() -> argparse.ArgumentParser:
         description='Shows what torch.compile(model, backend="fp8") does with a model.',
         allow_abbrev=False,
     )
+    top.add_argument("--version", action="version", version=_version())
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, tokens: str) -> tuple[argparse.ArgumentParser, Any]:
@@ -94,13 +128,35 @@ def parser() -> argparse.ArgumentParser:
     explain, _ = command("explain", "list what would run in FP8, and why", fake_tokens)
     dump, _ = command("dump", "write the graphs, the kernels and an HTML page", fake_tokens)
     numerics, inputs = command(
-        "numerics", "rank the sites by FP8's error on real inputs", "one sequence of up to 256"
+        "numerics", "measure FP8's error on real inputs", "one sequence of up to 256"
     )
     inputs.add_argument("--text", type=Path, metavar="FILE", help="default: a built-in sample")
+    numerics.add_argument("--all", action="store_true", help="list every site, not the ten worst")
+    bench, inputs = command(
+        "bench", "time a step in compiled bf16 and in FP8", f"{fake_tokens}; 256 on a CPU"
+    )
+    inputs.add_argument("--layers", type=_at_least(1), metavar="N", help="keep only the first N")
+    bench.add_argument(
+        "--compare",
+        type=_contender,
+        action="append",
+        default=[],
+        metavar="OPTION=VALUE[+...]",
+        help="time FP8 with these options too; may be repeated",
+    )
+    explain.add_argument(
+        "--prepare", action="store_true", help="plan what fp8inductor.prepare(model) would do"
+    )
+    for sub in (explain, bench):
+        group = sub.add_argument_group("the kind of step", "default: training all parameters")
+        group.add_argument("--lora", type=_at_least(1), metavar="RANK", help="adapt every linear")
+        either = group.add_mutually_exclusive_group().add_argument
+        either("--inference", action="store_true", help="forward only, in eval mode")
+        either("--checkpointing", action="store_true", help="recompute each block in backward")
     for sub in (explain, dump):
         sub.add_argument("--tp", type=_at_least(1), metavar="N", help="shard over N ranks")
         sub.add_argument("--rank", type=_at_least(0), metavar="R", help="the rank to show")
-    for sub in (explain, numerics):
+    for sub in (explain, numerics, bench):
         sub.add_argument("--json", action="store_true", help="write only JSON to stdout")
     explain.add_argument(
         "--min-coverage",

@@ -9,19 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console
-from rich.text import Text
 
 from ..core import devices, options
 from ..core.diagnostics import Fp8DidNotRunError
-from ..inspection import numerics, stages
-from ..inspection.explain import FakeRun
+from ..inspection import end_to_end, numerics, stages, steps
+from ..inspection.explain import Explanation, FakeRun
 from ..inspection.fakes import CannotInspectError
 from ..integrations import config_files
+from ..integrations.prepare import prepare
 from ..passes import runner
 from ..reporting import tables
-from ..reporting.records import Report
-from . import dump, export, models, ranking, sharding
+from . import bench, dump, export, forecast, messages, models, ranking, sharding, timings
 from .errors import UsageError, file_access, first_line
 from .folder import Folder
 
@@ -32,25 +30,41 @@ class Outcome(NamedTuple):
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    try:
+    with _as_usage_error():
         if args.config:
             args.options = _with_config(args.config, args.options)
-        settings, patches = options.parse(args.options)
-        runner.check(patches)
-    except ValueError as error:
-        raise UsageError(first_line(error)) from None
-    # Models are traced on the CPU, so a GPU that is here is planned for by name.
-    gpu = torch.device("cuda", 0)
-    if settings.target is None and torch.cuda.is_available() and not devices.why_no_fp8(gpu):
-        here = devices.planning_target(gpu, None)
-        args.options["target"] = here and here.name
-    commands = {"explain": _explain, "dump": _dump, "numerics": _numerics, "export": _export}
+        _checked(args.options)
+    command = {
+        "explain": _explain,
+        "dump": _dump,
+        "numerics": _numerics,
+        "bench": _bench,
+        "export": _export,
+    }
     try:
-        return commands[args.command](args)
+        with messages.without_torchs_warnings(), torch.set_grad_enabled(not args.inference):
+            return command[args.command](args)
     except CannotInspectError as error:
         raise UsageError(first_line(error)) from None
-    except Fp8DidNotRunError as error:
-        return Outcome("", first_line(error))
+    except Exception as error:
+        cause = getattr(error, "inner_exception", error)  # torch wraps what a backend raises
+        if not isinstance(cause, Fp8DidNotRunError):
+            raise
+        return Outcome("", first_line(cause))
+
+
+@contextlib.contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(first_line(error)) from None
+
+
+def _checked(given: dict[str, Any]) -> options.Options:
+    settings, patches = options.parse(given)
+    runner.check(patches)
+    return settings
 
 
 def _with_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
@@ -62,22 +76,44 @@ def _with_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     return loaded | flags | {"exclude": loaded.get("exclude", []) + flags.get("exclude", [])}
 
 
+def _targeting_this_gpu(given: dict[str, Any]) -> dict[str, Any]:
+    """Models are traced on the CPU, so a GPU that is here is planned for by name."""
+    gpu = torch.device("cuda", 0)
+    if _checked(given).target or not torch.cuda.is_available() or devices.why_no_fp8(gpu):
+        return given
+    here = devices.planning_target(gpu, None)
+    return given | {"target": here and here.name}
+
+
 @contextlib.contextmanager
-def _explained(args: argparse.Namespace) -> Iterator[tuple[FakeRun, Report]]:
+def _explained(args: argparse.Namespace) -> Iterator[tuple[FakeRun, Explanation]]:
+    given = _targeting_this_gpu(args.options)
     with sharding.as_one_rank(args.rank or 0, args.tp):
-        example, notes = models.load(args, weights=False)
+        example, notes = models.load(args, "meta")
         if args.tp:
             notes += sharding.shard(example.model, args.tp)
-        fake_run = FakeRun(example, args.options)
-        report = fake_run.explain().report
+        fake_run = FakeRun(example, given)
+        if args.prepare:
+            report, entries = fake_run.explain_prepared(lambda model: prepare(model, given))
+        else:
+            report, entries = fake_run.explain()
+            if args.checkpointing and report.unreached:
+                notes.append("torch.compile leaves checkpointed layers out. Try --prepare")
         if fake_run.options.target is None and fake_run.options.policy == "auto":
             notes.append("planned for a CPU, where speed is not weighed. Try --target h100")
-        yield fake_run, dataclasses.replace(report, notes=(*report.notes, *notes))
+        report = dataclasses.replace(report, notes=(*report.notes, *notes))
+        yield fake_run, Explanation(report, entries)
 
 
 def _explain(args: argparse.Namespace) -> Outcome:
-    with _explained(args) as (_, report):
-        output = report.to_json() if args.json else str(report)
+    with _explained(args) as (fake_run, (report, entries)):
+        # It knows nothing of the network.
+        has_estimate = fake_run.options.target and (args.tp or 1) == 1
+        estimate = fake_run.estimate(entries) if has_estimate else None
+    if args.json:
+        output = forecast.as_json(report, estimate)
+    else:
+        output = tables.as_text(forecast.parts(report, estimate), args.width)
     if args.min_coverage is not None and report.coverage < args.min_coverage:
         shares = f"{report.coverage:.2%} is below --min-coverage {args.min_coverage:.2%}"
         return Outcome(output, f"FP8's share of matmul FLOPs is too low: {shares}")
@@ -86,7 +122,7 @@ def _explain(args: argparse.Namespace) -> Outcome:
 
 def _dump(args: argparse.Namespace) -> Outcome:
     folder = Folder(args.out)
-    with _explained(args) as (fake_run, report):
+    with _explained(args) as (fake_run, (report, _)):
         title = args.model + (f", rank {args.rank or 0} of {args.tp}" if args.tp else "")
         files = dump.files(title, report, stages.record(fake_run))
     folder.write(files)
@@ -99,8 +135,31 @@ def _export(args: argparse.Namespace) -> Outcome:
 
 def _numerics(args: argparse.Namespace) -> Outcome:
     torch.manual_seed(0)
-    example, notes = models.load(args, weights=True)
-    with Console(stderr=True).status("planning") as status:
-        found = numerics.analyse(example, args.options, lambda step: status.update(Text(step)))
+    example, notes = models.load(args, "cpu", weights=True)
+    steps.check_is_real(example)
+    with messages.spinner("planning") as progress:
+        try:
+            whole = end_to_end.compare(example, args.options, prepare, progress)
+        except end_to_end.CannotCompileError as error:
+            whole = None
+            notes.append(
+                f"the whole model failed to compile, so is not compared ({first_line(error)})"
+            )
+        found = numerics.analyse(example, args.options, progress)
     found.notes.extend(notes)
-    return Outcome(ranking.as_json(found) if args.json else tables.as_text(ranking.parts(found)))
+    if args.json:
+        return Outcome(ranking.as_json(whole, found))
+    return Outcome(tables.as_text(ranking.parts(whole, found, args.all), args.width))
+
+
+def _bench(args: argparse.Namespace) -> Outcome:
+    with _as_usage_error():
+        contenders = bench.contenders(args)
+        for given in contenders.values():
+            _checked(given)
+    found = bench.run(args, contenders)
+    has_run = any("error" not in row for row in found.rows.values())
+    failure = "" if has_run else "every run was out of memory"
+    if args.json:
+        return Outcome(timings.as_json(found), failure)
+    return Outcome(tables.as_text(timings.parts(found), args.width), failure)

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> str:
         ":" in args.model or args.model.endswith(".py")
     )
     if is_function:
-        model, extras = models.load(args, weights=True)[0].model, dict[str, Path]()
+        model, extras = models.load(args, "cpu", weights=True)[0].model, dict[str, Path]()
     else:
         model, extras = _load(args.model)
     try:

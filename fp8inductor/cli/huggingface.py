@@ -13,16 +13,15 @@ import torch
 from torch import Tensor
 
 from ..inspection.explain import Example
+from . import batches
 from .errors import UsageError, first_line
 
-_FAKE_TOKENS = 8192
-_FAKE_LENGTH = 2048
-_REAL_LENGTH = 256
-_IMAGES = 32
-_PREDICTS_TOKENS = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration")
+_TOKENS = 8192
+_TOKENS_ON_A_CPU = 256
 
 
-def load(args: argparse.Namespace, weights: bool) -> tuple[Example, list[str]]:
+def load(args: argparse.Namespace, device: str, weights: bool) -> tuple[Example, list[str]]:
+    """Without `weights`, only the config is read, and the model is random and in bf16."""
     name = args.model
     if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise UsageError(f"{name} is not a Hugging Face folder: it has no config.json")
@@ -39,35 +38,40 @@ def load(args: argparse.Namespace, weights: bool) -> tuple[Example, list[str]]:
     with _loading(f"{name!r} as a Hugging Face model"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config.get_text_config().use_cache = config.use_cache = False
+        notes = _cut(config.get_text_config(), args.layers) if args.layers else []
         with _quietly():
             architecture = _architecture(transformers, config)
         if weights:
             model = architecture.from_pretrained(name, config=config, dtype="auto")
         else:
-            with torch.device("meta"):
+            with torch.device(device):
                 model = architecture._from_config(config, dtype=torch.bfloat16).train()
 
-    accepted = inspect.signature(model.forward).parameters
-    if "input_ids" in accepted:
-        tokens = _text(transformers, args, config) if weights else _fake_text(args, config)
-        inputs = {"input_ids": tokens}
-        if "labels" in accepted and architecture.__name__.endswith(_PREDICTS_TOKENS):
-            inputs["labels"] = tokens.clone()
-        elif "decoder_input_ids" in accepted:
-            inputs["decoder_input_ids"] = tokens.clone()
-        note = f"the input is {tokens.shape[0]} x {tokens.shape[1]} tokens"
-    elif not weights and "pixel_values" in accepted and hasattr(config, "image_size"):
-        size = config.image_size
-        sides = (size, size) if isinstance(size, int) else size
-        shape = (args.batch_size or _IMAGES, getattr(config, "num_channels", 3), *sides)
-        inputs = {"pixel_values": torch.empty(shape, dtype=model.dtype, device="meta")}
-        note = f"the input is {shape[0]} images"
-    else:
-        raise UsageError(
-            f"cannot make up {model.main_input_name} for {name}: "
-            "write a function that returns the model and its inputs"
+    if not weights:
+        inputs, note = batches.made_up(
+            model, args, _TOKENS_ON_A_CPU if device == "cpu" else _TOKENS
         )
-    return Example(model, (), inputs), [note]
+    elif "input_ids" in inspect.signature(model.forward).parameters:
+        ids = _text(transformers, args, config)
+        inputs, note = batches.of_tokens(model, ids), batches.described(ids)
+    else:
+        raise batches.cannot_make_up(model, args)
+    if args.inference and "labels" in inputs:
+        labels = inputs.pop("labels")
+        inputs |= {"decoder_input_ids": labels} if config.is_encoder_decoder else {}
+    return Example(model, (), inputs), [note, *notes]
+
+
+def _cut(config: Any, layers: int) -> list[str]:
+    """Keeps the first layers, along with their entries in lists such as `layer_types`."""
+    total = config.num_hidden_layers
+    if layers > total:
+        raise ValueError(f"--layers {layers} is over its {total} layers")
+    for field, value in list(vars(config).items()):
+        if "layer" in field and isinstance(value, list) and len(value) == total:
+            setattr(config, field, value[:layers])
+    config.num_hidden_layers = layers
+    return [f"with {layers} of {total} layers, the output head weighs more than in the whole model"]
 
 
 @contextlib.contextmanager
@@ -75,6 +79,8 @@ def _loading(what: str) -> Iterator[None]:
     """transformers and the hub's client raise errors of many kinds, none from the user's code."""
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
         raise UsageError(f"cannot load {what}: {first_line(error)}") from None
 
@@ -100,20 +106,6 @@ def _architecture(transformers: Any, config: Any) -> Any:
     raise ValueError(f"transformers has no model for a {type(config).__name__}")
 
 
-def _length(args: argparse.Namespace, config: Any, default: int) -> int:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    if args.seq_len and 0 < limit < args.seq_len:
-        raise UsageError(f"--seq-len {args.seq_len} is over the model's {limit} positions")
-    # RoBERTa's 514 positions hold 512 tokens.
-    return args.seq_len or (min(default, limit - limit % 8 or limit) if limit > 0 else default)
-
-
-def _fake_text(args: argparse.Namespace, config: Any) -> Tensor:
-    length = _length(args, config, _FAKE_LENGTH)
-    batch = args.batch_size or max(_FAKE_TOKENS // length, 1)
-    return torch.empty(batch, length, dtype=torch.long, device="meta")
-
-
 def _text(transformers: Any, args: argparse.Namespace, config: Any) -> Tensor:
     source = args.text or resources.files(__package__) / "sample.txt"
     try:
@@ -124,7 +116,7 @@ def _text(transformers: Any, args: argparse.Namespace, config: Any) -> Tensor:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise ValueError("it has no vocabulary")
-    batch, length = args.batch_size or 1, _length(args, config, _REAL_LENGTH)
+    batch, length = args.batch_size or 1, batches.sequence_length(args, config, _TOKENS_ON_A_CPU)
     ids = tokenizer(text, truncation=True, max_length=batch * length)["input_ids"]
     needed = batch * (args.seq_len or 2)
     if len(ids) < needed:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 
@@ -13,6 +14,9 @@ from .errors import UsageError
 def main(argv: list[str] | None = None) -> int:
     try:
         args = arguments.parse(argv)
+        args.width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+        # The profiler logs each start and stop, and reads this when torch is imported.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "5")
         with _stdout_to_stderr(), _fewer_collections():
             from . import commands
 

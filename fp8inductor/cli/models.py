@@ -8,7 +8,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,28 +19,33 @@ from torch.overrides import TorchFunctionMode
 
 from ..compat import dispatch
 from ..inspection.explain import Example
-from . import huggingface
+from . import huggingface, variants
 from .errors import UsageError, file_access
 
 
-def load(args: argparse.Namespace, weights: bool) -> tuple[Example, list[str]]:
-    """Also returns notes on what had to be assumed."""
+def load(args: argparse.Namespace, device: str, weights: bool = False) -> tuple[Example, list[str]]:
+    """Also returns notes on what had to be assumed. A Hugging Face model is built on `device`."""
+    example, notes = _load(args, device, weights)
+    return example._replace(model=variants.apply(example.model, args)), notes
+
+
+def _load(args: argparse.Namespace, device: str, weights: bool) -> tuple[Example, list[str]]:
     place, colon, name = args.model.rpartition(":")
     if os.path.isdir(args.model) or not (colon or args.model.endswith(".py")):
-        return huggingface.load(args, weights)
+        return huggingface.load(args, device, weights)
     if not place or not name.isidentifier():
         path = args.model.removesuffix(":")
         missing = path.endswith(".py") and not os.path.exists(path)
         problem = f"no such file: {path}" if missing else f"{args.model!r} names no function"
         raise UsageError(f"{problem}. Write file.py:function or module:function")
-    for flag in ("batch_size", "seq_len", "text"):
+    for flag in ("batch_size", "seq_len", "text", "layers"):
         if getattr(args, flag) is not None:
             raise UsageError(
                 f"--{flag.replace('_', '-')} is for Hugging Face models: {name}() gives the inputs"
             )
     is_file = place.endswith(".py") or os.sep in place
     function = _function(_import_file(Path(place)) if is_file else _import(place), place, name)
-    return _checked(function() if weights else _call_on_meta(function), args.model), []
+    return _checked(_call_on_meta(function) if device == "meta" else function(), args.model), []
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -81,14 +86,16 @@ def _function(module: ModuleType, place: str, name: str) -> Callable[[], Any]:
     function = getattr(module, name)
     if not callable(function) or isinstance(function, nn.Module):
         raise UsageError(f"{place}:{name} is of type {type(function).__name__}, not a function")
-    if problem := _mismatch(function, ()):
+    if problem := _mismatch(function, (), {}):
         raise UsageError(f"{place}:{name} must take no arguments: {problem}")
     return function
 
 
-def _mismatch(function: Callable[..., Any], args: tuple[Any, ...]) -> str:
+def _mismatch(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> str:
     try:
-        inspect.signature(function).bind(*args)
+        inspect.signature(function).bind(*args, **kwargs)
     except TypeError as error:
         return str(error)
     except ValueError:  # it has no signature, as a TorchScript method
@@ -99,16 +106,23 @@ def _mismatch(function: Callable[..., Any], args: tuple[Any, ...]) -> str:
 def _checked(result: Any, spec: str) -> Example:
     match result:
         case (nn.Module() as model, tuple() | list() as inputs):
-            if problem := _mismatch(model.forward, tuple(inputs)):
+            return _checked((model, inputs, {}), spec)
+        case (nn.Module() as model, Mapping() as kwargs):
+            return _checked((model, (), kwargs), spec)
+        case (nn.Module() as model, tuple() | list() as inputs, Mapping() as kwargs):
+            if problem := _mismatch(model.forward, tuple(inputs), kwargs):
                 raise UsageError(
                     f"the inputs from {spec} do not fit the model's forward: {problem}"
                 )
-            return Example(model, tuple(inputs), {})
+            return Example(model, tuple(inputs), dict(kwargs))
         case tuple() | list():
             found = f"({', '.join(type(x).__name__ for x in result)})"
         case _:
             found = "None" if result is None else type(result).__name__
-    raise UsageError(f"{spec} must return (model, tuple of example inputs), not {found}")
+    raise UsageError(
+        f"{spec} must return (model, tuple of example inputs), not {found}. "
+        "Keyword inputs go in a dict, after the tuple or in its place"
+    )
 
 
 def _call_on_meta(function: Callable[[], Any]) -> Any:

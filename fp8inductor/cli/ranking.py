@@ -8,13 +8,19 @@ from typing import Any
 
 from ..core.recipes import RECIPES
 from ..inspection import rounding
+from ..inspection.end_to_end import EndToEnd
 from ..inspection.numerics import HARMFUL_SQNR, Measured, Numerics
 from ..reporting.tables import Grid
+from . import verdict
 
 FORMAT_VERSION = 1
+_WORST = 10
 
 
-def parts(found: Numerics) -> Iterator[Grid | str]:
+def parts(whole: EndToEnd | None, found: Numerics, every_site: bool) -> Iterator[Grid | str]:
+    if whole:
+        yield from verdict.parts(whole, found)
+        yield ""
     if found.sites:
         yield (
             f"Sites under {found.recipe}: first those with a row or column under "
@@ -22,7 +28,10 @@ def parts(found: Numerics) -> Iterator[Grid | str]:
         )
         headings = ["site", "FP8", "worst\nSQNR", "spread", "of"]
         headings += [f"{operand}\nSQNR under sat" for operand in rounding.OPERANDS]
-        yield Grid(headings, [_row(site, found.recipe) for site in found.sites])
+        shown = found.sites if every_site else found.sites[:_WORST]
+        yield Grid(headings, [_row(site, found.recipe) for site in shown], headings[:-4:-1])
+        if rest := len(found.sites) - len(shown):
+            yield f"and {rest} more, which --all shows"
         yield ""
         yield "Recipes, over the sites in FP8. Each result's SQNR is the median / the lowest."
         results = list(rounding.RESULTS.values())
@@ -70,7 +79,7 @@ def _comparison(found: Numerics) -> dict[str, Any]:
     return comparison
 
 
-def as_json(found: Numerics) -> str:
+def as_json(whole: EndToEnd | None, found: Numerics) -> str:
     def figures(errors: rounding.Errors) -> dict[str, Any]:
         casts = {name: cast._asdict() for name, cast in errors.casts.items()}
         return casts | {"results": errors.results}
@@ -87,6 +96,7 @@ def as_json(found: Numerics) -> str:
     document = {
         "format_version": FORMAT_VERSION,
         "recipe": found.recipe,
+        "end_to_end": whole and verdict.document(whole, found),
         "sites": sites,
         "recipes": _comparison(found),
         "first_non_finite": found.first_non_finite and found.first_non_finite._asdict(),

@@ -14,10 +14,13 @@ from torch._dynamo.variables import ConstantVariable, GetAttrVariable
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx, decomposition
 from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.attention import flex_attention
 
 from . import dispatch
 
 aten = torch.ops.aten
+_PYTHON_KEY = torch._C.DispatchKey.Python
 
 
 @contextlib.contextmanager
@@ -198,3 +201,32 @@ def trace_parameter_types() -> None:
         return original(self, *args, **kwargs)
 
     GetAttrVariable.call_method = call_method  # type: ignore[method-assign]
+
+
+def without_inductor() -> contextlib.AbstractContextManager[Any]:
+    """A graph that is given to Inductor runs as it is, so that fake tensors can pass through."""
+    return mock.patch.object(compile_fx, "compile_fx", lambda module, *_, **__: module.forward)
+
+
+def flex_attention_anywhere() -> contextlib.AbstractContextManager[Any]:
+    """FlexAttention refuses gradients on a CPU, for which it has no backward kernel."""
+    return mock.patch.object(flex_attention, "_validate_device", lambda *_: None)
+
+
+def reading_fakes(
+    mode: dispatch.FakeTensorMode, read: Callable[[torch.Tensor], Any]
+) -> contextlib.AbstractContextManager[Any]:
+    """``torch.tensor([x])`` reads a scalar tensor's memory, past `mode`. `read` stands in there."""
+
+    def conversion(name: str, kind: type) -> Callable[[FakeTensor], Any]:
+        def convert(x: FakeTensor) -> Any:
+            is_bypassed = torch._C._dispatch_tls_is_dispatch_key_excluded(_PYTHON_KEY)
+            if is_bypassed and x.fake_mode is mode:
+                return kind(read(x))
+            return getattr(torch.Tensor, name)(x)
+
+        return torch.compiler.disable(convert)
+
+    kinds = {"__index__": int, "__int__": int, "__float__": float}
+    methods: dict[str, Any] = {name: conversion(name, kind) for name, kind in kinds.items()}
+    return mock.patch.multiple(FakeTensor, **methods)

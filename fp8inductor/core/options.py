@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..compat import inductor
+from .choices import CHOICES
 from .devices import TARGETS
 from .recipes import RECIPES
 
@@ -89,13 +90,8 @@ def _checked(name: str, value: Any, origin: str) -> Any:
                 f"such as ['*.k_proj'], not {value!r}"
             )
         return tuple(sorted(patterns))
-    choices = {
-        "recipe": list(RECIPES),
-        "policy": ["auto", "always"],
-        "head": ["high", "backward", "all"],
-        "target": list(TARGETS),
-        "mode": inductor.modes(),
-    }[name]
+    registered = {"recipe": list(RECIPES), "target": list(TARGETS), "mode": inductor.modes()}
+    choices = (CHOICES | registered)[name]
     if value is None and name in ("target", "mode"):
         return default
     if value not in choices:

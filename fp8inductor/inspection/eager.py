@@ -24,6 +24,7 @@ class WeightGemm(NamedTuple):
     weight_side: int
     """The index of the weight in `operands`."""
     grouped: bool
+    group_ends: Tensor | None = None
 
 
 class Watcher(TorchDispatchMode):
@@ -34,7 +35,7 @@ class Watcher(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.names = names.of_modules(model)
-        self._stack = [""]
+        self._stack = [model]
         # As in the planner, a weight is computed from parameters, buffers and constants alone.
         self._weights = WeakIdKeyDictionary()
         for buffer in model.buffers():
@@ -47,14 +48,22 @@ class Watcher(TorchDispatchMode):
         raise NotImplementedError
 
     def on_enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._stack.append(self.names[module])
+        self._stack.append(module)
 
     def on_exit(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self._stack.pop()
 
     @property
     def module(self) -> str:
-        return self._stack[-1]
+        return self.names[self._stack[-1]]
+
+    def weights_behind(self, x: Tensor) -> frozenset[str] | None:
+        """The names of the parameters that `x` is computed from. None for an activation."""
+        return self._weights.get(x)
+
+    def site_of(self, weights: frozenset[str]) -> str:
+        own = [name for name in weights if names.is_within(name, self.module)]
+        return names.of_site(self.module, min(own or weights))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -93,6 +102,5 @@ class Watcher(TorchDispatchMode):
         if bool(of_a) == bool(of_b):
             return None
         weights = of_a or of_b
-        own = [name for name in weights if names.is_within(name, self.module)]
-        site = names.of_site(self.module, min(own or weights))
-        return WeightGemm(site, weights, (a, b), int(bool(of_b)), grouped)
+        ends = inputs[2] if grouped and inputs[2:] else None
+        return WeightGemm(self.site_of(weights), weights, (a, b), int(bool(of_b)), grouped, ends)

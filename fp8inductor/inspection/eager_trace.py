@@ -1,26 +1,46 @@
-"""An eager run on fake tensors, which finds every linear and what each block of a stack does."""
+"""An eager run on fake tensors, which finds every matmul and what each block of a stack does."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..compat import dispatch
+from ..compat import dispatch, dynamo, schemas
 from ..compat.dispatch import tensors_in
+from ..ops import GEMMS
+from ..planning import opaque
 from ..reporting import names
 from ..reporting.describe import grouped_flops
 from ..reporting.graph_runs import Entry
 from ..reporting.records import Unreached
 from .eager import Watcher, WeightGemm
 
+_NEGLIGIBLE = 1e-3
+"""Matmuls without a weight are not listed below this share of the FLOPs, as rope's angles are."""
 
-class _Linear(NamedTuple):
+
+class Matmul(NamedTuple):
     site: str
+    weights: frozenset[str]
+    """Empty if it is no product of data and a weight."""
     forward_flops: int
-    flops: int
+    gemms: int
+    """Its own, and those that autograd will run."""
+    activation_elements: int
+    """Of its input and output."""
+    weight_elements: int
+    recomputed: bool
+
+
+class Attention(NamedTuple):
+    forward_flops: float
+    has_backward: bool
+    recomputed: bool
 
 
 @dataclass
@@ -45,9 +65,18 @@ class EagerTrace(Watcher):
         super().__init__(model)
         self.blocks: list[BlockCall] = []
         self._open: list[BlockCall] = []
-        self._linears: dict[frozenset[str], list[_Linear]] = defaultdict(list)
+        self.matmuls: list[Matmul] = []
+        self.attention: list[Attention] = []
+        self._unread = {
+            aliases: x.numel()
+            for x in model.parameters()
+            if x.dim() > 1 and (aliases := self.weights_behind(x))
+        }
+        self._matrices = dict(self._unread)
+        self._is_inside_attention = self._module_has_grad = False
 
     def on_enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._module_has_grad = torch.is_grad_enabled()
         super().on_enter(module, args, kwargs)
         if self.module.rpartition(".")[2].isdigit() and any(module.children()):
             self._open.append(BlockCall(self.module, module, (args, kwargs)))
@@ -65,27 +94,109 @@ class EagerTrace(Watcher):
             if gemm:
                 data = dispatch.storage_of(gemm.operands[1 - gemm.weight_side])
                 block.multiplied |= {data} & {*map(dispatch.storage_of, tensors_in(block.inputs))}
+        tensors, name = tensors_in(inputs), str(op)
+        for x in tensors:
+            self._unread.pop(self.weights_behind(x) or frozenset(), None)
         if gemm:
             a, b = gemm.operands
             flops = grouped_flops(a, b) if gemm.grouped else 2 * a.numel() * b.shape[-1]
-            gemms = 1 + torch.is_grad_enabled() * (a.requires_grad + b.requires_grad)
-            self._linears[gemm.weight_names].append(_Linear(gemm.site, flops, flops * gemms))
+            weight, x = (b, a) if gemm.weight_side else (a, b)
+            self._add(gemm.weight_names, flops, x, weight, result)
+        elif getattr(op, "overloadpacket", None) in GEMMS:
+            a, b = tensors[-2:]
+            if not self._is_inside_attention:
+                self._add(frozenset(), 2 * a.numel() * b.shape[-1], a, b, result)
+            self._is_inside_attention = False
+        elif "_safe_softmax" in name and self.matmuls and not self.matmuls[-1].weights:
+            # With dropout, a CPU runs fused attention as two GEMMs around this op.
+            scores, self._is_inside_attention = self.matmuls.pop(), True
+            self._add_attention(2 * scores.forward_flops, scores.gemms > 1, False)
+        elif name.startswith("aten._scaled_dot_product") or name == "flex_attention":
+            q, k, v = tensors[:3]
+            flops = 2 * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+            self._add_attention(flops, _gradients(q, k, v) > 0, _is_masked(op, inputs))
+        elif op.namespace not in ("aten", "higher_order"):
+            self._add_hidden(tensors, result)
 
-    def unreached(self, entries: Iterable[Entry]) -> tuple[Unreached, ...]:
-        """The linears that did more work here than the sites with their weights account for."""
+    def _add(self, weights: frozenset[str], flops: int, x: Tensor, w: Tensor, result: Any) -> None:
+        site = self.site_of(weights) if weights else self.module
+        activations = x.numel() + sum(y.numel() for y in tensors_in(result)[:1])
+        is_broadcast = w.dim() == 3 and w.stride(0) == 0
+        sizes = (activations, w.shape[is_broadcast:].numel())
+        recomputed = dynamo.has_saved_tensor_hooks()
+        self.matmuls.append(Matmul(site, weights, flops, 1 + _gradients(x, w), *sizes, recomputed))
+
+    def _add_hidden(self, tensors: list[Tensor], result: Any) -> None:
+        """The matmuls of a custom op, such as a fused loss, are judged by shapes."""
+        weights = {found: x for x in tensors if (found := self.weights_behind(x))}
+        data = [x for x in tensors if self.weights_behind(x) is None and x.is_floating_point()]
+        for found, product in opaque.by_shape(weights, data, result).items():
+            flops = 2 * math.prod(product)
+            with torch.set_grad_enabled(self._module_has_grad):  # it is off within a custom op
+                self._add(found, flops, data[0], weights[found], result)
+
+    def _add_attention(self, flops: int, has_backward: bool, is_masked: bool) -> None:
+        """Hugging Face gives fake tensors a mask where real ones get `is_causal`."""
+        is_causal = is_masked or getattr(self._stack[-1], "is_causal", False) is True
+        recomputed = dynamo.has_saved_tensor_hooks()
+        self.attention.append(Attention(flops / (1 + is_causal), has_backward, recomputed))
+
+    def idle(self) -> dict[str, int]:
+        """The outermost modules of which no weight matrix was read, with those matrices' size."""
+        read = {name for aliases in self._matrices.keys() - self._unread.keys() for name in aliases}
+        busy = {parent for name in read for parent in _lineage(name)}
+        idle: dict[str, int] = defaultdict(int)
+        for aliases, size in self._unread.items():
+            idle[next(x for x in _lineage(min(aliases)) if x not in busy)] += size
+        return idle
+
+    def unreached(self, entries: Sequence[Entry]) -> tuple[Unreached, ...]:
+        """The matmuls that did more work here than the sites with their weights account for."""
         by_weight: dict[str, list[Entry]] = defaultdict(list)
         for entry in entries:
             for weight in entry.weights:
                 by_weight[weight].append(entry)
-        missing: dict[str, int] = defaultdict(int)
-        for weights, runs in self._linears.items():
+        runs_of: dict[frozenset[str], list[Matmul]] = defaultdict(list)
+        for matmul in self.matmuls:
+            runs_of[matmul.weights].append(matmul)
+        missing = self._unreached_products(runs_of.pop(frozenset(), []), entries)
+        for weights, runs in runs_of.items():
             sites = {id(entry): entry for name in weights for entry in by_weight[name]}.values()
-            if any(entry.site.shape is None for entry in sites):  # reached, as part of a larger op
-                continue
-            accounted = sum(entry.forward_flops for entry in sites)
-            reached = {entry.site.name for entry in sites}
-            for run in sorted(runs, key=lambda run: run.site not in reached):
-                accounted -= run.forward_flops
-                if accounted < 0:
-                    missing[run.site] += run.flops
+            if all(entry.site.shape for entry in sites):  # or it is reached, in a larger op
+                missing.update(_unaccounted(runs, sites))
         return tuple(Unreached(*item) for item in missing.items())
+
+    def _unreached_products(self, runs: list[Matmul], entries: Sequence[Entry]) -> Counter[str]:
+        """Of the matmuls without a weight. Those of `nn.MultiheadAttention` count as attention."""
+        fused = {name for x, name in self.names.items() if isinstance(x, nn.MultiheadAttention)}
+        sites = [entry for entry in entries if entry.site.shape is None]
+        missing = _unaccounted([run for run in runs if run.site not in fused], sites)
+        total = sum(matmul.forward_flops * matmul.gemms for matmul in self.matmuls)
+        return missing if missing.total() > _NEGLIGIBLE * total else Counter()
+
+
+def _unaccounted(runs: Sequence[Matmul], sites: Collection[Entry]) -> Counter[str]:
+    accounted = sum(entry.forward_flops for entry in sites)
+    reached = {entry.site.name for entry in sites}
+    missing: Counter[str] = Counter()
+    for run in sorted(runs, key=lambda run: run.site not in reached):
+        accounted -= run.forward_flops
+        if accounted < 0:
+            missing[run.site] += run.forward_flops * run.gemms
+    return missing
+
+
+def _gradients(*operands: Tensor) -> int:
+    return torch.is_grad_enabled() * sum(x.requires_grad for x in operands)
+
+
+def _is_masked(op: Any, inputs: Sequence[Any]) -> bool:
+    """Whether attention skips about half of its scores. FlexAttention's block mask is taken to."""
+    if str(op) == "flex_attention":
+        return tensors_in(inputs[4])[0].shape[-1] > 1
+    return dict(zip(schemas.parameters(op), inputs, strict=False)).get("is_causal") is True
+
+
+def _lineage(name: str) -> Iterator[str]:
+    """``a``, ``a.b`` and ``a.b.c`` for ``a.b.c``."""
+    return itertools.accumulate(name.split("."), names.join)

@@ -1,26 +1,28 @@
 """Plans a model on fake tensors, without compiling it."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 
 from .. import backend
-from ..compat import dispatch, dynamo
-from ..core.diagnostics import fp8_did_not_run
+from ..compat import dispatch, dynamo, monkeypatches
+from ..core.devices import TARGETS
+from ..core.diagnostics import Fp8DidNotRunError, fp8_did_not_run
 from ..core.options import parse
 from ..planning.host_time import Copies
 from ..planning.plan import Decision
-from ..reporting import messages
+from ..reporting import capture, messages, tables
 from ..reporting.breaks import BreakLog
 from ..reporting.describe import describe
 from ..reporting.graph_runs import Entry, GraphRuns
 from ..reporting.records import GraphBreak, Report
-from . import folding
+from . import estimate, folding
 from .eager_trace import EagerTrace
-from .fakes import FakeMode, fake_copy
+from .fakes import CannotInspectError, FakeMode, fake_copy
 
 _GUESSED = (
     "the model reads tensors' values, which fake tensors lack, so they were taken to be ones. "
@@ -28,16 +30,23 @@ _GUESSED = (
 )
 
 
-def explain(model: nn.Module, *inputs: Any, options: Mapping[str, Any] | None = None) -> Report:
-    """What ``torch.compile(model, backend="fp8", options=options)(*inputs)`` would convert.
+def explain(
+    model: nn.Module,
+    *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Report:
+    """What the backend would convert, with these options, in ``model(*inputs, **kwargs)``.
 
     It works on a copy made of fake tensors, so the model may be on the meta device. Like
     ``torch._dynamo.explain``, it calls ``torch.compiler.reset()``.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fp8inductor: explain takes an nn.Module, not {type(model).__name__}")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"fp8inductor: kwargs must be a dict, not {type(kwargs).__name__}")
     with dispatch.without_meta_default():
-        return FakeRun(Example(model, inputs, {}), options).explain().report
+        return FakeRun(Example(model, inputs, dict(kwargs or {})), options).explain().report
 
 
 class Example(NamedTuple):
@@ -61,10 +70,37 @@ class FakeRun:
         model = dynamo.original_module(example.model)
         self._model, (self._args, self._kwargs) = fake_copy(model, example[1:], self._mode)
         self._eager = EagerTrace(self._model)
-        with self._mode, torch.compiler.set_stance("force_eager"), self._eager.watching():
-            self._model(*self._args, **self._kwargs)
+        with self._faking(), torch.compiler.set_stance("force_eager"), self._eager.watching():
+            self._run(self._model)
         self._copies: Copies = {}
         self.foldable = True
+
+    def _run(self, model: Callable[..., Any]) -> None:
+        """On copies of the integer inputs, whose values are known and may be written to."""
+
+        def fresh(x: torch.Tensor) -> torch.Tensor:
+            return x.clone() if self._mode.values.knows(x) else x
+
+        args, kwargs = dispatch.tree_map_only(torch.Tensor, fresh, (self._args, self._kwargs))
+        model(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _faking(self) -> Iterator[None]:
+        try:
+            with (
+                self._mode,
+                monkeypatches.flex_attention_anywhere(),
+                monkeypatches.reading_fakes(self._mode, self._mode.item),
+            ):
+                yield
+        except (RuntimeError, IndexError, ValueError) as error:
+            if not self._mode.guesses or isinstance(error, CannotInspectError | Fp8DidNotRunError):
+                raise
+            problem = str(error).strip().partition("\n")[0]
+            raise CannotInspectError(
+                "fp8inductor: the model read values that fake tensors lack, was given ones, and "
+                f"failed ({problem}). Use fp8inductor.capture() around a real run"
+            ) from error
 
     def repeats(self, keep_ends: bool) -> list[folding.Repeat]:
         blocks = self._eager.blocks if self.foldable else []
@@ -75,11 +111,16 @@ class FakeRun:
     ) -> tuple[GraphBreak, ...]:
         """Compiles the model without its repeated blocks. Dynamo is reset before and after."""
         self._copies = folding.copies(self._model, repeats)
+        with folding.skipping(repeats):
+            return self._call(lambda: torch.compile(self._model, backend=compiler))
+
+    def _call(self, compile_model: Callable[[], Callable[..., Any]]) -> tuple[GraphBreak, ...]:
         torch.compiler.reset()
         try:
             log = BreakLog()
-            with self._mode, folding.skipping(repeats):
-                torch.compile(self._model, backend=compiler)(*self._args, **self._kwargs)
+            compiled = compile_model()
+            with self._faking():
+                self._run(compiled)
             return tuple(log.read())
         finally:
             torch.compiler.reset()
@@ -96,10 +137,10 @@ class FakeRun:
         def plan_only(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
             decisions = self.decide(module)
             shortfalls.extend(messages.shortfalls(decisions))
-            return functools.partial(run, module, describe(module, decisions, self.options))
+            return functools.partial(run, module, self._follow(graph_runs, module, decisions))
 
-        def run(module: fx.GraphModule, graph: Any, *inputs: Any) -> Any:
-            graph_runs.ran(graph, inputs)
+        def run(module: fx.GraphModule, ran: Callable[[Any], None], *inputs: Any) -> Any:
+            ran(inputs)
             return module(*inputs)
 
         try:
@@ -115,9 +156,48 @@ class FakeRun:
             return self.explain()
         if shortfalls and self.options.strict:
             fp8_did_not_run(shortfalls[0], strict=True)
-        entries = folding.unfold(graph_runs.entries, repeats)
+        found = self._explanation(folding.unfold(graph_runs.entries, repeats), breaks)
+        messages.log_sites(lambda: found.report, "model")
+        return found
+
+    def explain_prepared(self, prepare: Callable[[nn.Module], nn.Module]) -> Explanation:
+        """Lets `prepare` compile the copy, with all but Inductor running as it would."""
+        graph_runs = GraphRuns(self._model)
+        with (
+            monkeypatches.without_inductor(),
+            capture.listening(functools.partial(self._follow, graph_runs)),
+        ):
+            breaks = self._call(lambda: prepare(self._model))
+        return self._explanation(graph_runs.entries, breaks)
+
+    def _follow(
+        self, graph_runs: GraphRuns, module: fx.GraphModule, decisions: Sequence[Decision]
+    ) -> Callable[[Sequence[Any]], None]:
+        graph = describe(module, decisions, self.options)
+        if self.options.target:
+            speedups = estimate.speedups(decisions, self.options, TARGETS[self.options.target])
+            graph = [x._replace(gain=gain) for x, gain in zip(graph, speedups, strict=True)]
+        return functools.partial(graph_runs.ran, graph)
+
+    def _explanation(self, entries: list[Entry], breaks: tuple[GraphBreak, ...]) -> Explanation:
+        notes = [_GUESSED] if self._mode.guesses else []
+        if idle := self._eager.idle():
+            listed = ", ".join(name for name, _, _ in tables.fold(dict.fromkeys(idle).items()))
+            notes.append(
+                f"not traced and not counted, as these inputs do not use them: {listed} "
+                f"({sum(idle.values()):,} weights)"
+            )
         sites = tuple(entry.site for entry in entries)
-        notes = (_GUESSED,) if self._mode.guesses else ()
-        result = Report(sites, breaks, self._eager.unreached(entries), notes)
-        messages.log_sites(lambda: result, "model")
-        return Explanation(result, entries)
+        report = Report(sites, breaks, self._eager.unreached(entries), tuple(notes))
+        return Explanation(report, entries)
+
+    def estimate(self, entries: Sequence[Entry]) -> estimate.Estimate:
+        """For the `target`, which must be set."""
+        assert self.options.target
+        gains = {weight: entry.gain for entry in entries if entry.gain for weight in entry.weights}
+        matmuls = self._eager.matmuls
+        priced = [(x, next(filter(None, map(gains.get, x.weights)), None)) for x in matmuls]
+        is_training = any(x.gemms > 1 for x in matmuls)
+        trained = [x for x in self._model.parameters() if x.requires_grad and is_training]
+        gpu = TARGETS[self.options.target]
+        return estimate.of_step(priced, self._eager.attention, trained, gpu)

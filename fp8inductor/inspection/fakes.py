@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..compat import dispatch, distributed
-from ..compat.dispatch import no_dispatch, tree_map_only
+from ..compat.dispatch import tensors_in, tree_map_only
+from .known_values import KnownValues
 
 T = TypeVar("T")
 
@@ -21,34 +22,52 @@ class CannotInspectError(ValueError):
 
 
 class FakeMode(dispatch.FakeTensorMode):
-    """Answers an op that needs values, such as ``.item()``, as if its inputs were all ones."""
+    """Answers an op that needs values, such as ``.item()``, with ones for those it cannot know."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
         self.guesses = 0
+        self.values = KnownValues()
+        self._is_inside_op = False
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if rule := dispatch.fake_rule(func):
-            return rule(self, *args, **(kwargs or {}))
+            return rule(self, *args, **kwargs)
+        if self._is_inside_op:  # a decomposition, whose writes must not reach the values twice
+            return super().dispatch(func, types, args, kwargs)
+        self._is_inside_op = True
+        try:
+            result = self._fake_result(func, types, args, kwargs)
+        finally:
+            self._is_inside_op = False
+        if result is not NotImplemented:
+            self.values.follow(func, args, kwargs, result)
+        return result
+
+    def item(self, x: Tensor) -> Any:
+        self.guesses += not self.values.knows(x)
+        return self.values.run(Tensor.item, (x,), {})
+
+    def _fake_result(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if func is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+            # Its rule for fake tensors takes only bf16, whereas eager takes fp32 and fp16 too.
+            with self:
+                factors = [x.bfloat16() for x in args[:2]]
+                return func(*factors, *args[2:], **kwargs).to(args[0].dtype)
         try:
             return super().dispatch(func, types, args, kwargs)
         except dispatch.NEEDS_VALUES:
-            self.guesses += 1
+            self.guesses += not self.values.knows(args)
         if self.guesses > _MAX_GUESSES:
             raise CannotInspectError(
                 "fp8inductor: the model keeps reading tensors' values, which fake tensors lack. "
                 "Use fp8inductor.capture() around a real run"
             )
-        device = next(x.device for x in args if isinstance(x, Tensor))
-
-        def ones(x: Tensor) -> Tensor:
-            return torch.ones((), dtype=x.dtype).expand(x.shape)
-
-        with no_dispatch():
-            real_args, real_kwargs = tree_map_only(Tensor, ones, (args, kwargs or {}))
-            result = func(*real_args, **real_kwargs)
+        device = tensors_in(args)[0].device
+        result = self.values.run(func, args, kwargs)
         with self:
             return tree_map_only(
                 Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device=device), result
@@ -56,7 +75,7 @@ class FakeMode(dispatch.FakeTensorMode):
 
 
 def fake_copy(model: nn.Module, extras: T, mode: FakeMode) -> tuple[nn.Module, T]:
-    """The originals are neither changed nor read. Meta tensors land on the CPU."""
+    """The originals are not changed. Small integer ones are read, and meta ones land on the CPU."""
     memo: dict[int, Any] = {id(x): _fake(x, mode) for x in (*model.parameters(), *model.buffers())}
     shared = (dist.ProcessGroup, dist.DeviceMesh) if dist.is_available() else ()
     for module in model.modules():
@@ -95,4 +114,7 @@ def _fake(x: Tensor, mode: FakeMode) -> Tensor:
             fake = distributed.with_local_tensor(x, fake)
         if isinstance(x, nn.Parameter):
             return nn.Parameter(fake, x.requires_grad)
-        return fake.requires_grad_(x.requires_grad)
+        fake.requires_grad_(x.requires_grad)
+    if type(x) is Tensor and not x.is_floating_point():
+        mode.values.remember(fake, x)
+    return fake

@@ -5,6 +5,7 @@ The model runs in its own precision, so one site's error does not reach the next
 
 import functools
 import glob
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -13,14 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..compat import dispatch, distributed, dynamo
+from ..compat import dispatch, dynamo
 from ..compat.dispatch import tensors_in
 from ..core.recipes import RECIPES, Role
 from ..planning.plan import BACKWARD_ONLY
-from . import nonfinite, rounding
+from . import nonfinite, rounding, steps
 from .eager import Watcher, WeightGemm
 from .explain import Example, FakeRun
-from .fakes import CannotInspectError
 from .nonfinite import Origin
 from .rounding import Errors
 
@@ -70,11 +70,7 @@ def analyse(
     """`progress` is told of each GEMM that is about to be measured."""
     model = dynamo.original_module(example.model)
     inputs = tensors_in(example[1:])
-    tensors = [*model.parameters(), *inputs]
-    if any(x.is_meta or distributed.local_tensor(x) is not x for x in tensors):
-        raise CannotInspectError(
-            "fp8inductor: numerics needs whole, real weights and inputs, not meta or sharded ones"
-        )
+    steps.check_is_real(example)
     fake_run = FakeRun(example, options)
     entries = fake_run.explain().entries
     origin = nonfinite.among("input", ((str(at), x) for at, x in enumerate(inputs)))
@@ -84,7 +80,7 @@ def analyse(
     with torch.compiler.set_stance("force_eager"), run.watching():
         output = model(*example.args, **example.kwargs)
         run.hook_last_gemm()
-        notes, gradients = _backpropagate(output, [x for x in tensors if x.requires_grad])
+        notes, gradients = _backpropagate(output, steps.leaves(example))
 
     recipe = fake_run.options.recipe
     sites = []
@@ -123,16 +119,10 @@ def _backpropagate(output: Any, leaves: list[Tensor]) -> tuple[list[str], list[T
     results = [x for x in tensors_in(output) if x.requires_grad]
     if not results or not leaves:
         return ["no output needs a gradient, so only the forward pass was measured"], []
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    loss = next((x for x in results if x.dim() == 0), None) if loss is None else loss
-    if loss is not None:
-        loss.sum().backward()
-        notes = []
-    else:
-        generator = torch.Generator().manual_seed(0)
-        noise = [torch.randn(x.shape, generator=generator).to(x) for x in results]
-        torch.autograd.backward(results, noise)
-        notes = ["the model returns no loss, so its outputs were given random gradients"]
+    backward = steps.Backward()
+    backward(output)
+    random = "the model returns no loss, so its outputs were given random gradients"
+    notes = [random] if backward.noise else []
     return notes, [x.grad for x in leaves if x.grad is not None]
 
 
@@ -150,7 +140,7 @@ class _Run(Watcher):
         running = dispatch.running_autograd_number()
         if running is None or torch.is_grad_enabled():  # checkpointing runs forward code again
             self._modules.setdefault(dispatch.last_autograd_number(), self.module)
-            if gemm and not gemm.grouped and all(x.numel() for x in gemm.operands):
+            if gemm and _is_measurable(gemm):
                 if running is None:
                     self._measure(gemm, Role.FORWARD)
                 self._unhooked = (result, gemm)
@@ -182,10 +172,32 @@ class _Run(Watcher):
         self._progress(f"{gemm.site}: {role.value}")
         device = gemm.operands[0].device.type
         with dispatch.no_dispatch_modes(), torch.no_grad(), torch.autocast(device, enabled=False):
-            found = rounding.measure(_oriented(gemm, gradient), role, RECIPES.values())
+            operands, groups = _oriented(gemm, gradient), list[int]()
+            if gemm.group_ends is not None:
+                operands, groups = _by_groups(operands, gemm.group_ends.tolist())
+            found = rounding.measure(operands, role, RECIPES.values(), groups)
         by_recipe = self.errors.setdefault((gemm.site, gemm.weight_names), defaultdict(list))
         for recipe, errors in found.items():
             by_recipe[recipe].append(errors)
+
+
+def _is_measurable(gemm: WeightGemm) -> bool:
+    """Of grouped GEMMs, those that the backend converts: of tokens and a stack of weights."""
+    if not all(x.numel() for x in gemm.operands):
+        return False
+    if not gemm.grouped:
+        return True
+    ranks = [gemm.operands[side].dim() for side in (1 - gemm.weight_side, gemm.weight_side)]
+    with dispatch.no_dispatch_modes():
+        return ranks == [2, 3] and gemm.group_ends is not None and bool(gemm.group_ends[-1])
+
+
+def _by_groups(operands: dict[str, Tensor], ends: list[int]) -> tuple[dict[str, Tensor], list[int]]:
+    """The experts' weights as one matrix, no rows after the last group, and the groups' sizes."""
+    matrices = {
+        name: x.flatten(0, 1) if name == "weight" else x[: ends[-1]] for name, x in operands.items()
+    }
+    return matrices, [end - start for start, end in itertools.pairwise([0, *ends])]
 
 
 def _oriented(gemm: WeightGemm, gradient: Tensor | None) -> dict[str, Tensor]:

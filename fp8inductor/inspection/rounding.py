@@ -7,7 +7,7 @@ magnitude, or the tensor's median if that is larger, and takes the worst row or 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -70,14 +70,22 @@ def merge(errors: Iterable[Errors]) -> Errors:
 
 
 def measure(
-    operands: dict[str, Tensor], role: Role, recipes: Iterable[Recipe]
+    operands: dict[str, Tensor], role: Role, recipes: Iterable[Recipe], groups: Sequence[int] = ()
 ) -> dict[str, Errors]:
-    """One GEMM's errors under each of the recipes that runs it in FP8."""
+    """One GEMM's errors under each of the recipes that runs it in FP8.
+
+    `groups` counts the tokens of each expert of a grouped GEMM, whose weights are stacked by rows.
+    """
     factors = [(name, operands[name].float(), dim) for name, dim in _FACTORS[role]]
     medians = [_median_magnitude(x) for _, x, _ in factors]
 
     def product(a: Tensor, b: Tensor) -> Tensor:
-        return a.movedim(factors[0][2], -1) @ b.movedim(factors[1][2], -2)
+        pairs = [(a, b)]
+        if groups:
+            right = b.chunk(len(groups)) if factors[1][0] == "weight" else b.split(list(groups))
+            pairs = list(zip(a.split(list(groups)), right, strict=True))
+        products = [a.movedim(factors[0][2], -1) @ b.movedim(factors[1][2], -2) for a, b in pairs]
+        return torch.cat(products) if groups else products[0]
 
     exact = product(factors[0][1], factors[1][1])
     signal = _energy(exact)
@@ -86,7 +94,8 @@ def measure(
     for recipe in recipes:
         if role not in recipe.roles:
             continue
-        formats = tuple(recipe.formats[role, operand] for operand in FACTORS[role])
+        used = recipe.for_groups if groups else recipe
+        formats = tuple(used.formats[role, operand] for operand in FACTORS[role])
         if formats not in by_formats:
             rounded, casts = [], {}
             for (name, x, dim), to, median in zip(factors, formats, medians, strict=True):

@@ -7,7 +7,7 @@ on some. A custom op, a Triton kernel or a leaf function need not, and is judged
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -18,6 +18,8 @@ from ..compat.dispatch import tensors_in
 from ..ops import GEMMS
 from .provenance import Provenance, is_torch_op, op_name, value_of
 from .stand_ins import SourceTracker, stand_in
+
+_Key = TypeVar("_Key")
 
 _KINDS = {
     "flat_apply": "a nonstrict_trace function",
@@ -61,12 +63,13 @@ def multiplied_weights(node: fx.Node, provenance: Provenance) -> dict[fx.Node, P
             return _by_running(node, set(weights), set(data))
         except Exception:  # it may need more than a stand-in has, such as a DTensor's mesh
             pass
-    return _by_shape(weights, list(data.values()), value_of(node))
+    return by_shape(weights, list(data.values()), value_of(node))
 
 
-def _by_shape(
-    weights: Mapping[fx.Node, Tensor], data: Sequence[Tensor], result: Any
-) -> dict[fx.Node, Product]:
+def by_shape(
+    weights: Mapping[_Key, Tensor], data: Sequence[Tensor], result: Any
+) -> dict[_Key, Product]:
+    """The weights that a call seems to multiply by its data."""
     results = [_shape(x) for x in tensors_in(result)]
     shapes = [_shape(x) for x in data if x.is_floating_point() and x.dim()]
     matrices = {node: _shape(x)[-2:] for node, x in weights.items() if x.dim() > 1}
@@ -119,7 +122,7 @@ class _Recorder(SourceTracker[fx.Node]):
             self._record_gemm(*tensors[:2])
         elif op.namespace != "aten":
             weights = {node: x for x in tensors for node in self._weights_behind(x)}
-            self.found |= _by_shape(weights, [*filter(self._is_data, tensors)], result)
+            self.found |= by_shape(weights, [*filter(self._is_data, tensors)], result)
 
     def _record_gemm(self, a: Tensor, b: Tensor) -> None:
         for weight, data in ((a, b), (b, a)):

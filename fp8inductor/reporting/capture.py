@@ -20,7 +20,11 @@ from .describe import PlannedSite, describe
 from .graph_runs import Entry, GraphRuns, calls_in_progress
 from .records import GraphBreak, Report, Unreached
 
+Listener = Callable[[fx.GraphModule, Sequence[Decision]], Callable[[Sequence[Any]], None]]
+"""Is given each graph's plan, and returns what to call with the inputs of each of its runs."""
+
 _collectors: list["_Collector"] = []
+_listeners: list[Listener] = []
 
 
 @contextlib.contextmanager
@@ -38,21 +42,33 @@ def capture() -> Iterator[list[Report]]:
         collector.close()
 
 
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
 def compiling(
     module: fx.GraphModule, decisions: Sequence[Decision], options: Options
 ) -> Callable[[Any], Any]:
     """Returns a decorator for the compiled graph, which outside `capture` leaves it as it is."""
-    if not _collectors:
+    if not (_collectors or _listeners):
         return lambda compiled: compiled
     graph = describe(module, decisions, options)
     for collector in _collectors:
         collector.compiled()
+    callbacks = [listener(module, decisions) for listener in _listeners]
 
     def watch(compiled: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(compiled)
         def run(*inputs: Any) -> Any:
             for collector in _collectors:
                 collector.ran(graph, inputs)
+            for callback in callbacks:
+                callback(inputs)
             return compiled(*inputs)
 
         return run

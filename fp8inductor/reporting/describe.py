@@ -27,6 +27,8 @@ class PlannedSite(NamedTuple):
     tokens: sympy.Expr
     symbols: dict[int, sympy.Expr]
     """The graph's dynamic sizes, by their positions in its inputs."""
+    gain: float | None = None
+    """A converted site's predicted speedup, whatever converted it. Only `explain` sets it."""
 
     def sized_for(self, inputs: Sequence[Any]) -> "PlannedSite":
         """A graph with dynamic shapes also runs at other sizes than it was compiled at."""
@@ -61,7 +63,7 @@ def describe(
             positions[parameter]: dotted_name(sources.source_of(parameter))
             for parameter in site.parameters(provenance)
         }
-        flops = _forward_flops(site)
+        flops = _forward_flops(site) or _flops_by_shape(site, provenance)
         tokens = symbolic.expression(site.symbolic_tokens if site.tokens * site.in_features else 0)
         record = _record(decision, options, flops)
         described.append(PlannedSite(record, weights, flops, tokens, symbols))
@@ -98,6 +100,21 @@ def grouped_flops(a: torch.Tensor, b: torch.Tensor) -> int:
     """Each element of one operand meets one row or column of the other, whatever the groups."""
     sizes = (*b.shape, a.shape[-2]) if a.dim() > b.dim() else (*a.shape, b.shape[-1])
     return 2 * math.prod(map(symbolic.hint, sizes))
+
+
+def _flops_by_shape(site: Site, provenance: Provenance) -> int:
+    """For an op that hides its GEMMs, as a fused loss does: each token meets each weight once."""
+    tensors = {x: value_of(x) for x in site.node.all_input_nodes}
+    shapes = {
+        node: [*map(symbolic.hint, x.shape)]
+        for node, x in tensors.items()
+        if isinstance(x, torch.Tensor) and x.is_floating_point()
+    }
+    data = [shape for node, shape in shapes.items() if provenance.is_activation(node)]
+    weights = [shape for node, shape in shapes.items() if provenance.parameters(node) and shape[1:]]
+    if not (site.unsupported and data):
+        return 0
+    return 2 * math.prod(data[0][:-1]) * sum(map(math.prod, weights))
 
 
 def _forward_flops(site: Site) -> int:

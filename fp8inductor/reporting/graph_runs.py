@@ -29,12 +29,14 @@ class Entry(NamedTuple):
     weights: frozenset[str]
     """Every full name of the parameters behind its weight."""
     forward_flops: int
+    gain: float | None
+    """As in `PlannedSite`."""
 
     def moved(self, old: str, new: str) -> "Entry":
         """The same run, if the module `old` were called `new`."""
         site = dataclasses.replace(self.site, name=names.moved(self.site.name, old, new))
         weights = frozenset(names.moved(weight, old, new) for weight in self.weights)
-        return Entry(site, names.moved(self.label, old, new), weights, self.forward_flops)
+        return self._replace(site=site, label=names.moved(self.label, old, new), weights=weights)
 
 
 def calls_in_progress() -> list[tuple[FrameType, Any]]:
@@ -86,7 +88,8 @@ class GraphRuns:
                 name = names.of_site(frame, pairs[0][0]) if pairs else frame or site.name
             renamed = dataclasses.replace(site, name=name)
             full_names = frozenset(full for full, _ in pairs)
-            self.graphs[-1].append(Entry(renamed, site.name, full_names, forward_flops))
+            entry = Entry(renamed, site.name, full_names, forward_flops, planned.gain)
+            self.graphs[-1].append(entry)
 
     def _is_known(self, name: str, pairs: Sequence[tuple[str, str]]) -> bool:
         return name in self.module_names.values() or any(name == full == own for full, own in pairs)

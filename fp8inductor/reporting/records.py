@@ -64,7 +64,11 @@ class Report:
         return json.dumps(summary | dataclasses.asdict(self), indent=2)
 
     def __str__(self) -> str:
-        return as_text([site_grid(self), "", *summary(self)] if self.sites else summary(self))
+        return as_text(parts(self))
+
+
+def parts(report: Report) -> list[Grid | str]:
+    return [site_grid(report), "", *summary(report)] if report.sites else [*summary(report)]
 
 
 def _total_flops(report: Report) -> int:
@@ -94,6 +98,7 @@ def site_grid(report: Report) -> Grid:
     return Grid(
         list(itertools.compress(headings, used)),
         [list(itertools.compress(row, used)) for row in rows],
+        optional=("source", "n", "tokens x in x out", "shard"),
     )
 
 
@@ -111,6 +116,6 @@ def summary(report: Report) -> Iterator[str]:
         yield f"  {found.source}: {found.reason}"
     yield f"linears that never reached the backend: {len(report.unreached)}"
     for name, _, _ in fold((linear.name, None) for linear in report.unreached):
-        yield f"  {name}"
+        yield f"  {name or 'the model itself'}"
     for note in report.notes:
         yield f"note: {note}"

@@ -3,7 +3,7 @@
 import io
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from rich.console import Console, RenderableType
@@ -13,6 +13,8 @@ from rich.text import Text
 K = TypeVar("K", bound=Hashable)
 
 _UNLIMITED_WIDTH = 1000
+_WRAPPED_WIDTH = 24
+_GAP = 2
 
 
 def fold(rows: Iterable[tuple[str, K]]) -> list[tuple[str, int, K]]:
@@ -44,13 +46,34 @@ def _span(parts: Sequence[str]) -> str:
 class Grid(NamedTuple):
     headings: list[str]
     rows: list[list[str]]
+    optional: Sequence[str] = ()
+    """The headings of the columns that a narrow terminal does without, the first one first."""
+
+
+def _fitted(grid: Grid, width: int) -> Iterator[Grid | str]:
+    """Leaves out optional columns until only the last column needs to wrap."""
+    columns = {column[0]: column for column in zip(grid.headings, *grid.rows, strict=True)}
+
+    def needed() -> int:
+        *widths, last = (max(map(len, "\n".join(x).split("\n"))) for x in columns.values())
+        return sum(widths) + _GAP * len(widths) + min(last, _WRAPPED_WIDTH)
+
+    left_out = []
+    for heading in filter(columns.__contains__, grid.optional):
+        if needed() > width:
+            left_out.append(heading.partition("\n")[0])
+            del columns[heading]
+    headings, *rows = map(list, zip(*columns.values(), strict=True))
+    yield Grid(headings, rows)
+    if left_out:
+        yield f"(a wider terminal or a pipe also shows: {', '.join(left_out)})"
 
 
 def _renderable(part: Grid | str) -> RenderableType:
     """Cells are Text, so that brackets in a name are not read as rich's markup."""
     if isinstance(part, str):
         return Text(part)
-    table = Table(box=None, show_edge=False, pad_edge=False, padding=(0, 2, 0, 0))
+    table = Table(box=None, show_edge=False, pad_edge=False, padding=(0, _GAP, 0, 0))
     for heading in part.headings:
         table.add_column(Text(heading), overflow="fold")
     for row in part.rows:
@@ -58,10 +81,11 @@ def _renderable(part: Grid | str) -> RenderableType:
     return table
 
 
-def as_text(parts: Iterable[Grid | str]) -> str:
-    """No line is wrapped, so that each can be grepped."""
+def as_text(parts: Iterable[Grid | str], width: int | None = None) -> str:
+    """Without a `width`, no line is wrapped, so that each can be grepped."""
     file = io.StringIO()
-    console = Console(file=file, width=_UNLIMITED_WIDTH, color_system=None)
+    console = Console(file=file, width=width or _UNLIMITED_WIDTH, color_system=None)
     for part in parts:
-        console.print(_renderable(part), soft_wrap=isinstance(part, str))
+        for piece in _fitted(part, width) if width and isinstance(part, Grid) else [part]:
+            console.print(_renderable(piece), soft_wrap=isinstance(piece, str) and not width)
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())

@@ -137,3 +137,17 @@ def test_pretrained_gpt2(cli):
     assert (head["name"], head["converted"]) == ("lm_head", False)
     assert head["recipes"]["rowwise"]["gradient"]["underflow"] > 0.5
     assert document["first_non_finite"] is None
+
+
+def test_experts_are_measured_as_the_backend_rounds_them():
+    def forward(self, x, ends):
+        return torch._grouped_mm(x, self.experts.mT, ends)
+
+    model = Lambda(forward, experts=nn.Parameter(torch.randn(3, 48, 64, dtype=torch.bfloat16)))
+    x, ends = torch.randn(96, 64, dtype=torch.bfloat16), torch.tensor([16, 16, 96]).int()
+    with monkeypatches.stopping_before_codegen(lambda *_: None):
+        actual = fp8(model)(x, ends)
+    (site,) = analyse(model, x.requires_grad_(), ends, policy="always").sites
+    results = site.errors["rowwise"].results
+    assert results["output"] == pytest.approx(-20 * math.log10(error(actual, model(x, ends))), 0.01)
+    assert len(results) == 3 and all(25 < sqnr < 32 for sqnr in results.values())

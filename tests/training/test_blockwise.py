@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 
-from bench.measure import saved_bytes
+from bench.block_steps import saved_bytes
 from bench.models import LlamaBlock
 from fp8inductor.backend import Compiler
 from fp8inductor.core import devices

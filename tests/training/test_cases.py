@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from bench.measure import saved_bytes
+from bench.block_steps import saved_bytes
 from bench.models import ByteLlama
 from tests.helpers import (
     RECIPE_NAMES,

@@ -1,7 +1,9 @@
-"""How time, kernels and memory are measured."""
+"""How time, kernels and memory are measured, by `fp8inductor bench` and by the benchmarks."""
 
 import functools
+import gc
 import random
+import re
 import statistics
 import time
 from collections import defaultdict
@@ -9,9 +11,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-import fp8inductor
+from ..reporting.capture import capture
 
 Step = Callable[[], object]
 
@@ -19,6 +20,9 @@ _CATEGORIES = {
     "attention": ("flash", "sdpa", "fmha"),
     "gemm": ("nvjet", "gemm", "cutlass", "splitk"),
 }
+PARTS = ("fp8_gemms", "other_gemms", "attention", "casts", "other")
+# cuBLAS writes e4m3 as q and e5m2 as r.
+_FP8_GEMM = re.compile(r"fp8|e4m3|e5m2|nvjet_(sm\d+_)?[qr]{2}", re.IGNORECASE)
 
 
 @functools.cache
@@ -35,6 +39,19 @@ def synchronize() -> None:
 def reset_peak_memory() -> None:
     if device() == "cuda":
         torch.cuda.reset_peak_memory_stats()
+
+
+def allocated() -> int:
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
+def allocate_state(optimizer: torch.optim.Optimizer) -> None:
+    """So that it does not count as the memory of whichever contender steps first."""
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 def elapsed_ms(step: Step, repeats: int = 1) -> float:
@@ -55,7 +72,7 @@ def elapsed_ms(step: Step, repeats: int = 1) -> float:
 
 def first_step(step: Step) -> tuple[float, dict[str, bool]]:
     """Its seconds, and whether each site was converted. Its memory is left to other processes."""
-    with fp8inductor.capture() as reports:
+    with capture() as reports:
         start = time.perf_counter()
         step()
         synchronize()
@@ -64,14 +81,21 @@ def first_step(step: Step) -> tuple[float, dict[str, bool]]:
     return seconds, {site.name: site.converted for report in reports for site in report.sites}
 
 
-def interleaved_ms(steps: Mapping[str, Step], rounds: int, repeats: int) -> dict[str, float]:
+def _silent(stage: str) -> None:
+    pass
+
+
+def interleaved_ms(
+    steps: Mapping[str, Step], rounds: int, repeats: int, progress: Callable[[str], None] = _silent
+) -> dict[str, float]:
     """Median milliseconds per step. The card throttles under load, so contenders take turns.
 
     Their order is shuffled, because each leaves the card and the CPU's caches in its own state.
     """
     times: dict[str, list[float]] = {name: [] for name in steps}
     order = random.Random(0)
-    for _ in range(rounds):
+    for done in range(rounds):
+        progress(f"timing, round {done + 1} of {rounds}")
         for name in order.sample(list(steps), len(steps)):
             steps[name]()
             times[name].append(elapsed_ms(steps[name], repeats))
@@ -115,14 +139,17 @@ def breakdown(step: Step, repeats: int = 3) -> dict[str, Any]:
     kernels = _kernels(step, repeats)
     totals = dict.fromkeys((*_CATEGORIES, "other"), 0.0)
     by_name: dict[str, float] = defaultdict(float)
+    by_part = dict.fromkeys(PARTS, 0.0)
     for name, microseconds in kernels:
         by_name[name[:160]] += microseconds / 1000 / repeats
         totals[category(name)] += microseconds / 1000 / repeats
+        by_part[part(name)] += microseconds / 1000 / repeats
     launches = len(kernels) // repeats
     return {
         **{f"{kind}_ms": ms for kind, ms in totals.items()},
         "kernel_ms": sum(totals.values()),
         "launches": launches,
+        "ms_by_part": by_part,
         "ms_by_kernel": dict(sorted(by_name.items(), key=lambda item: -item[1])),
         "kernels_us": [[name[:80], round(us, 1)] for name, us in kernels[-launches:]],
     }
@@ -137,22 +164,34 @@ def category(kernel: str) -> str:
     return "other"
 
 
-def training_step(model: nn.Module, x: Tensor, grad: Tensor) -> Step:
-    """Forward and backward, with no gradient accumulated."""
-    leaves = [x.requires_grad_(), *model.parameters()]
-    return lambda: torch.autograd.grad(model(x), leaves, grad)
+def part(kernel: str) -> str:
+    """One of `PARTS`, which tell FP8's kernels from the rest of their category."""
+    kind = category(kernel)
+    if kind == "gemm":
+        return "fp8_gemms" if _FP8_GEMM.search(kernel) else "other_gemms"
+    return "casts" if kernel.startswith("fp8_") else kind
 
 
-def saved_bytes(model: nn.Module, x: Tensor) -> int:
-    """The memory that one forward pass keeps alive for backward, without the model's own."""
-    storages = {}
+def in_turns(
+    steps: Mapping[str, Step],
+    rounds: int,
+    own_bytes: Mapping[str, int],
+    left_over: int = 0,
+    progress: Callable[[str], None] = _silent,
+) -> dict[str, dict[str, Any]]:
+    """The time, peak memory and profile of whole training steps.
 
-    def pack(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        model(x)
-    tensors = (getattr(t, "_local_tensor", t) for t in (*model.parameters(), *model.buffers()))
-    own = {t.untyped_storage().data_ptr() for t in tensors}
-    return sum(size for address, size in storages.items() if address not in own)
+    A peak leaves out the bytes that only other contenders hold, and `left_over`, which none does.
+    """
+    times = interleaved_ms(steps, rounds, 1, progress)
+    progress("profiling")
+    start_profiler()
+    results = {}
+    for name, step in steps.items():
+        reset_peak_memory()
+        profile = breakdown(step, 1)
+        others = left_over + sum(own_bytes.values()) - own_bytes[name]
+        peak_gib = (torch.cuda.max_memory_allocated() - others) / 2**30
+        del profile["kernels_us"]  # a whole step has thousands of launches
+        results[name] = {"ms": times[name], "peak_gib": peak_gib, **profile}
+    return results

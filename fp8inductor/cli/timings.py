@@ -1,0 +1,136 @@
+"""The result of `bench`, as tables and as JSON, and what to try next."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..core.options import Options
+from ..inspection.timing import Row
+from ..reporting.tables import Grid
+
+FORMAT_VERSION = 1
+
+_PARTS = {
+    "fp8_gemms": "FP8 GEMMs",
+    "other_gemms": "other GEMMs",
+    "attention": "attention",
+    "casts": "casts",
+    "other": "all else",
+    "waiting": "waiting for the host",
+}
+_LARGE_SHARE = 0.15
+"""Of a step. Throttling alone makes a timed step up to a tenth longer than its profile."""
+ON_A_CPU = "this ran on a CPU, where FP8 is emulated, so the times say nothing about a GPU"
+
+
+class Timings(NamedTuple):
+    device: str
+    """The GPU's name, or "cpu"."""
+    tokens: int | None
+    rows: Mapping[str, Row]
+    """Those of "bf16" and "fp8" come first."""
+    options: Options
+    """Of "fp8"."""
+    has_head: bool
+    notes: list[str]
+
+
+def _runs(found: Timings) -> list[dict[str, Any]]:
+    runs: list[dict[str, Any]] = []
+    baseline = found.rows["bf16"].get("ms")
+    for name, row in found.rows.items():
+        if "error" in row:
+            runs.append({"name": name, "seconds": None, "error": row["error"]})
+            continue
+        ms = row["ms"]
+        profile = row["ms_by_part"] | {"waiting": max(ms - row["kernel_ms"], 0)}
+        runs.append(
+            {
+                "name": name,
+                "seconds": ms / 1000,
+                "error": None,
+                "speedup": baseline and baseline / ms,
+                "tokens_per_second": found.tokens and 1000 * found.tokens / ms,
+                "peak_bytes": None if found.device == "cpu" else round(row["peak_gib"] * 2**30),
+                "first_step_seconds": row["first_step_s"],
+                "fp8_sites": sum(row["converted"].values()),
+                "profile_seconds": {part: profile[part] / 1000 for part in _PARTS},
+            }
+        )
+    return runs
+
+
+def advice(found: Timings) -> Iterator[str]:
+    _, fp8, *_ = runs = _runs(found)
+    if any(run["error"] for run in runs):
+        yield "less memory: a lower --layers, --batch-size or --seq-len, or --checkpointing"
+    if fp8["error"] or found.device == "cpu":
+        return
+    if not found.rows["fp8"]["kernel_ms"]:
+        yield "KINETO_LOG_LEVEL=0, to see why torch's profiler recorded no kernel"
+        return
+    share = {part: seconds / fp8["seconds"] for part, seconds in fp8["profile_seconds"].items()}
+    if not fp8["fp8_sites"]:
+        yield "a larger batch, as nothing ran in FP8. `fp8inductor explain --prepare` says why"
+    if share["waiting"] > _LARGE_SHARE:
+        has_graphs = found.options.mode in ("reduce-overhead", "max-autotune")
+        remedy = "a larger batch" if has_graphs else "CUDA graphs (--mode reduce-overhead)"
+        yield f"{remedy}, as the GPU waits for the host during {share['waiting']:.0%} of the step"
+    if share["casts"] > _LARGE_SHARE:
+        yield (
+            f"a larger batch, as casts take {share['casts']:.0%} of the step, "
+            "and those of the weights cost the same at any size"
+        )
+    is_head_left = found.has_head and found.options.head == "high" and fp8["fp8_sites"]
+    if is_head_left and share["other_gemms"] > _LARGE_SHARE / 2:
+        yield (
+            f"--compare head=backward, as {share['other_gemms']:.0%} of the step is GEMMs in "
+            "16 bits, the output head's among them"
+        )
+
+
+def parts(found: Timings) -> Iterator[Grid | str]:
+    def cell(value: float | None, form: str, unit: float = 1) -> str:
+        return "-" if value is None else form.format(value / unit)
+
+    runs = _runs(found)
+    headings = ["run", "step", "speed", "tokens/s", "peak memory", "first step", "FP8 sites"]
+    rows = [
+        [run["name"], run["error"], *"-----"]
+        if run["error"]
+        else [
+            run["name"],
+            cell(run["seconds"], "{:.1f} ms", 1e-3),
+            cell(run["speedup"], "{:.2f}x"),
+            cell(run["tokens_per_second"], "{:,.0f}"),
+            cell(run["peak_bytes"], "{:.1f} GiB", 2**30),
+            cell(run["first_step_seconds"], "{:.1f} s"),
+            str(run["fp8_sites"]),
+        ]
+        for run in runs
+    ]
+    yield Grid(headings, rows)
+    rows = [
+        [run["name"], *(cell(x, "{:.1f}", 1e-3) for x in run["profile_seconds"].values())]
+        for run in runs
+        if not run["error"]
+    ]
+    if rows:
+        yield ""
+        yield Grid(["ms in", *_PARTS.values()], rows)
+    yield ""
+    yield f"device: {found.device}"
+    yield from (f"note: {note}" for note in found.notes)
+    yield from (f"try: {step}" for step in advice(found))
+
+
+def as_json(found: Timings) -> str:
+    document = {
+        "format_version": FORMAT_VERSION,
+        "device": found.device,
+        "tokens": found.tokens,
+        "runs": _runs(found),
+        "advice": list(advice(found)),
+        "notes": found.notes,
+    }
+    return json.dumps(document, indent=2)

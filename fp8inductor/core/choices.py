@@ -1,0 +1,9 @@
+"""The values of the options that take a name. It imports no torch, so `--help` can list them."""
+
+CHOICES = {
+    "recipe": ("rowwise", "tensorwise", "rowwise_with_gw_hp", "blockwise"),
+    "policy": ("auto", "always"),
+    "head": ("high", "backward", "all"),
+    "target": ("h100", "h200"),
+}
+"""The default comes first, except that `target` has none."""

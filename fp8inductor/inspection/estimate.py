@@ -1,0 +1,95 @@
+"""Estimates a whole step's time on a GPU, in bf16 and in FP8, from a run on fake tensors.
+
+The GEMMs take their roofline time, divided by the cost model's speedup where they are converted.
+Everything else takes as long in FP8 as in bf16.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..core.devices import Gpu
+from ..core.options import Options
+from ..planning import cost, shards
+from ..planning.plan import Decision
+from .eager_trace import Attention, Matmul
+
+# Both are measured on Llama 8B's block, on an H100.
+_ATTENTION_RATE = 0.62
+"""Of fused attention, as a fraction of `Gpu.bf16_flops`."""
+_POINTWISE_PASSES = {"forward": 1.0, "backward": 2.4}
+"""How often norms, activations and losses move the inputs and outputs of the GEMMs."""
+
+_ATTENTION_BACKWARD = 2.5
+"""Its five GEMMs, over the two of the forward pass."""
+_ADAMW_PASSES = 7
+"""It reads the parameter, its gradient and two moments, and writes all but the gradient."""
+
+
+class Estimate(NamedTuple):
+    """Seconds of a bf16 step, by part, and the seconds that FP8 saves."""
+
+    converted_gemms: float
+    other_gemms: float
+    attention: float
+    pointwise: float
+    optimizer: float
+    saved: float
+
+    @property
+    def bf16_seconds(self) -> float:
+        return sum(self) - self.saved
+
+    @property
+    def speedup(self) -> float:
+        return self.bf16_seconds / (self.bf16_seconds - self.saved) if self.bf16_seconds else 1.0
+
+
+def speedups(decisions: Sequence[Decision], options: Options, gpu: Gpu) -> list[float | None]:
+    """Of each converted site. The planner has not priced those that a rule converted."""
+    siblings = defaultdict(list)
+    for site in (x.site for x in decisions if x.converted and x.speedup is None):
+        siblings[site.input or site.node].append(shards.largest_shard(site))
+
+    def speedup(decision: Decision) -> float:
+        site = decision.site
+        group, recipe = siblings[site.input or site.node], site.recipe(options.recipe)
+        return decision.speedup or cost.predict(group, cost.HostShare(0, 0), recipe, gpu, True)
+
+    return [speedup(decision) if decision.converted else None for decision in decisions]
+
+
+def of_step(
+    matmuls: Iterable[tuple[Matmul, float | None]],
+    attention: Iterable[Attention],
+    parameters: Iterable[Tensor],
+    gpu: Gpu,
+) -> Estimate:
+    """Each matmul comes with its speedup, if it is converted. `parameters` are those trained."""
+    converted = other = saved = moved = 0.0
+    for matmul, speedup in matmuls:
+        activations = 2 * matmul.activation_elements
+        memory_seconds = (activations + 2 * matmul.weight_elements) / gpu.bandwidth
+        seconds = max(matmul.forward_flops / gpu.bf16_flops, memory_seconds)
+        seconds *= matmul.gemms + matmul.recomputed
+        if speedup:
+            converted += seconds
+            saved += seconds - seconds / speedup
+        else:
+            other += seconds
+        moved += activations * _POINTWISE_PASSES["forward"] * (1 + matmul.recomputed)
+        moved += activations * _POINTWISE_PASSES["backward"] * (matmul.gemms > 1)
+    flops = sum(
+        x.forward_flops * (1 + x.recomputed + x.has_backward * _ATTENTION_BACKWARD)
+        for x in attention
+    )
+    return Estimate(
+        converted_gemms=converted,
+        other_gemms=other,
+        attention=flops / (_ATTENTION_RATE * gpu.bf16_flops),
+        pointwise=moved / gpu.bandwidth,
+        optimizer=_ADAMW_PASSES * sum(x.nbytes for x in parameters) / gpu.bandwidth,
+        saved=saved,
+    )

@@ -1,0 +1,76 @@
+"""Runs real steps of a model that the caller knows nothing about."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat import distributed, dynamo
+from ..compat.dispatch import tensors_in
+from .explain import Example
+from .fakes import CannotInspectError
+
+ALL_EXCLUDED = {"exclude": ["*"], "strict": False}
+"""Under these options the backend is plain Inductor."""
+
+
+def check_is_real(example: Example) -> None:
+    tensors = [*example.model.parameters(), *tensors_in(example[1:])]
+    if any(x.is_meta or distributed.local_tensor(x) is not x for x in tensors):
+        raise CannotInspectError(
+            "fp8inductor: this needs whole, real weights and inputs, not meta or sharded ones"
+        )
+
+
+def sharing_parameters(example: Example) -> nn.Module:
+    """A copy of the model that can be compiled in place, and takes no memory for its weights."""
+    model = dynamo.original_module(example.model)
+    try:
+        return copy.deepcopy(model, {id(x): x for x in model.parameters()})
+    except (TypeError, RuntimeError) as error:
+        raise CannotInspectError(f"fp8inductor: cannot copy the model ({error})") from error
+
+
+def leaves(example: Example) -> list[Tensor]:
+    """The parameters and inputs that get a gradient."""
+    tensors = [*example.model.parameters(), *tensors_in(example[1:])]
+    return [x for x in dict.fromkeys(tensors) if x.requires_grad and x.is_leaf]
+
+
+def in_16_bits(model: nn.Module) -> torch.autocast:
+    """Runs a model under bf16 autocast if most of its parameters are fp32."""
+    parameters = list(model.parameters())
+    excess = sum(x.numel() * (1 if x.dtype == torch.float32 else -1) for x in parameters)
+    device = parameters[0].device.type if parameters else "cpu"
+    return torch.autocast(device, torch.bfloat16, enabled=excess > 0)
+
+
+def named(output: Any, name: str) -> Tensor | None:
+    found = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+    return found if isinstance(found, Tensor) else None
+
+
+def loss_of(output: Any) -> Tensor | None:
+    """The output that is called ``loss``, or else the first scalar one that needs a gradient."""
+    loss = named(output, "loss")
+    scalars = (x for x in tensors_in(output) if x.requires_grad and x.dim() == 0)
+    return next(scalars, None) if loss is None else loss
+
+
+class Backward:
+    """Backpropagates the loss. Without one, outputs get the same random gradients in every call."""
+
+    def __init__(self) -> None:
+        self.noise: list[Tensor] = []
+
+    def __call__(self, output: Any) -> None:
+        results = [x for x in tensors_in(output) if x.requires_grad]
+        if (loss := loss_of(output)) is not None and loss.requires_grad:
+            loss.sum().backward()
+        elif results:
+            if [x.shape for x in self.noise] != [x.shape for x in results]:
+                generator = torch.Generator().manual_seed(0)
+                self.noise = [torch.randn(x.shape, generator=generator).to(x) for x in results]
+            torch.autograd.backward(results, self.noise)
