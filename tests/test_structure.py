@@ -41,7 +41,7 @@ OPTIONS = {
     "include": [(), ("a",)],
     "exclude": [(), ("a",)],
     "fast_accum": [True, False],
-    "target": [None, "h100", "h200"],
+    "target": [None, "h100", "h200", "b200", "l40s", "rtx4090", "rtx5090"],
     "fp8_all_gather": [False, True],
     "strict": [False, True],
     "mode": ["default", "reduce-overhead", "max-autotune"],

@@ -128,9 +128,9 @@ def _run(job: str) -> Iterator[dict[str, float]]:
     return _rates() if job == "rates" else _launch_seconds(job)
 
 
-def entry(name: str, found: dict[str, float]) -> str:
+def entry(name: str, capability: tuple[int, int], found: dict[str, float]) -> str:
     return (
-        f'Gpu("{name}", bf16_flops={found["bf16_flops"] / 1e12:.0f}e12, '
+        f'Gpu("{name}", {capability}, bf16_flops={found["bf16_flops"] / 1e12:.0f}e12, '
         f"fp8_flops={found['fp8_flops'] / 1e12:.0f}e12, "
         f"bandwidth={found['bandwidth'] / 1e12:.2f}e12, "
         f"kernel_seconds={found['kernel_seconds'] * 1e6:.1f}e-6, "
@@ -150,7 +150,8 @@ def main() -> None:
     card = processes.machine()["card"]
     print(card, *(f"{name:<34}{value:.3g}" for name, value in sorted(found.items())), sep="\n")
     if not errors.keys() & {"rates", "launch_seconds"}:
-        print(entry(card.lower().removeprefix("nvidia ").split()[0], found))
+        name = card.lower().removeprefix("nvidia ").removeprefix("geforce ").replace("rtx ", "rtx")
+        print(entry(name.split()[0], torch.cuda.get_device_capability(), found))
     processes.exit_if_any(errors)
 
 

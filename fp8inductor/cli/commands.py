@@ -81,6 +81,7 @@ def _targeting_this_gpu(given: dict[str, Any]) -> dict[str, Any]:
     gpu = torch.device("cuda", 0)
     if _checked(given).target or not torch.cuda.is_available() or devices.why_no_fp8(gpu):
         return given
+    devices.warn_if_unlisted(gpu, None)
     here = devices.planning_target(gpu, None)
     return given | {"target": here and here.name}
 
@@ -99,8 +100,11 @@ def _explained(args: argparse.Namespace) -> Iterator[tuple[FakeRun, Explanation]
             report, entries = fake_run.explain()
             if args.checkpointing and report.unreached:
                 notes.append("torch.compile leaves checkpointed layers out. Try --prepare")
-        if fake_run.options.target is None and fake_run.options.policy == "auto":
+        target = fake_run.options.target
+        if target is None and fake_run.options.policy == "auto":
             notes.append("planned for a CPU, where speed is not weighed. Try --target h100")
+        if target and not devices.TARGETS[target].is_measured:
+            notes.append(f"the rates of target {target} are estimates from its data sheet")
         report = dataclasses.replace(report, notes=(*report.notes, *notes))
         yield fake_run, Explanation(report, entries)
 

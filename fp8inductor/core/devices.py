@@ -1,17 +1,26 @@
-"""The GPUs that the backend plans for, and what the device at hand can do."""
+"""The GPUs that the backend plans for: their rates, and the FP8 GEMMs that each can run."""
 
+import sys
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from .diagnostics import warn_once
 from .recipes import Recipe
+
+Version = tuple[int, int]
+_ON_WINDOWS = sys.platform == "win32"
+_CUBLAS_SCALES = (12, 9)
+"""The first CUDA whose cuBLAS takes scales by row or by block."""
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """Measured rates, in FLOP/s and bytes/s."""
+    """The rates that a training step reaches, in FLOP/s and bytes/s."""
 
     name: str
+    capability: Version
     bf16_flops: float
     fp8_flops: float
     bandwidth: float
@@ -21,13 +30,62 @@ class Gpu:
     """What one more launch and its allocations take on the CPU."""
     step_seconds: float = 1e-3
     """What the CPU takes, besides, to run a graph forward and backward. An estimate."""
+    is_measured: bool = True
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that one thread block can have."""
+        return 1024 * (227 if self.capability[0] in (9, 10) else 99)
+
+
+def _estimated(name: str, capability: Version, bf16: float, fp8: float, bandwidth: float) -> Gpu:
+    """From a data sheet's dense peaks, of which it reaches the fractions that the H100 does."""
+    rates = bf16 * 705 / 989, fp8 * 1314 / 1979, bandwidth * 3.03 / 3.35
+    return Gpu(name, capability, *rates, is_measured=False)
 
 
 TARGETS = {
-    "h100": Gpu("h100", bf16_flops=705e12, fp8_flops=1314e12, bandwidth=3.03e12),
-    "h200": Gpu("h200", bf16_flops=705e12, fp8_flops=1314e12, bandwidth=4.3e12),
+    gpu.name: gpu
+    for gpu in (
+        Gpu("h100", (9, 0), bf16_flops=705e12, fp8_flops=1314e12, bandwidth=3.03e12),
+        _estimated("h200", (9, 0), bf16=989e12, fp8=1979e12, bandwidth=4.8e12),
+        _estimated("b200", (10, 0), bf16=2250e12, fp8=4500e12, bandwidth=7.7e12),
+        _estimated("l40s", (8, 9), bf16=362e12, fp8=733e12, bandwidth=0.864e12),
+        # A GeForce card's peaks are those with fp32 accumulation.
+        _estimated("rtx4090", (8, 9), bf16=165e12, fp8=330e12, bandwidth=1.008e12),
+        _estimated("rtx5090", (12, 0), bf16=210e12, fp8=419e12, bandwidth=1.792e12),
+    )
 }
-"""`tools/calibrate.py` measures an entry. The H200's is the H100's with more bandwidth."""
+"""`tools/calibrate.py` measures an entry. The first of a generation stands in for the unlisted."""
+
+
+class Gemms(NamedTuple):
+    """The FP8 GEMMs that are on offer, besides the one with a scale for each tensor."""
+
+    rowwise: bool = True
+    rowwise_to_any_dtype: bool = True
+    """Else the result is bf16: older versions of torch's own kernel write nothing else."""
+    blockwise: bool = True
+    triton: bool = True
+    """Our grouped GEMMs and those with epilogues, which are written for Hopper."""
+
+    @classmethod
+    def of(
+        cls, capability: Version, cuda: Version = _CUBLAS_SCALES, windows: bool = False
+    ) -> "Gemms":
+        """As torch's ScaledBlas.cpp decides. Its own kernel is not built for Windows."""
+        is_hopper = capability[0] == 9
+        cublas = is_hopper and cuda >= _CUBLAS_SCALES
+        return cls(cublas or not windows, cublas, cublas, is_hopper)
+
+
+def gemms(device: torch.device, target: str | None) -> Gemms:
+    """A GPU has its own, whatever the target. A CPU emulates the target's, or else all."""
+    if device.type != "cuda":
+        return Gemms.of(TARGETS[target].capability) if target else Gemms()
+    major, minor = map(int, str(torch.version.cuda).split(".")[:2])
+    capability = torch.cuda.get_device_capability(device)
+    return Gemms.of(capability, (major, minor), _ON_WINDOWS)
 
 
 def why_no_fp8(device: torch.device) -> str | None:
@@ -42,37 +100,45 @@ def why_no_fp8(device: torch.device) -> str | None:
     return None
 
 
-def planning_target(device: torch.device, target: str | None) -> Gpu | None:
-    """The GPU whose speed to weigh. A card that has no figures here is planned as an H100."""
-    if target is not None:
-        return TARGETS[target]
-    if device.type != "cuda":
-        return None
-    card = torch.cuda.get_device_name(device).lower()
-    return next((gpu for name, gpu in TARGETS.items() if name in card), TARGETS["h100"])
-
-
-def why_not(device: torch.device, recipe: Recipe, grouped: bool = False) -> str | None:
+def why_not(
+    device: torch.device, target: str | None, recipe: Recipe, grouped: bool = False
+) -> str | None:
     if problem := why_no_fp8(device):
         return problem
-    blocks = {x.block for x in recipe.formats.values() if x.in_blocks}
+    offered, formats = gemms(device, target), recipe.formats.values()
+    blocks = {x.block for x in formats if x.in_blocks}
     if device.type == "cuda" and not blocks <= {(1, 128), (128, 128)}:
         return f"torch has no GEMM for the blocks of recipe={recipe.name!r}"
-    if blocks and not has_cublas_scales(device):
+    if blocks and not offered.blockwise:
         return f"recipe={recipe.name!r} needs a Hopper GPU and torch built with CUDA 12.9 or later"
-    if grouped and not is_hopper(device):
+    if grouped and not offered.triton:
         return "grouped FP8 GEMMs need a Hopper GPU"
+    if any(x.per_row for x in formats) and not offered.rowwise:
+        return f"on Windows torch has no GEMM for recipe={recipe.name!r}; try recipe='tensorwise'"
     return None
 
 
-def is_hopper(device: torch.device) -> bool:
-    """The Triton GEMMs are written for it. A CPU runs their references."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+def _listed(device: torch.device) -> Gpu | None:
+    card = torch.cuda.get_device_name(device).lower().replace(" ", "")
+    return next((gpu for name, gpu in TARGETS.items() if name in card), None)
 
 
-def has_cublas_scales(device: torch.device) -> bool:
-    """Scales by block, and by row with any result but bf16, need cuBLAS 12.9, on Hopper."""
-    if device.type != "cuda":
-        return True
-    cuda = tuple(map(int, str(torch.version.cuda).split(".")[:2]))
-    return cuda >= (12, 9) and is_hopper(device)
+def _stand_in(device: torch.device) -> Gpu:
+    major, _ = torch.cuda.get_device_capability(device)
+    return min(TARGETS.values(), key=lambda gpu: abs(gpu.capability[0] - major))
+
+
+def planning_target(device: torch.device, target: str | None) -> Gpu | None:
+    """The GPU whose speed to weigh."""
+    if target is not None:
+        return TARGETS[target]
+    return (_listed(device) or _stand_in(device)) if device.type == "cuda" else None
+
+
+def warn_if_unlisted(device: torch.device, target: str | None) -> None:
+    if target is None and device.type == "cuda" and not _listed(device):
+        warn_once(
+            f"there are no rates for the {torch.cuda.get_device_name(device)}, so it is planned as "
+            f"target={_stand_in(device).name!r}. `fp8inductor bench` measures what FP8 gains on "
+            "it, and setting `target` ends this warning"
+        )

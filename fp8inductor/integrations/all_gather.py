@@ -44,7 +44,8 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
     reasons = {shard: _why_not(shard, names, vocabularies, settings) for shard in shards}
     for shard in shards:
         device = torch.device(shard.parameter.device_mesh.device_type)  # type: ignore[attr-defined]
-        if not reasons[shard] and (problem := shard.obstacle or devices.why_not(device, recipe)):
+        problem = shard.obstacle or devices.why_not(device, settings.target, recipe)
+        if problem and not reasons[shard]:
             reasons[shard] = problem
             message = f"weights are gathered in high precision: {problem}"
             fp8_did_not_run(message, strict=settings.strict)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from ..core.devices import TARGETS
 from .indexing import COL, ROW
 from .program import Program
 
@@ -18,7 +19,6 @@ MAX_BARE_ROW_LENGTH = 32768
 _BLOCK = 128
 """The length of block that the tilings are tuned for."""
 _SMS = 132
-_H100_SHARED_BYTES = 227 * 1024
 
 
 class Tiling(NamedTuple):
@@ -53,7 +53,7 @@ def _power_of_two_above(n: int) -> int:
 
 def _shared_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return _H100_SHARED_BYTES
+        return TARGETS["h100"].shared_bytes
     properties: Any = torch.cuda.get_device_properties(device)
     return properties.shared_memory_per_block_optin
 

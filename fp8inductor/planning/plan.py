@@ -140,7 +140,8 @@ def _by_rule(
         return Decision(site, False, head)
     if site.obstacle:
         return Decision(site, False, site.obstacle, "unsupported" if site.unsupported else "")
-    if problem := devices.why_not(site.device, site.recipe(options.recipe), site.is_grouped):
+    recipe = site.recipe(options.recipe)
+    if problem := devices.why_not(site.device, options.target, recipe, site.is_grouped):
         only_grouped_fails = site.is_grouped and not devices.why_no_fp8(site.device)
         return Decision(site, False, problem, "unsupported" if only_grouped_fails else "device")
     if included:
@@ -173,6 +174,7 @@ def _by_size(
     # A thin sibling, such as a LoRA adapter, gains nothing, even if its siblings run in FP8.
     large = min(site.in_features, site.out_features) >= MIN_WEIGHT
     if large and (gpu := devices.planning_target(site.device, options.target)):
+        devices.warn_if_unlisted(site.device, options.target)
         share = host_time.share_of(siblings)
         siblings = [shards.largest_shard(x) for x in siblings if x.out_features >= MIN_WEIGHT]
         speedup = cost.predict(siblings, share, site.recipe(options.recipe), gpu, cuda_graphs)

@@ -16,9 +16,10 @@ import torch
 from torch import fx
 
 from ... import ops
-from ...compat import inductor
+from ...compat import inductor, symbolic
 from ...core.formats import Format
 from ...core.recipes import Operand, Role
+from ...kernels.indexing import divides
 from ..ir import graphs, row_moves
 from ..ir.casts import cast_emitter, dequantize, quantize
 from ..ir.context import Context
@@ -93,6 +94,13 @@ def _send_fp8(gather: fx.Node, context: Context) -> None:
     gather.graph.erase_node(gather)
 
 
+def _scales_are_aligned(rows: int | torch.SymInt) -> bool:
+    """Async TP gives cuBLAS each rank's slice of the fp32 scales, which must start at 16 bytes."""
+    if divides(4, symbolic.expression(rows)):
+        return True
+    return symbolic.can_guard(rows) and bool(rows % 4 == 0)
+
+
 def _cast_and_gather(
     emit: Emitter, gather: fx.Node, wire: Format, context: Context
 ) -> tuple[fx.Node, fx.Node]:
@@ -113,8 +121,9 @@ def _cast_and_gather(
 
     if wire.per_row:
         scale = local.view(gathered(scale), [-1, *leading[1:], 1])
-    if inductor.setting("_micro_pipeline_tp") and not context.on_gloo:  # it fuses only raw FP8
-        data = gathered(data)
+    is_async = inductor.setting("_micro_pipeline_tp") and not context.on_gloo
+    if is_async and (wire.per_tensor or _scales_are_aligned(val(data).shape[0])):
+        data = gathered(data)  # async TP fuses only a gather of raw FP8
     else:  # not every backend knows the FP8 dtypes
         data = local(
             aten.view.dtype, gathered(local(aten.view.dtype, data, torch.uint8)), wire.dtype

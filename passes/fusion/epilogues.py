@@ -32,10 +32,10 @@ def fuse_epilogues(graph: fx.Graph, context: Context) -> int:
     drop_unused_outputs(graph)
     fused = 0
     for gemm in filter(_is_plain, ScaledMm.ours(graph)):
-        gpu, is_hopper, _ = context.target(gemm.node)
+        gpu, offered = context.target(gemm.node)
         views, readers = graphs.downstream(gemm.node, graphs.one_of(*_VIEWS, operator.getitem))
         first = next((node for node in readers if node.target is kernel), None)
-        if gpu and is_hopper and first:
+        if gpu and offered.triton and first:
             fused += _fuse(gemm, views, first, len(readers) > 1, gpu)
     return fused
 

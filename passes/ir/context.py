@@ -17,8 +17,7 @@ from .graphs import val
 class Target(NamedTuple):
     gpu: devices.Gpu | None
     """The card whose speed to weigh. None on a CPU without the option `target`."""
-    is_hopper: bool
-    has_cublas_scales: bool
+    gemms: devices.Gemms
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,7 @@ class Context:
         cls, options: Options, used: Iterable[torch.device], sites: Mapping[str, SitePlan]
     ) -> "Context":
         targets = {
-            x: Target(
-                devices.planning_target(x, options.target),
-                devices.is_hopper(x),
-                devices.has_cublas_scales(x),
-            )
+            x: Target(devices.planning_target(x, options.target), devices.gemms(x, options.target))
             for x in sorted(used, key=str)
         }
         is_distributed = dist.is_available() and dist.is_initialized()

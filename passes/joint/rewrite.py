@@ -30,8 +30,8 @@ def _rewrite(gemm: Gemm, context: Context) -> fx.Node:
     dtype = out_dtype = val(node).dtype
     with graphs.emit_before(node) as emit:
         a, b = (cast_operand(gemm, i, x, i == 1, context) for i, x in enumerate(gemm.factors))
-        if a.format.per_row and not context.target(node).has_cublas_scales:
-            out_dtype = torch.bfloat16  # torch's own kernel writes bf16, whatever it is asked for
+        if a.format.per_row and not context.target(node).gemms.rowwise_to_any_dtype:
+            out_dtype = torch.bfloat16
         padded = shape(b.data)[0] != shape(node)[1]
         bias = None if padded or a.format.in_blocks or out_dtype != dtype else _fusable_bias(node)
         fast_accum = context.options.fast_accum and gemm.role is Role.FORWARD

@@ -7,11 +7,13 @@ import torch
 import triton
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from bench.models import BLOCKS, LlamaBlock, Mlp, VitBlock
 from fp8inductor import ops
 from fp8inductor.compat import symbolic
+from fp8inductor.core.devices import TARGETS
 from fp8inductor.core.formats import E4M3, E5M2
 from fp8inductor.kernels import codegen, launch, tiling
 from fp8inductor.kernels.gemm import epilogue, scaled
@@ -19,10 +21,11 @@ from fp8inductor.kernels.program import Program
 from fp8inductor.passes.ir import graphs
 from fp8inductor.planning import cost
 from tests.helpers import Lambda
-from tests.interpreter import SM90, compiling
+from tests.interpreter import compiling
 from tests.training.test_epilogues import mlp
 from tools.tracing import random_like, trace
 
+H100 = TARGETS["h100"]
 MODELS = {
     "llama-8b": BLOCKS["llama-8b"],
     "vit-l": BLOCKS["vit-l"],
@@ -43,7 +46,7 @@ _TRITON_TYPES = {
 }
 
 
-def _assert_legal_on_cuda(a, b, scale_a, scale_b, bias, out_dtype):
+def assert_legal_on_cuda(a, b, scale_a, scale_b, bias, out_dtype):
     def on_cuda(x):
         shape, strides = ([*map(symbolic.hint, sizes)] for sizes in (x.shape, x.stride()))
         return torch.empty_strided(shape, strides, dtype=x.dtype, device="cuda")
@@ -58,7 +61,7 @@ def _assert_legal_on_cuda(a, b, scale_a, scale_b, bias, out_dtype):
         assert graphs.is_aligned(symbolic.expression(size))
 
 
-def _gemms(traced):
+def gemms_in(traced):
     nodes = [node for graph in traced.graphs for node in graphs.find(graph, ops.emulated_scaled_mm)]
     assert nodes
     return [torch.fx.map_arg(node.args, graphs.val) for node in nodes]
@@ -68,8 +71,8 @@ def _gemms(traced):
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.slow
 def test_gemms_obey_cudas_rules(model, recipe):
-    for args in _gemms(trace(*MODELS[model], policy="always", target="h100", recipe=recipe)):
-        _assert_legal_on_cuda(*args)
+    for args in gemms_in(trace(*MODELS[model], policy="always", target="h100", recipe=recipe)):
+        assert_legal_on_cuda(*args)
 
 
 @pytest.mark.parametrize("model", ["ragged-vit", "weight-first"])
@@ -77,8 +80,8 @@ def test_gemms_obey_cudas_rules_in_fp32_with_dynamic_shapes(model):
     traced = trace(
         *MODELS[model], dtype=torch.float32, dynamic=True, policy="always", target="h100"
     )
-    for args in _gemms(traced):
-        _assert_legal_on_cuda(*args)
+    for args in gemms_in(traced):
+        assert_legal_on_cuda(*args)
 
 
 @pytest.mark.parametrize("model", ["llama-8b", "ragged-vit", "one-token", "weight-first"])
@@ -93,7 +96,7 @@ def test_block_scales_are_laid_out_for_cublas(model):
         a, b, scale_a, scale_b = scaled.block_operands(
             *(torch.empty(x.shape, dtype=x.dtype, device="meta") for x in fakes), *gemm.args[4:6]
         )
-        _assert_legal_on_cuda(a, b, scale_a, scale_b, None, gemm.args[6])
+        assert_legal_on_cuda(a, b, scale_a, scale_b, None, gemm.args[6])
         for data, scale in ((a, scale_a), (b.t(), scale_b.t())):
             rows, blocks = data.shape[0], data.shape[1] // 128
             if scale.shape == (rows, blocks):
@@ -108,12 +111,12 @@ def test_block_scales_are_laid_out_for_cublas(model):
 
 def test_the_check_rejects_a_row_major_right_operand():
     a, scale = torch.empty(32, 32, dtype=E4M3), torch.ones(())
-    _assert_legal_on_cuda(a, a.t(), scale, scale, None, torch.bfloat16)
+    assert_legal_on_cuda(a, a.t(), scale, scale, None, torch.bfloat16)
     with pytest.raises(RuntimeError, match="col_major"):
-        _assert_legal_on_cuda(a, a, scale, scale, None, torch.bfloat16)
+        assert_legal_on_cuda(a, a, scale, scale, None, torch.bfloat16)
 
 
-def compile_for_sm90(program, inputs):
+def compile_for(gpu, program, inputs):
     strides = [[*map(symbolic.expression, x.stride())] for x in inputs]
     width = int(program.shape[1]) if program.shape[1].is_number else 8192
     tiles = tiling.choose(program, width, [x.dtype for x in inputs], inputs[0].device)
@@ -123,7 +126,8 @@ def compile_for_sm90(program, inputs):
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(types))}
     signature = dict(zip(function.arg_names, types + ["i64"] * len(code.sizes), strict=True))
     source = ASTSource(function, signature, attrs=aligned)
-    return triton.compile(source, target=SM90, options={"num_warps": code.tiling.warps})
+    target = GPUTarget("cuda", 10 * gpu.capability[0] + gpu.capability[1], 32)
+    return triton.compile(source, target=target, options={"num_warps": code.tiling.warps})
 
 
 @pytest.mark.parametrize(
@@ -142,9 +146,9 @@ def test_kernels_compile_for_sm90(model, recipe, dynamic):
     traced = trace(*MODELS[model], dynamic=dynamic, policy="always", target="h100", recipe=recipe)
     assert traced.kernels()
     for program, inputs in dict(traced.kernels()).items():
-        compiled = compile_for_sm90(program, inputs)
+        compiled = compile_for(H100, program, inputs)
         assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= 227 * 1024
+        assert compiled.metadata.shared <= H100.shared_bytes
         if any(output.dtype in (E4M3, E5M2) for output in program.outputs):
             # One saturating conversion, straight from fp32, is what the reference computes.
             assert re.search(r"cvt.rn.satfinite.e.m.x2.f32", compiled.asm["ptx"])
@@ -166,11 +170,11 @@ def test_every_epilogue_fits_in_shared_memory(activation, monkeypatch):
         for node in (x for graph in traced.graphs for x in graphs.find(graph, ops.gemm_kernel)):
             args = torch.fx.map_arg(node.args, operand)
             epilogue.run(epilogue.Operands(*args[:5]), Program.decode(args[5], ()), *args[6:])
-    assert 0 < max(kernel.metadata.shared for kernel in kernels) <= 227 * 1024
+    assert 0 < max(kernel.metadata.shared for kernel in kernels) <= H100.shared_bytes
 
 
 def test_the_threads_share_a_lone_token():
     """If each thread holds the whole row, code grows with the width and compiling takes minutes."""
     traced = trace(lambda: Mlp(1024), (1, 1024), policy="always", target="h100")
-    kernels = [compile_for_sm90(*kernel) for kernel in dict(traced.kernels()).items()]
+    kernels = [compile_for(H100, *kernel) for kernel in dict(traced.kernels()).items()]
     assert max(kernel.asm["ptx"].count("\n") for kernel in kernels) < 3000

@@ -100,12 +100,12 @@ def test_more_ranks_than_rows():
     assert (full[4], empty[4]) == ((1, 5120), (0, 5120))
 
 
-def _fused(device, recipe):
+def _fused(device, recipe, tokens=32):
     from torch.distributed import _symmetric_memory
 
     with _symmetric_memory._test_mode():
         options = {"policy": "always", "recipe": recipe, "_micro_pipeline_tp": True}
-        traced = _traced(lambda: LlamaBlock(128, 256, 4, 2, 64), (3, 32, 128), **options)
+        traced = _traced(lambda: LlamaBlock(128, 256, 4, 2, 64), (3, tokens, 128), **options)
     nodes = [node for graph in traced.graphs for node in graph.nodes]
     plain = [
         graphs.val(x).dtype for x in nodes if x.target in (graphs.ALL_GATHER, graphs.REDUCE_SCATTER)
@@ -123,11 +123,18 @@ def test_async_tp_fuses_every_collective_but_the_scales(recipe):
     assert plain == [torch.float32] * 4
 
 
-def _fused_with_biases_and_a_dynamic_length(device):
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="async TP needs a build with NCCL")
+@pytest.mark.parametrize(("recipe", "gathers"), [("rowwise", 0), ("tensorwise", 4)])
+def test_async_tp_fuses_no_gather_whose_scales_would_be_unaligned(recipe, gathers):
+    ((fused, _),) = ranks.run(_fused, 2, recipe, 31, fake_ranks=[1])
+    assert fused.count("fused_all_gather_scaled_matmul.default") == gathers
+
+
+def _fused_with_biases_and_a_dynamic_length(device, tokens):
     from torch.distributed import _symmetric_memory
 
     model = test_tp.shard(test_tp.build(bias=True), init_device_mesh("cpu", (2,)))
-    x, targets = torch.randn(3, 24, 64).bfloat16(), []
+    x, targets = torch.randn(3, tokens, 64).bfloat16(), []
     torch._dynamo.maybe_mark_dynamic(x, 1)
 
     def receive(module, _):
@@ -146,9 +153,12 @@ def _fused_with_biases_and_a_dynamic_length(device):
 
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="async TP needs a build with NCCL")
-def test_async_tp_with_biases_and_a_dynamic_length():
-    assert ranks.run(_fused_with_biases_and_a_dynamic_length, 2, fake_ranks=[0]) == [
-        ["fused_all_gather_scaled_matmul", "fused_scaled_matmul_reduce_scatter"]
+@pytest.mark.parametrize(
+    ("tokens", "first"), [(24, "fused_all_gather_scaled_matmul"), (25, "emulated_scaled_mm")]
+)
+def test_async_tp_with_biases_and_a_dynamic_length(tokens, first):
+    assert ranks.run(_fused_with_biases_and_a_dynamic_length, 2, tokens, fake_ranks=[0]) == [
+        [first, "fused_scaled_matmul_reduce_scatter"]
     ]
 
 

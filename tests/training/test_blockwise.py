@@ -109,10 +109,10 @@ def test_it_saves_no_more_than_rowwise(device):
     assert ours <= 1.05 * theirs
 
 
-def test_a_gpu_without_the_gemm_gets_a_warning(monkeypatch):
-    monkeypatch.setattr(devices, "has_cublas_scales", lambda device: False)
+def test_a_gpu_without_the_gemm_gets_a_warning():
     model, x = nn.Linear(64, 64), torch.randn(8, 64)
     with our_warnings() as said:
-        assert error(blockwise(model)(x), F.linear(x, model.weight, model.bias)) < 1e-5
+        y = fp8(model, recipe="blockwise", target="b200", policy="always")(x)
+    assert error(y, F.linear(x, model.weight, model.bias)) < 1e-5
     (message,) = said
     assert "CUDA 12.9" in message

@@ -130,9 +130,9 @@ def test_updating_a_weight_before_its_backward_is_refused_under_autocast_too(dev
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("bias", [False, True])
-def test_a_card_whose_row_scaled_gemm_writes_only_bf16(monkeypatch, dtype, bias):
-    monkeypatch.setattr(devices, "has_cublas_scales", lambda device: False)
-    traced = trace(lambda: nn.Linear(64, 64, bias=bias), (32, 64), dtype=dtype, policy="always")
+def test_a_card_whose_row_scaled_gemm_writes_only_bf16(dtype, bias):
+    options = {"policy": "always", "target": "l40s"}
+    traced = trace(lambda: nn.Linear(64, 64, bias=bias), (32, 64), dtype=dtype, **options)
     gemms = [x for graph in traced.graphs for x in graphs.find(graph, ops.emulated_scaled_mm)]
     assert [gemm.args[4:] for gemm in gemms] == [(None, torch.bfloat16)] * 3
 
