@@ -85,6 +85,7 @@ FLAGS = {
         "--no-fp8-all-gather --no-strict --policy --recipe --seq-len --strict --target "
         "--text --all"
     ),
+    "check": "--help --timeout",
     "export": (
         "--config --exclude --head --help --include --no-strict --out --policy --recipe --strict"
     ),

@@ -172,6 +172,16 @@ def parser() -> argparse.ArgumentParser:
     )
     for sub in (dump, export):
         sub.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write")
+    summary = "test this machine, or under torchrun this cluster"
+    check = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
+    check.add_argument(
+        "--timeout",
+        type=_at_least(1),
+        default=300,
+        metavar="SECONDS",
+        help="the limit for each of its checks (default: 300)",
+    )
+    check.set_defaults(tp=None, rank=None, config=None, inference=False)
     return top
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -20,13 +20,9 @@ from ..integrations.prepare import prepare
 from ..passes import runner
 from ..reporting import tables
 from . import bench, dump, export, forecast, messages, models, ranking, sharding, timings
-from .errors import UsageError, file_access, first_line
+from .check import command as check
+from .errors import Outcome, UsageError, file_access, first_line
 from .folder import Folder
-
-
-class Outcome(NamedTuple):
-    output: str
-    failure: str = ""
 
 
 def run(args: argparse.Namespace) -> Outcome:
@@ -40,6 +36,7 @@ def run(args: argparse.Namespace) -> Outcome:
         "numerics": _numerics,
         "bench": _bench,
         "export": _export,
+        "check": check.run,
     }
     try:
         with messages.without_torchs_warnings(), torch.set_grad_enabled(not args.inference):

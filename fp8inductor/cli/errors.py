@@ -1,7 +1,13 @@
-"""The mistakes that the command answers with one line."""
+"""How a command ends: with its outcome, or with a mistake that is answered in one line."""
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Outcome(NamedTuple):
+    output: str
+    failure: str = ""
 
 
 class UsageError(Exception):

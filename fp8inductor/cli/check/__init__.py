@@ -1,0 +1,1 @@
+"""The command `check`: tests this machine, or under torchrun this cluster."""

@@ -1,0 +1,109 @@
+"""The trials of a process group: TP and FSDP2, with FP8 on the wire, against one rank.
+
+Every rank draws the same model and batch, and works out the whole answer for itself.
+"""
+
+from collections import Counter
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from ...inspection import measure
+from ...integrations.all_gather import enable_fp8_all_gather
+from ...passes import runner
+from . import compare
+
+_TOKENS, _WIDTH, _HIDDEN = 111, 200, 136
+"""The tokens and the hidden width are those of one rank."""
+_GATHERED = {"cuda": (4096, 14336), "cpu": (512, 1024)}
+
+
+def _mesh(device: torch.device) -> DeviceMesh:
+    return init_device_mesh(device.type, (dist.get_world_size(),))
+
+
+def _problem(device: torch.device) -> tuple[nn.Module, Tensor, Tensor, dict[str, Tensor]]:
+    """A model, this rank's tokens and their gradient, and the results to expect."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    model = compare.mlp(_WIDTH, _HIDDEN * size, bias=False).to(device, torch.bfloat16)
+    x, grad = torch.randn(2, size, _TOKENS, _WIDTH).to(device, torch.bfloat16)
+    expected = compare.in_fp32(model, x, grad)
+    own = {name: expected[name][rank] for name in ("output", "gradient of input")}
+    return model, x[rank], grad[rank], expected | own
+
+
+def tensor_parallel(recipe: str, device: torch.device) -> str:
+    model, x, grad, expected = _problem(device)
+    plan = {
+        "0": ColwiseParallel(input_layouts=Shard(0)),
+        "2": RowwiseParallel(output_layouts=Shard(0)),
+    }
+    parallelize_module(model, _mesh(device), plan)
+    compiled = torch.compile(model, backend="fp8", fullgraph=True, options=compare.options(recipe))
+    matches = Counter[str]()
+    with runner.observing(lambda name, count, _: matches.update({name: count or 0})):
+        actual = compare.step(model, compiled, x, grad)
+    if not matches["gather_in_fp8"]:
+        raise compare.MismatchError("nothing was gathered in FP8")
+    return f"within {compare.worst_error(actual, expected, 'against one rank'):.1%} of one rank"
+
+
+def _sharded(model: nn.Module, recipe: str | None, device: torch.device) -> FSDPModule:
+    policy = MixedPrecisionPolicy(torch.bfloat16)
+    sharded = fully_shard(model, mesh=_mesh(device), mp_policy=policy, reshard_after_forward=True)
+    if recipe:
+        enable_fp8_all_gather(model, compare.options(recipe))
+    return sharded
+
+
+def data_parallel(recipe: str, device: torch.device) -> str:
+    model, x, grad, expected = _problem(device)
+    for name, _ in model.named_parameters():  # FSDP2 takes the mean of the ranks' gradients
+        expected[f"gradient of {name}"] /= dist.get_world_size()
+    # The root of FSDP2 stays eager around the compiled block, as in a trainer.
+    root = nn.Sequential(model)
+    _sharded(root, recipe, device)
+    model.compile(backend="fp8", fullgraph=True, options=compare.options(recipe))
+    actual = compare.step(model, root, x, grad)
+    return f"within {compare.worst_error(actual, expected, 'against one rank'):.1%} of one rank"
+
+
+def gather_speed(recipe: str, device: torch.device) -> str:
+    """FSDP2's whole gather of an fp32 weight: the cast, any amax exchange, and the copies."""
+    shape = _GATHERED[device.type]
+
+    def gather(model: FSDPModule) -> None:
+        model.unshard()
+        model.reshard()
+
+    steps = {
+        name: partial(gather, _sharded(nn.Linear(*shape, bias=False, device=device), how, device))
+        for name, how in (("bf16", None), ("fp8", recipe))
+    }
+    ms = measure.interleaved_ms(steps, rounds=5, repeats=5)
+    return f"{ms['fp8']:.2f} ms for {shape[0]}x{shape[1]}; bf16 takes {ms['bf16']:.2f} ms"
+
+
+TRIALS = {"TP": tensor_parallel, "FSDP2": data_parallel, "gather speed": gather_speed}
+
+
+def join(_: str, device: torch.device) -> str:
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    dist.all_reduce(torch.ones(1, device=device))
+    measure.synchronize()
+    return f"{dist.get_world_size()} ranks on {dist.get_backend()}"
+
+
+def leave(_: str, device: torch.device) -> str:
+    """Only a rank that has passed every trial gets here."""
+    passed = torch.ones(1, device=device)
+    dist.all_reduce(passed)
+    count = int(passed)
+    dist.destroy_process_group()
+    return f"{count} passed"

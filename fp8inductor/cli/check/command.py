@@ -1,0 +1,141 @@
+"""Picks the trials that this machine can run, gives each a time limit, and reports on them."""
+
+import argparse
+import contextlib
+import faulthandler
+import os
+import platform
+import traceback
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ...core import devices, options
+from ...core.recipes import RECIPES
+from ...inspection import measure
+from ...reporting import tables
+from .. import messages
+from ..errors import Outcome, UsageError, first_line
+from . import cluster, compare, machine
+
+_WIRES = ("rowwise", "tensorwise")
+"""The other recipes travel as one of these."""
+_ON_A_CPU = "note: torch finds no GPU, so FP8 was emulated, and no GPU kernel was checked"
+_PACKAGES = ("fp8inductor", "torch", "triton")
+_STDERR = 2
+
+Trial = Callable[[str, torch.device], str]
+
+
+class Row(NamedTuple):
+    check: str
+    recipe: str
+    result: str
+    detail: str
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    device = _device()
+    heading = _describe(device)
+    if problem := devices.why_no_fp8(device):
+        return Outcome(heading, f"check failed: {problem}")
+    if _is_first_rank():
+        messages.announce(heading)  # a time-out leaves no report
+    rows = list(_rows(device, args.timeout))
+    failed = [row for row in rows if row.result == "FAILED"]
+    if not (failed or _is_first_rank()):
+        return Outcome("")
+    grid = tables.Grid(list(Row._fields), list(map(list, rows)))
+    notes = [_ON_A_CPU] * (device.type == "cpu")
+    causes = "; ".join(f"{row.check}, {row.recipe}: {row.detail}" for row in failed)
+    text = tables.as_text([heading, "", grid, *notes], args.width)
+    return Outcome(text, causes and f"check failed: {causes}")
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _device() -> torch.device:
+    if measure.device() == "cpu":
+        return torch.device("cpu")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= count:
+        raise UsageError(f"each rank needs a GPU of its own, and this machine has {count}")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _describe(device: torch.device) -> str:
+    facts = ["CPU"]
+    if device.type == "cuda":
+        capability = "capability {}.{}".format(*torch.cuda.get_device_capability(device))
+        facts = [torch.cuda.get_device_name(device), capability, f"CUDA {torch.version.cuda}"]
+    if dist.is_torchelastic_launched():
+        facts.append(f"rank {os.environ['RANK']} of {os.environ['WORLD_SIZE']}")
+    facts += [
+        f"{x.name} {x.version}" for name in _PACKAGES for x in metadata.distributions(name=name)
+    ]
+    return ", ".join(
+        [*dict.fromkeys(facts), f"Python {platform.python_version()}", platform.system()]
+    )
+
+
+@contextlib.contextmanager
+def _within(seconds: int, doing: str) -> Iterator[None]:
+    """Past the limit, prints every thread's stack and exits with 1, even from inside a kernel."""
+    if _is_first_rank():
+        messages.announce(f"checking {doing}")
+    faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _rows(device: torch.device, seconds: int) -> Iterator[Row]:
+    target = options.parse({})[0].target
+    obstacles = {name: devices.why_not(device, target, x) for name, x in RECIPES.items()}
+    wires = [recipe for recipe in _WIRES if not obstacles[recipe]]
+
+    def attempt(name: str, trial: Trial, recipe: str) -> Row:
+        with _within(seconds, f"{name}, {recipe}"):
+            return Row(name, recipe, *_outcome(trial, recipe, device))
+
+    rows = [
+        Row("accuracy", recipe, "skipped", why)
+        if why
+        else attempt("accuracy", machine.accuracy, recipe)
+        for recipe, why in obstacles.items()
+    ]
+    if device.type == "cuda":
+        rows.append(attempt("speed", machine.speed, wires[0]))
+    yield from rows
+    # A rank that has failed leaves at once, and torchrun then stops the others.
+    if not dist.is_torchelastic_launched() or any(row.result == "FAILED" for row in rows):
+        return
+    trials = [
+        ("process group", cluster.join, "-"),
+        *((name, trial, recipe) for name, trial in cluster.TRIALS.items() for recipe in wires),
+        ("all ranks", cluster.leave, "-"),
+    ]
+    for trial in trials:
+        yield (row := attempt(*trial))
+        if row.result == "FAILED":
+            return
+
+
+def _outcome(trial: Trial, recipe: str, device: torch.device) -> tuple[str, str]:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    try:
+        return "ok", trial(recipe, device)
+    except compare.MismatchError as error:
+        return "FAILED", str(error)
+    except Exception as error:
+        traceback.print_exc()
+        cause = getattr(error, "inner_exception", error)  # torch wraps what a backend raises
+        return "FAILED", f"{type(cause).__name__}: {first_line(cause)}"

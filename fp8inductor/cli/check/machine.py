@@ -1,0 +1,81 @@
+"""The trials of one device: each recipe against eager, and a speed against its prediction."""
+
+import statistics
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ...core import devices
+from ...inspection import measure
+from ...inspection.explain import explain
+from . import compare
+
+_CASES = (
+    (torch.bfloat16, (2, 256, 256), 1024),
+    (torch.bfloat16, (3, 111, 200), 523),
+    (torch.float16, (3, 111, 200), 523),
+    (torch.float32, (3, 111, 200), 523),
+)
+"""A dtype, the input's shape and the hidden width."""
+_LARGE = (16384, 4096, 14336)
+"""Tokens, width and hidden width."""
+
+
+class _SideBySide(nn.ModuleList):
+    """All cases in one graph, so that Inductor compiles their kernels in parallel."""
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [model(x) for model, x in zip(self, inputs, strict=True)]
+
+
+def accuracy(recipe: str, device: torch.device) -> str:
+    models, inputs, grads = _SideBySide(), [], []
+    for dtype, shape, hidden in _CASES:
+        model = nn.Sequential(nn.LayerNorm(shape[-1]), *compare.mlp(shape[-1], hidden))
+        models.append(model.to(device, dtype))
+        inputs.append(torch.randn(shape).to(device, dtype).requires_grad_())
+        grads.append(torch.randn(shape).to(device, dtype))
+    expected = list(map(compare.in_fp32, models, inputs, grads))
+    compiled = torch.compile(models, backend="fp8", fullgraph=True, options=compare.options(recipe))
+    outputs = compiled(inputs)
+    torch.autograd.backward(outputs, grads)
+    errors = [
+        compare.worst_error(compare.results(model, x, y), exact, f"{x.dtype}, {tuple(x.shape)}")
+        for model, x, y, exact in zip(models, inputs, outputs, expected, strict=True)
+    ]
+    return f"within {max(errors):.1%} of eager, in bf16, fp16 and fp32"
+
+
+def speed(recipe: str, device: torch.device) -> str:
+    """Fails only on wrong numbers: the card may be busy, or its rates estimates."""
+    tokens, width, hidden = _LARGE
+    with device:
+        model = compare.mlp(width, hidden, bias=False).bfloat16()
+        x, grad = torch.randn(2, tokens, width, dtype=torch.bfloat16)
+    gpu = devices.planning_target(device, None) or devices.TARGETS["h100"]
+    predicted = _predicted(model, x, recipe, gpu)
+    runs = {
+        "bf16": torch.compile(model, fullgraph=True),
+        "fp8": torch.compile(model, backend="fp8", fullgraph=True, options=compare.options(recipe)),
+    }
+
+    def step(name: str) -> dict[str, Tensor]:
+        model.zero_grad()
+        return compare.step(model, runs[name], x, grad)
+
+    compare.worst_error(
+        step("fp8"), {k: v.float() for k, v in step("bf16").items()}, "against bf16"
+    )
+    ms = measure.interleaved_ms({name: partial(step, name) for name in runs}, rounds=5, repeats=5)
+    return (
+        f"{ms['fp8']:.1f} ms, {ms['bf16'] / ms['fp8']:.2f}x bf16's speed; "
+        f"predicted {predicted:.2f}x on {gpu.name}"
+    )
+
+
+def _predicted(model: nn.Module, x: Tensor, recipe: str, gpu: devices.Gpu) -> float:
+    planning = {"policy": "auto", "include": [], "strict": False, "target": gpu.name}
+    report = explain(model, x.detach().requires_grad_(), options=compare.options(recipe) | planning)
+    return statistics.harmonic_mean(site.speedup or 1 for site in report.sites)  # equal FLOPs
