@@ -81,6 +81,7 @@ class GatheredWeight(Tensor):
         return (self._data.float() * self._scale).to(self.dtype)
 
     @classmethod
+    @torch.compiler.disable  # dynamo would trace it when it skips the caller's frame
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # FSDP2 makes its parameter out of these two.
         if func is aten.detach.default or (func is aten.as_strided.default and _is_whole(*args)):

@@ -131,6 +131,8 @@ def _matmuls(device):
     x, true = torch.randn(2, 8, 64, requires_grad=True), model.a.weight.detach().clone()
     sharded(model, recipe="rowwise", reshard_after_forward=False)
     results = []
+    skipped = nn.Sequential(model.a)  # dynamo is on, but leaves torch's own module alone
+    skipped.compile(backend="fp8")
     for matmul in (
         lambda: model(x),
         lambda: F.linear(x, model.a.weight),
@@ -139,6 +141,7 @@ def _matmuls(device):
         lambda: torch.cat([x @ part.t() for part in model.a.weight.chunk(2)], -1),
         torch.autocast("cpu")(lambda: model.a(x)),
         torch.inference_mode()(lambda: model.a(x)),
+        lambda: skipped(x),
     ):
         diagnostics.forget_warnings()
         model.unshard()

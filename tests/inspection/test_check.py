@@ -18,6 +18,7 @@ from fp8inductor.cli.check import command, machine
 from fp8inductor.cli.main import main
 machine._CASES = machine._CASES[1:2]
 command.RECIPES = {"rowwise": command.RECIPES["rowwise"]}
+command._WIRES = ["rowwise"]
 """
 
 
@@ -25,6 +26,7 @@ command.RECIPES = {"rowwise": command.RECIPES["rowwise"]}
 def one_case(monkeypatch):
     monkeypatch.setattr(machine, "_CASES", machine._CASES[1:2])
     monkeypatch.setattr(command, "RECIPES", {"rowwise": RECIPES["rowwise"]})
+    monkeypatch.setattr(command, "_WIRES", ["rowwise"])
 
 
 def python(*args):
@@ -114,7 +116,7 @@ def test_a_wrong_gradient_fails_on_ranks():
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="each rank needs a GPU")
 def test_under_torchrun_it_checks_the_cluster(tmp_path):
     script = tmp_path / "check.py"
-    script.write_text(ONE_CASE + "command._WIRES = ['rowwise']\nsys.exit(main(['check']))")
+    script.write_text(ONE_CASE + "sys.exit(main(['check']))")
     done = python("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", str(script))
     assert done.returncode == 0, done.stderr
     for name in cluster.TRIALS:

@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fp8inductor import ops
-from fp8inductor.core import devices
 from fp8inductor.passes.ir import graphs
 from tests.helpers import Lambda, assert_close, error, errors, fp8, step
 from tools.tracing import trace

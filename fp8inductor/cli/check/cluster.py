@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from ...inspection import measure
 from ...integrations.all_gather import enable_fp8_all_gather
 from ...passes import runner
+from ...reporting.capture import capture
 from . import compare
 
 _TOKENS, _WIDTH, _HIDDEN = 111, 200, 136
@@ -66,11 +67,13 @@ def data_parallel(recipe: str, device: torch.device) -> str:
     model, x, grad, expected = _problem(device)
     for name, _ in model.named_parameters():  # FSDP2 takes the mean of the ranks' gradients
         expected[f"gradient of {name}"] /= dist.get_world_size()
-    # The root of FSDP2 stays eager around the compiled block, as in a trainer.
-    root = nn.Sequential(model)
-    _sharded(root, recipe, device)
-    model.compile(backend="fp8", fullgraph=True, options=compare.options(recipe))
-    actual = compare.step(model, root, x, grad)
+    _sharded(model, recipe, device)
+    compiled = torch.compile(model, backend="fp8", options=compare.options(recipe))
+    with capture() as reports:
+        actual = compare.step(model, compiled, x, grad)
+    # The gathered weights alone would show FP8's rounding.
+    if not any(report.coverage for report in reports):
+        raise compare.MismatchError("no matmul ran in FP8")
     return f"within {compare.worst_error(actual, expected, 'against one rank'):.1%} of one rank"
 
 
