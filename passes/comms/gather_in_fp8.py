@@ -125,7 +125,10 @@ def _cast_and_gather(
     if is_async and (wire.per_tensor or _scales_are_aligned(val(data).shape[0])):
         data = gathered(data)  # async TP fuses only a gather of raw FP8
     else:  # not every backend knows the FP8 dtypes
-        data = local(
-            aten.view.dtype, gathered(local(aten.view.dtype, data, torch.uint8)), wire.dtype
-        )
+        data = local(aten.view.dtype, data, torch.uint8)
+        if is_async:  # it would give a matrix of bytes to the GEMM, but leaves a vector alone
+            data = local.view(gathered(local.view(data, [-1])), [-1, width])
+        else:
+            data = gathered(data)
+        data = local(aten.view.dtype, data, wire.dtype)
     return local.view(data, [-1, *leading[1:], width]), scale

@@ -132,7 +132,7 @@ def _matmuls(device):
     sharded(model, recipe="rowwise", reshard_after_forward=False)
     results = []
     skipped = nn.Sequential(model.a)  # dynamo is on, but leaves torch's own module alone
-    skipped.compile(backend="fp8")
+    skipped.compile(backend="fp8", fullgraph=True)
     for matmul in (
         lambda: model(x),
         lambda: F.linear(x, model.a.weight),
