@@ -114,13 +114,14 @@ def _fused(device, recipe, tokens=32):
 
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="async TP needs a build with NCCL")
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
-def test_async_tp_fuses_every_collective_but_the_scales(recipe):
+@pytest.mark.parametrize(("recipe", "sums"), [("rowwise", 0), ("tensorwise", 2)])
+def test_async_tp_fuses_every_collective_but_the_scales_and_sums_of_gemms(recipe, sums):
+    """Under `tensorwise`, siblings keep their own scales, so their input's gradient is a sum."""
     ((fused, plain),) = ranks.run(_fused, 2, recipe, fake_ranks=[1])
-    assert fused == 4 * ["fused_all_gather_scaled_matmul.default"] + 4 * [
+    assert fused == 4 * ["fused_all_gather_scaled_matmul.default"] + (4 - sums) * [
         "fused_scaled_matmul_reduce_scatter.default"
     ]
-    assert plain == [torch.float32] * 4
+    assert sorted(plain, key=str) == [torch.bfloat16] * sums + [torch.float32] * 4
 
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="async TP needs a build with NCCL")
