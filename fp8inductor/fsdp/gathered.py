@@ -82,7 +82,7 @@ class GatheredWeight(Tensor):
 
     @classmethod
     @torch.compiler.disable  # dynamo would trace it when it skips the caller's frame
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # FSDP2 makes its parameter out of these two.
         if func is aten.detach.default or (func is aten.as_strided.default and _is_whole(*args)):
             return cls(args[0]._data, args[0]._scale, args[0].dtype, args[0]._module_is_running)

@@ -132,7 +132,7 @@ def _matmuls(device):
     sharded(model, recipe="rowwise", reshard_after_forward=False)
     results = []
     skipped = nn.Sequential(model.a)  # dynamo is on, but leaves torch's own module alone
-    skipped.compile(backend="fp8", fullgraph=True)
+    skipped.compile(backend=lambda *_: pytest.fail("dynamo traced the weight's dispatch"))
     for matmul in (
         lambda: model(x),
         lambda: F.linear(x, model.a.weight),
