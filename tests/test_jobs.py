@@ -75,7 +75,7 @@ class _Unreliable:
 
 def test_a_failure_is_one_row_and_loses_no_other(forking, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(job_timing, "Shared", _Unreliable)
-    monkeypatch.setattr(job_timing, "_allocated", lambda: 0)
+    monkeypatch.setattr(job_timing.measure, "allocated", lambda: 0)
     monkeypatch.setattr(job_timing, "_compile", lambda spec, name: {"layers.1.up": name == "fp8"})
     job = Job("long", JOBS["long"], ["crashes", "bf16", "runs-out", "fp8"], 1)
     rows = {name: row for _, new in jobs.run_jobs([job], tmp_path) for name, row in new.items()}
