@@ -31,7 +31,17 @@ _COPIES = (
 
 def share_casts(graph: fx.Graph, context: Context) -> int:
     repeats = eliminate_repeats(graph, _scope, _COPIES)
+    for amaxes in graphs.find(graph, ops.amax):
+        for result in amaxes.users:
+            _leave_foreign_checkpoint(result, amaxes)
     return sum(node.target is not operator.getitem for node in repeats)
+
+
+def _leave_foreign_checkpoint(result: fx.Node, amaxes: fx.Node) -> None:
+    """A checkpoint cannot recompute a result of an op outside it, so that vector is saved."""
+    if result.meta.get("ac_graph_id") != amaxes.meta.get("ac_graph_id"):
+        result.meta.pop("ac_graph_id", None)
+        result.meta.pop("recompute", None)
 
 
 def _scope(node: fx.Node) -> Hashable | None:

@@ -280,6 +280,20 @@ def test_checkpointing_saves_less_and_changes_nothing(device, recipe):
             assert error(result, results["none"][key]) < 1e-3, (name, key)
 
 
+@pytest.mark.parametrize("first_use", ["plain", "checkpointed"])
+def test_a_weight_that_a_later_checkpoint_uses_transposed(first_use):
+    def forward(self, x):
+        def decode(h):
+            return F.linear(h.sin(), self.code.weight.t()).cos()
+
+        encode = functools.partial(checkpoint, self.code, use_reentrant=False)
+        h = (encode if first_use == "checkpointed" else self.code)(x)
+        return checkpoint(decode, h, use_reentrant=False)
+
+    model = Lambda(forward, code=nn.Linear(64, 128, bias=False))
+    assert_close(model, torch.randn(32, 64), limit=0.09)
+
+
 def test_frozen_base_with_an_adapter():
     model = Lambda(
         lambda self, x: self.base(x) + self.b(self.a(x)),
