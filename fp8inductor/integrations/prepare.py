@@ -1,6 +1,5 @@
 """Compiles a model in place, block by block, and notices what then still runs in high precision."""
 
-import dataclasses
 import functools
 import glob
 import re
@@ -13,15 +12,15 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import backend
-from ..compat import dynamo, inductor, monkeypatches, sources
+from ..compat import dynamo, sources
 from ..core.diagnostics import fp8_did_not_run, warn_once
 from ..core.options import Options, parse
 from ..planning import linears, plan, rules, torchao_layers
 from ..planning.heads import is_output_head
 from ..reporting import names
-from . import blocks, huggingface, losses
+from . import blocks
 from .all_gather import enable_fp8_all_gather
-from .head_loss import HeadLoss
+from .calls import SKIPPED, compiled_call, expecting_graphs, replace_call, with_fused_heads
 from .uncalled import UncalledLinears
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -38,16 +37,10 @@ _NO_HEAD = (
     "`head` is set, but prepare knows no linear of this model as its output head, so the head runs "
     "in high precision. Name it in `include`, or use torch.compile(model, backend='fp8')"
 )
-_SKIPPED = (
-    "{name} never reaches the backend and runs in high precision, because dynamo did not compile "
-    "the code that calls it. TORCH_LOGS=graph_breaks,recompiles says why"
-)
 _OVERRULED = (
     "the prepared model ran without the FP8 backend. If a trainer compiles it a second time, turn "
     "its torch_compile or dynamo_backend off. If not, TORCH_LOGS=graph_breaks,recompiles says why"
 )
-_LOSS = _SKIPPED.format(name="the backward pass of the output head")
-_NESTED = "nested tensors are not supported, so the blocks that are given one run in high precision"
 
 
 def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
@@ -76,39 +69,22 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
     compiler = backend.Compiler(settings, patches, stamped=True)
     uncalled = _included_linears(model, regions, by_name, settings)
     calls = {
-        region: uncalled.watching_region(region, _compiled(region, compiler, len(regions)))
+        region: uncalled.watching_region(region, compiled_call(region, compiler, len(regions)))
         for region in regions
     }
     for module, name in names.of_modules(model).items():
         if module in calls and module is not model and blocks.is_linear(module):
-            message = _SKIPPED.format(name=name)
-            calls[module] = _expecting_graphs(calls[module], message, settings.strict)
-    root = calls.get(model) or _with_fused_heads(model, calls, by_name, compiler)
+            message = SKIPPED.format(name=name)
+            calls[module] = expecting_graphs(calls[module], message, settings.strict)
+    root = calls.get(model) or with_fused_heads(model, calls, by_name, compiler)
     root = uncalled.watching_model(root)
     if settings.fp8_all_gather:
         exclude = [*settings.exclude, *map(glob.escape, left_out)]
         root = _gathering_in_fp8(model, root, {**(options or {}), "exclude": exclude})
-    calls[model] = _expecting_graphs(root, _OVERRULED, settings.strict)
+    calls[model] = expecting_graphs(root, _OVERRULED, settings.strict)
     for module, call in calls.items():
-        _replace_call(module, call)
+        replace_call(module, call)
     return model
-
-
-def _with_fused_heads(
-    model: nn.Module,
-    calls: dict[nn.Module, Callable[..., Any]],
-    by_name: Mapping[str, rules.Rule],
-    compiler: backend.Compiler,
-) -> Callable[..., Any]:
-    """The model's call, in which its loss is compiled. Updates the calls of its heads."""
-    options, again = compiler.options, dataclasses.replace(compiler, reports=False)
-    heads = HeadLoss(lambda x: _expecting_graphs(_compile(x, again, 1), _LOSS, options.strict))
-    # CUDA graphs would copy the logits, and wait for a backward pass of the head that never comes.
-    if losses.owners(model) and not inductor.setting("triton.cudagraphs", compiler.patches):
-        for module, name in names.of_modules(model).items():
-            if module in calls and name in by_name and by_name[name].is_wanted_head(options):
-                calls[module] = heads.watching(module, calls[module])
-    return losses.with_compiled_losses(model, dynamo.plain_call(model), heads)
 
 
 def _choose_regions(
@@ -131,10 +107,10 @@ def _choose_regions(
         call = dynamo.plain_call(module)
         is_plain = not rule.keeps_high_precision and (rule.included or _is_wanted(module, options))
         if is_plain or is_head:
-            message = _SKIPPED if module in inside else _OUTSIDE
+            message = SKIPPED if module in inside else _OUTSIDE
             folded = re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
-            call = _expecting_graphs(call, message.format(name=folded), options.strict)
-        _replace_call(module, call)
+            call = expecting_graphs(call, message.format(name=folded), options.strict)
+        replace_call(module, call)
     return regions, left_out
 
 
@@ -210,81 +186,6 @@ def _is_wanted(linear: nn.Module, options: Options) -> bool:
     matrices = [parameter.shape for parameter in linear.parameters() if parameter.dim() > 1]
     shapes = matrices or filter(None, map(linears.weight_shape, linear.modules()))
     return options.policy == "always" or any(min(shape) >= plan.MIN_WEIGHT for shape in shapes)
-
-
-def _compiled(region: nn.Module, compiler: backend.Compiler, count: int) -> Callable[..., Any]:
-    call = dynamo.plain_call(region)
-    if dynamo.is_stock(region):
-        call = dynamo.in_own_frame(_call, region)
-    compiled = _compile(call, compiler, count)
-    checkpointed = _compile(_apply, compiler, count)
-
-    @dynamo.untraced
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(x, torch.Tensor) and x.is_nested for x in args):  # guards would abort
-            fp8_did_not_run(_NESTED, strict=compiler.options.strict)
-            return dynamo.plain_call(region)(*args, **kwargs)
-        with (
-            huggingface.traceable_output_hooks(region),
-            huggingface.compiling_inside_checkpoint(region, checkpointed),
-        ):
-            return compiled(*args, **kwargs)
-
-    return run
-
-
-def _compile(
-    call: Callable[..., Any], compiler: backend.Compiler, count: int
-) -> Callable[..., Any]:
-    compiled = torch.compile(call, backend=compiler)
-
-    # Blocks share their code, and with it one recompile limit. Yet each may need graphs of its own:
-    # for its patterns, or for its index into a key-value cache.
-    @dynamo.untraced
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with monkeypatches.multiplied_recompile_limits(count), monkeypatches.tracing_checkpoints():
-            return compiled(*args, **kwargs)
-
-    return run
-
-
-def _replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
-    @dynamo.untraced
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_exporting():  # it runs no backend, so no warning would be true
-            return dynamo.plain_call(module)(*args, **kwargs)
-        if getattr(dynamo.caller(), "_is_replica", False):  # it would run the original's weights
-            raise RuntimeError(
-                "fp8inductor: a prepared model cannot run under nn.DataParallel. Start one process "
-                "for each GPU, with torchrun or accelerate launch"
-            )
-        return call(*args, **kwargs)
-
-    dynamo.replace_call(module, run)
-
-
-@dynamo.untraced
-def _apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
-def _call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return self._call_impl(*args, **kwargs)
-
-
-def _expecting_graphs(call: Callable[..., Any], message: str, strict: bool) -> Callable[..., Any]:
-    """A linear gets here only if it is called from outside a graph, so this costs FP8 nothing."""
-    backend.runs.start()
-
-    @dynamo.untraced
-    def run(*args: Any, **kwargs: Any) -> Any:
-        before = backend.runs.count
-        result = call(*args, **kwargs)
-        if backend.runs.count == before and not dynamo.is_forced_eager():
-            fp8_did_not_run(message, strict=strict)
-        return result
-
-    return run
 
 
 def _gathering_in_fp8(
