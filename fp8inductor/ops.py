@@ -15,7 +15,7 @@ from torch import Tensor
 from .compat import symbolic
 from .core.formats import Format
 from .kernels import casts, launch, reference
-from .kernels.gemm import epilogue, scaled
+from .kernels.gemm import accumulating, epilogue, scaled
 from .kernels.indexing import COL, ROW, Size
 from .kernels.program import Program, aligned, block_count
 
@@ -174,5 +174,28 @@ gemm_kernel = _define(
 """An `epilogue.Operands`, and an encoded `Program` of its result."""
 _library.impl("gemm_kernel", _run_gemm_kernel, _EVERYWHERE)
 
+scaled_addmm = _define(
+    "scaled_addmm(Tensor c, Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, bool fast_accum)"
+    " -> Tensor",
+    lambda c, *_: c.new_empty(c.shape),
+)
+"""``c + _scaled_mm(a, b.T, scale_a, scale_b)``, in one GEMM."""
+_library.impl("scaled_addmm", accumulating.addmm, _EVERYWHERE)
+
+weight_gradient = _define(
+    "weight_gradient(Tensor weight, Tensor a, Tensor b, Tensor scale_a, Tensor scale_b) -> Tensor",
+    lambda weight, *_: weight.new_empty(weight.shape),
+)
+"""``_scaled_mm(a, b.T, scale_a, scale_b)``, which it may add to ``weight.grad`` instead. Its result
+may then have no memory, so a backward graph can only return it.
+"""
+_library.impl("weight_gradient", accumulating.weight_gradient, _EVERYWHERE)
+
 GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
-FP8_GEMMS = (aten._scaled_mm.default, block_scaled_mm, grouped_scaled_mm)
+FP8_GEMMS = (
+    aten._scaled_mm.default,
+    block_scaled_mm,
+    grouped_scaled_mm,
+    scaled_addmm,
+    weight_gradient,
+)

@@ -18,7 +18,11 @@ from .fusion.merge import merge_amaxes, merge_casts, merge_small_casts
 from .fusion.norms import fuse_norms
 from .fusion.one_pass import cast_in_one_pass
 from .fusion.outline import outline_casts
+from .fusion.weight_gradients import accumulate_gradients, widen_gradients
+from .fusion.write_producers import write_producers
 from .ir.context import Context
+from .joint.adapters import merge_adapters
+from .joint.add_adapters import add_adapters
 from .joint.fold_batches import fold_batches
 from .joint.grouped import rewrite_grouped_gemms
 from .joint.label import label_gemms
@@ -54,6 +58,8 @@ STAGES = {
         Pass(merge_grad_weight_gemms, rewrite_gemms),
         Pass(reuse_fp8, rewrite_gemms),
         Pass(adjoin_collectives, rewrite_gemms),
+        Pass(merge_adapters, rewrite_gemms),
+        Pass(add_adapters, rewrite_gemms),
         Pass(refresh_views),
     ],
     # The last word before the partitioner chooses what is saved for backward.
@@ -65,8 +71,10 @@ STAGES = {
     # Forward and backward apart: it is now known which tensors are in memory.
     "post_grad_custom_post_pass": [
         Pass(trace_fused_collectives),
+        Pass(widen_gradients),
         Pass(defer_scales, trace_fused_collectives),
         Pass(outline_casts, rewrite_gemms, trace_fused_collectives),
+        Pass(write_producers, outline_casts),
         Pass(absorb_producers, outline_casts),
         Pass(fuse_norms, outline_casts),
         Pass(fuse_column_sums, outline_casts),
@@ -75,6 +83,7 @@ STAGES = {
         Pass(merge_casts, outline_casts),
         Pass(merge_small_casts, outline_casts),
         Pass(fuse_epilogues, outline_casts),
+        Pass(accumulate_gradients),
         Pass(lower, outline_casts, refresh_views_again),
         Pass(pool_accumulators, lower),
         Pass(copy_region_slices, lower),

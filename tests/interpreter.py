@@ -161,10 +161,10 @@ def run(program, inputs, tiles=None):
 
     class Launcher:
         def __init__(self, *args):
-            self.function = load(*args).fn
+            self.function, self.fn = load(*args).fn, self
 
         def __getitem__(self, grid):
-            return lambda *args: _interpret(self.function, grid[0], args)
+            return lambda *args, num_warps: _interpret(self.function, grid[0], args)
 
     with mock.patch.object(launch, "load", Launcher), _FEW_BLOCKS:
         return launch.run(program, inputs, tiles)

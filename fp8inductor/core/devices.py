@@ -69,6 +69,11 @@ class Gemms(NamedTuple):
     triton: bool = True
     """Our grouped GEMMs and those with epilogues, which are written for Hopper."""
 
+    @property
+    def accumulating(self) -> bool:
+        """Whether cuBLASLt runs the GEMMs, and so can add their product to a matrix."""
+        return self.rowwise_to_any_dtype and not _ON_WINDOWS
+
     @classmethod
     def of(
         cls, capability: Version, cuda: Version = _CUBLAS_SCALES, windows: bool = False

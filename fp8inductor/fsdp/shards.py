@@ -5,7 +5,6 @@ that tensor, and checkpoints would have to know a subclass of it. So the paramet
 and its `FSDPParam` returns a `Shard` as the local tensor.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,10 +16,8 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
-from .. import ops
 from ..core.formats import Format
-from ..kernels import casts
-from ..kernels.program import Builder, Program
+from .casts import cast_shards
 from .gathered import GatheredWeight
 
 _ALIGNMENT = 16
@@ -40,7 +37,7 @@ class Shard:
 
     def __init__(self, fsdp_param: Any, all_gather: "_AllGather") -> None:
         self._param, self._all_gather = fsdp_param, all_gather
-        self._format: Format
+        self.format: Format
 
     @classmethod
     def all_in(cls, model: nn.Module) -> Iterator["Shard"]:
@@ -90,14 +87,14 @@ class Shard:
     def nbytes(self) -> int:
         """The bytes that each rank sends for it."""
         if self.in_fp8:
-            scales = self.size()[0] if self._format.per_row else 1
+            scales = self.size()[0] if self.format.per_row else 1
             return self.size().numel() + scales * torch.float32.itemsize
         return self.size().numel() * (self._param.param_dtype or self.parameter.dtype).itemsize
 
     def gather_in(self, wire: Format | None) -> None:
         """Sets the format in which it is gathered. None stands for high precision."""
         if wire is not None:
-            self._format = wire
+            self.format = wire
             self._param.__class__, self._param.fp8_shard = _GatheredInFp8, self
         elif self.in_fp8:
             self._param.__class__ = FSDPParam
@@ -107,13 +104,6 @@ class Shard:
         """The padded shard, which under CPU offload is a copy."""
         padded = self._param._sharded_param_data.detach().view(self.size())
         return padded.to(self._param.device, non_blocking=True)
-
-    def amax(self, padded: Tensor) -> Tensor:
-        return self._run(_amax_program, padded)[0]
-
-    def _run(self, program: Any, padded: Tensor, *others: Tensor) -> list[Tensor]:
-        dtype = self._param.mp_policy.param_dtype or padded.dtype
-        return ops.run(program(padded.shape, dtype, self._format), [padded, *others])
 
     # What FSDP2 calls on a local tensor.
 
@@ -126,13 +116,10 @@ class Shard:
     def fsdp_pre_all_gather(
         self, mesh: Any, shape: Any, strides: Any, module: Any, policy: Any
     ) -> tuple[Sequence[Any], None]:
-        if self._format.per_row:
-            padded = self.on_device()
-            amax = self.amax(padded)
-        else:
-            padded, amax = self._all_gather.with_global_amax(self)
-        data, scale = self._run(_cast_program, padded, amax)
-        parts = [data[:, : self.size()[1]].contiguous(), _as_all_gather_input(scale.view(-1))]
+        data, scale = self._all_gather.cast(self)
+        if data.shape != self.size():
+            data = data[:, : self.size()[1]].contiguous()
+        parts = [data, _as_all_gather_input(scale.view(-1))]
         if padding := self._all_gather.padding_after(self):
             parts.append(_as_all_gather_input(data.new_empty(padding, dtype=torch.uint8)))
         return tuple(parts), None
@@ -143,7 +130,7 @@ class Shard:
         if out is not None:  # it is made of views of `gathered`, which FSDP2 has filled again
             return None
         rows, (data, scales, *_) = self._param._orig_size[0], gathered
-        scale = scales[:rows, None] if self._format.per_row else scales[0]
+        scale = scales[:rows, None] if self.format.per_row else scales[0]
         weight = GatheredWeight(
             data[:rows].detach(), scale.detach(), dtype, self._all_gather.module_is_running
         )
@@ -166,24 +153,23 @@ class _AllGather:
     def __init__(self, group: Any) -> None:
         self._group = group
         self.shards = [Shard(x, self) for x in group.fsdp_params]
-        self._waiting: dict[Shard, tuple[Tensor, Tensor]] = {}
+        self._waiting: dict[Shard, Sequence[Tensor]] = {}
 
     def module_is_running(self) -> bool:
         """Whether the forward or backward pass of their module is running."""
         return self._group._training_state != TrainingState.IDLE
 
-    def with_global_amax(self, shard: Shard) -> tuple[Tensor, Tensor]:
-        """The padded shard and the amax of its whole weight. One all-reduce serves all shards.
+    def cast(self, shard: Shard) -> Sequence[Tensor]:
+        """Its data and its scale. FSDP2 asks for the shards in order, and the first casts them all.
 
-        No amax is kept for a later gather. A write through ``.data`` leaves no trace, and one that
+        Nothing is kept for a later gather. A write through ``.data`` leaves no trace, and one that
         a single rank makes must not change which collectives that rank runs.
         """
-        if shard not in self._waiting:
-            padded = {x: x.on_device() for x in self.shards if x.in_fp8}
-            amaxes = torch.stack([x.amax(data) for x, data in padded.items()])
-            # Non-negative floats order as their bits do, and an integer MAX cannot drop a NaN.
-            dist.all_reduce(amaxes.view(torch.int32), dist.ReduceOp.MAX, shard.group)
-            self._waiting = {x: (padded[x], amax) for x, amax in zip(padded, amaxes, strict=True)}
+        if shard is next(x for x in self.shards if x.in_fp8):
+            shards = [x for x in self.shards if x.in_fp8]
+            dtype = self._group.mp_policy.param_dtype
+            casts = cast_shards([x.on_device() for x in shards], dtype, shard.format, shard.group)
+            self._waiting = dict(zip(shards, casts, strict=True))
         return self._waiting.pop(shard)
 
     def padding_after(self, shard: Shard) -> int:
@@ -191,26 +177,3 @@ class _AllGather:
         if shard is not next(x for x in reversed(self.shards) if x.in_fp8):
             return 0
         return -sum(x.nbytes for x in self.shards) % _ALIGNMENT
-
-
-def _rounded(program: Program, dtype: torch.dtype, outputs: slice) -> Program:
-    """`program` on a matrix that is first rounded, as FSDP2's mixed precision would round it."""
-    builder, rounding = Builder(program.shape), str(dtype).removeprefix("torch.")
-
-    def load(position: int, index: Any) -> int:
-        value = builder.load(position, index)
-        return builder.add(rounding, value) if position == 0 and dtype.itemsize == 2 else value
-
-    return builder.finish(builder.replay(program, range(2), load)[outputs])[0]
-
-
-@functools.cache
-def _amax_program(shape: Sequence[int], dtype: torch.dtype, wire: Format) -> Program:
-    which = ops.amax_for(wire)
-    return _rounded(casts.amax(shape), dtype, slice(which, which + 1))
-
-
-@functools.cache
-def _cast_program(shape: Sequence[int], dtype: torch.dtype, wire: Format) -> Program:
-    program = casts.quantize(shape, wire, transpose=False, pad_rows=False)
-    return _rounded(program, dtype, slice(None))

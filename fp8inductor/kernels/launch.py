@@ -24,6 +24,11 @@ def load(name: str, source: str, warps: int) -> Any:
 _generate = functools.lru_cache(maxsize=1024)(codegen.generate)
 
 
+@functools.lru_cache(maxsize=1024)
+def _choose(program: Program, dtypes: Sequence[torch.dtype], device: torch.device) -> tiling.Tiling:
+    return tiling.choose(program, program.shape[1], dtypes, device)
+
+
 def allocate(kernel: codegen.Kernel, device: torch.device) -> list[Tensor]:
     return [
         (torch.zeros if b.zeroed else torch.empty)(b.shape, dtype=b.dtype, device=device)
@@ -37,16 +42,16 @@ def prepare(
     """A function that launches the kernel, and the tensors that it writes."""
     kernel = _generate(program, tiles, tuple(x.stride() for x in inputs))
     tensors = allocate(kernel, inputs[0].device)
-    function = load(kernel.name, kernel.source, tiles.warps)[(int(kernel.blocks),)]
-    return lambda: function(*inputs, *tensors), list(zip(kernel.buffers, tensors, strict=True))
+    function = load(kernel.name, kernel.source, tiles.warps).fn[(int(kernel.blocks),)]
+    start = functools.partial(function, *inputs, *tensors, num_warps=tiles.warps)
+    return start, list(zip(kernel.buffers, tensors, strict=True))
 
 
 def run(
     program: Program, inputs: Sequence[Tensor], tiles: tiling.Tiling | None = None
 ) -> list[Tensor]:
     """The Triton counterpart of `reference.run`."""
-    dtypes = [x.dtype for x in inputs]
-    tiles = tiles or tiling.choose(program, program.shape[1], dtypes, inputs[0].device)
+    tiles = tiles or _choose(program, tuple(x.dtype for x in inputs), inputs[0].device)
     start, written = prepare(program, inputs, tiles)
     start()
     return [

@@ -97,6 +97,11 @@ def epilogue_pays(k: int, n: int, program: Program, result_is_kept: bool, gpu: G
     return is_large and saved_bytes / gpu.bandwidth > added
 
 
+def accumulating_pays(gradient_bytes: int, gpu: Gpu | None) -> bool:
+    """Whether adding a gradient to ``.grad`` takes longer than launching its GEMM from Python."""
+    return gpu is not None and 3 * gradient_bytes / gpu.bandwidth > gpu.launch_seconds
+
+
 def _roofline(m: int, k: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> float:
     traffic = itemsize * (m * k + k * n) + 2 * m * n
     return max(2 * m * k * n / flops, traffic / gpu.bandwidth)

@@ -11,15 +11,11 @@ import torch
 from torch import fx
 
 from ... import ops
-from ...compat import symbolic
 from ...core.recipes import FACTORS
 from ..ir import graphs, producers
 from ..ir.context import Context
 from ..ir.graphs import aten, shape, val
 from ..ir.nodes import ScaledMm
-
-_SHORT_CONTRACTION = 16384
-"""Up to here, the faster GEMM gains no more than a pass of its own over the result costs."""
 
 
 def defer_scales(graph: fx.Graph, context: Context) -> int:
@@ -43,7 +39,7 @@ def _gains(gemm: ScaledMm, context: Context) -> bool:
         return False
     if gemm.fast_accum or gemm.bias or gemm.out_dtype == torch.float16 or not shape(gemm.scale_a):
         return False
-    return symbolic.hint(val(gemm.a).shape[1]) > _SHORT_CONTRACTION or _is_fused_away(gemm.node)
+    return gemm.is_slowed_by_scales or _is_fused_away(gemm.node)
 
 
 def _is_fused_away(node: fx.Node) -> bool:

@@ -234,3 +234,22 @@ def dependents_before(nodes: Sequence[fx.Node], end: fx.Node) -> dict[fx.Node, N
 def move_before(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
     for node in nodes:
         anchor.prepend(node)
+
+
+def bring_together(nodes: Sequence[fx.Node]) -> bool:
+    """Moves their users behind the last of them, so that one node there can stand for all.
+
+    False if one of them needs another's result, or a side effect is in the way.
+    """
+    *earlier, last = nodes
+    delayed = dependents_before(earlier, last)
+    inputs = {x for node in nodes for x in node.all_input_nodes}
+    if delayed is None or inputs & {*delayed, *nodes}:
+        return False
+    move_before(delayed, last.next)
+    return True
+
+
+def placement(node: fx.Node) -> tuple[Any, ...]:
+    """Equal for nodes that the partitioner is told to treat alike."""
+    return tuple(map(node.meta.get, ("recompute", "ac_graph_id", "partitioner_tag")))

@@ -7,13 +7,15 @@ from typing import Any, ClassVar, TypeVar
 from torch import fx
 
 from ... import ops
-from ...compat import schemas
+from ...compat import schemas, symbolic
 from ...core.formats import Format
 from ...core.recipes import FACTORS, Operand, Role
 from . import graphs
 from .graphs import arg, aten
 
 _View = TypeVar("_View", bound="View")
+
+_SHORT_CONTRACTION = 16384
 
 
 class _Argument:
@@ -147,6 +149,12 @@ class ScaledMm(View):
     @property
     def in_blocks(self) -> bool:
         return self.node.target is ops.block_scaled_mm
+
+    @property
+    def is_slowed_by_scales(self) -> bool:
+        """Whether its row and column scales cost more than a pass over its result would."""
+        is_long = symbolic.hint(graphs.val(self.a).shape[1]) > _SHORT_CONTRACTION
+        return is_long and not self.fast_accum and bool(graphs.shape(self.scale_a))
 
     @property
     def casts(self) -> list[Quantize]:

@@ -16,10 +16,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import ops
 from ...core.recipes import Operand, Role
-from ..ir import dequantized, graphs
+from ..ir import dequantized, graphs, sums
 from ..ir.casts import Cast, cast_emitter, join, scaled_mm
 from ..ir.context import Context
-from ..ir.graphs import Emitter, arg, aten, shape, val
+from ..ir.graphs import Emitter, aten, shape
 from ..ir.nodes import Quantize, ScaledMm
 
 _VIEWS = (*graphs.RESHAPES, aten.permute.default)
@@ -50,15 +50,13 @@ def merge_grad_weight_gemms(graph: fx.Graph, context: Context) -> int:
 
 
 def merge_grad_input_gemms(graph: fx.Graph, context: Context) -> int:
-    groups = list(_groups(graph, Role.GRAD_INPUT, _sum_of))
+    groups = list(_groups(graph, Role.GRAD_INPUT, sums.sum_of))
     for gemms in groups:
         with graphs.emit_before(gemms[-1]) as emit:
             a, b = _join_contractions(cast_emitter(emit), _casts(gemms, 0), _casts(gemms, 1))
             graphs.replace(gemms[-1], _like(ScaledMm(gemms[-1]), emit, a, b, None))
         for gemm in gemms[:-1]:
-            term = _term(gemm)
-            (add,) = term.users
-            graphs.replace(add, arg(add, 1 - add.args.index(term)))
+            sums.drop(sums.term(gemm))
     return len(groups)
 
 
@@ -107,32 +105,6 @@ def _is_gathered_weight(cast: Quantize) -> bool:
     )
 
 
-def _term(gemm: fx.Node) -> fx.Node:
-    """The GEMM's result as it enters a sum, reshaped or upcast."""
-    while len(gemm.users) == 1 and next(iter(gemm.users)).target in (
-        *graphs.RESHAPES,
-        graphs.CONVERT,
-    ):
-        (gemm,) = gemm.users
-    return gemm
-
-
-def _sum_of(gemm: fx.Node) -> Hashable | None:
-    """The last add of the sum that is the only use of the GEMM."""
-    node = term = _term(gemm)
-    while len(node.users) == 1:
-        (add,) = node.users
-        if add.target is not aten.add.Tensor or add.kwargs or len(add.all_input_nodes) != 2:
-            break
-        if not all(
-            graphs.is_tensor(x) and (shape(x), val(x).dtype) == (shape(term), val(term).dtype)
-            for x in add.all_input_nodes
-        ):
-            break
-        node = add
-    return None if node is term else (node, shape(gemm))
-
-
 def _feeds_attention(node: fx.Node) -> bool:
     _, readers = graphs.downstream(node, graphs.one_of(*_VIEWS))
     return any("attention" in str(user.target) for user in readers)
@@ -150,10 +122,8 @@ def _merge_on_shared_operand(
     merged = 0
     for gemms in filter(worthwhile, _groups(graph, role, relation)):
         last = gemms[-1]
-        delayed = graphs.dependents_before(gemms[:-1], last)
-        if delayed is None or any(x in delayed for gemm in gemms for x in gemm.all_input_nodes):
+        if not graphs.bring_together(gemms):
             continue
-        graphs.move_before(delayed, last.next)
         with graphs.emit_before(last) as emit:
             common = ScaledMm(last).casts[shared]
             casts = [Cast(common.results[0], common.results[1], common.format)] * 2

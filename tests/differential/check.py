@@ -81,6 +81,7 @@ def _compiled(reference, name, options, codegen):
             enter(monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()))
         if program.EPILOGUES:
             enter(mock.patch.object(cost, "epilogue_pays", lambda *_: True))
+        enter(mock.patch.object(cost, "accumulating_pays", lambda *_: True))
         settings = {"backend": name, "dynamic": program.DYNAMIC, "options": options}
         try:
             results = _run(program, reference.device, lambda x: torch.compile(x, **settings))
@@ -241,7 +242,7 @@ class _Watcher:
         after = sum(map(_high_precision_flops, graph.nodes))
         if matches is not None:
             self.matches[name] += matches
-            self._rewritten += self._before - after
+            self._rewritten += name.startswith("rewrite_") * (self._before - after)
         self._before = after
 
 

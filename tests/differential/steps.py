@@ -10,6 +10,7 @@ _PURE = []
 _STATIC_BF16 = {"dtype": "bfloat16", "autocast": False, "dynamic": False, "trains": True}
 FAVOURABLE = {
     "mlp": _STATIC_BF16 | {"recipe": "tensorwise", "epilogues": True, "fast_accum": True},
+    "adapters": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
     "gate": _STATIC_BF16 | {"recipe": "rowwise"},
     "nested_region": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
     "tensor_parallel": _STATIC_BF16 | {"tokens": (2, 24), "async_tp": True},
@@ -137,6 +138,21 @@ def siblings(w):
     else:
         for part in parts:
             w.result(part, part.width)
+
+
+@pure
+def adapters(w):
+    """LoRA on siblings, of which one may have none."""
+    x, rank, factor = w.read(), w.choose(4, 4, 3), w.choose("", " * 2", " * 0.3")
+    parts = []
+    for _ in range(w.choose(1, 2, 2, 3)):
+        y = _project(w, x, 64, bias=w.chance(0.1))
+        if w.chance(0.9):
+            down = w.member("excluded", f"nn.Linear({x.width}, {rank}, bias=False)")
+            up = w.member("excluded", f"nn.Linear({rank}, 64, bias=False)")
+            y = w.let(f"{y} + {up}({down}({x})){factor}", 64)
+        parts.append(y)
+    _gated(w, parts[0], " * ".join(map(str, parts[1:])) or "2", 64)
 
 
 @pure

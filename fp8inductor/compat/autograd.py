@@ -1,0 +1,65 @@
+"""Lets a compiled backward pass add to a parameter's ``.grad`` itself, unnoticed by autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._functorch._aot_autograd.descriptors import GradAOTOutput, PlainAOTInput
+from torch.utils._pytree import tree_map_only
+
+
+def gradients_of_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
+    """For the outputs of a backward graph, by position, the saved input whose gradient each is."""
+    inputs = {x.meta.get("desc"): x for x in graph.find_nodes(op="placeholder")}
+    return {
+        position: inputs[result.grad_of]
+        for position, result in enumerate(graph.output_node().meta.get("desc") or ())
+        if isinstance(result, GradAOTOutput)
+        and isinstance(result.grad_of, PlainAOTInput)
+        and result.grad_of in inputs
+    }
+
+
+def grad_to_add_to(weight: Tensor) -> Tensor | None:
+    """Its ``.grad``, if the running autograd node's gradient goes there without being looked at."""
+    node = torch._C._current_autograd_node()
+    if node is None or not weight.is_leaf or weight._backward_hooks:
+        return None
+    grad = weight.grad
+    if type(grad) is not Tensor or grad.layout != torch.strided or grad.requires_grad:
+        return None
+    edges = (x for x, _ in node.next_functions if getattr(x, "variable", None) is weight)
+    accumulator = next(edges, None)
+    if accumulator is None or grad.dtype != weight.dtype or _has_prehooks(accumulator):
+        return None
+    try:
+        return grad if torch._C._will_engine_execute_node(accumulator) else None  # type: ignore[attr-defined]
+    except RuntimeError:  # torch.autograd.grad is to return this gradient
+        return None
+
+
+def _has_prehooks(node: Any) -> bool:
+    """A node shows them only through the handle of one more."""
+    with node.register_prehook(print) as handle:
+        return len(handle.hooks_dict_ref()) > 1
+
+
+class Zeros(Tensor):
+    """Has no memory, and adding it to ``.grad`` takes no kernel. Unlike None, it still triggers the
+    hooks that follow accumulation.
+    """
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, like: Tensor) -> "Zeros":
+        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+    def _written_out(self) -> Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.add_.Tensor and not isinstance(args[0], cls):
+            return args[0]
+        args, kwargs = tree_map_only(cls, cls._written_out, (args, kwargs or {}))
+        return func(*args, **kwargs)

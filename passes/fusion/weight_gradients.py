@@ -1,0 +1,88 @@
+"""Spares the passes over a weight's gradient that only widen it, or add it to ``.grad``.
+
+    convert(_scaled_mm(g, x) -> bf16, fp32)  ->  _scaled_mm(g, x) -> fp32
+    return _scaled_mm(g, x)                  ->  return weight_gradient(weight, g, x)
+
+`weight_gradient` decides as it runs. If the weight has a ``.grad`` already, and no hook wants to
+see the new gradient, the GEMM adds to that, and autograd is left to add zeros that take no kernel.
+"""
+
+import torch
+from torch import fx
+
+from ... import ops
+from ...compat import autograd, dispatch, inductor
+from ...core.recipes import Role
+from ...planning import cost
+from ..ir import graphs
+from ..ir.context import Context
+from ..ir.graphs import arg, aten, shape, val
+from ..ir.nodes import ScaledMm
+
+_VIEWS = (*graphs.RESHAPES, aten.permute.default)
+_RUN_WITHOUT_PYTHON = ("triton.cudagraphs", "cpp_wrapper", "fx_wrapper")
+
+
+def widen_gradients(graph: fx.Graph, context: Context) -> int:
+    widened = 0
+    for gemm in ScaledMm.ours(graph):
+        if gemm.role is not Role.GRAD_WEIGHT or gemm.out_dtype != torch.bfloat16:
+            continue
+        views, readers = graphs.downstream(gemm.node, graphs.one_of(*_VIEWS, aten.slice.Tensor))
+        if gemm.is_slowed_by_scales or not context.target(gemm.node).gemms.rowwise_to_any_dtype:
+            continue
+        if not all(map(_only_widens, readers)) or not _are_apart(readers):
+            continue
+        gemm.out_dtype = torch.float32
+        with dispatch.fake_mode_of([val(gemm.node)]):
+            gemm.node.meta["val"] = val(gemm.node).float()
+        for view in views[1:]:
+            view.meta["val"] = graphs.fake_result(view)
+        for reader in readers:
+            graphs.replace(reader, arg(reader, 0))
+        widened += 1
+    return widened
+
+
+def _only_widens(node: fx.Node) -> bool:
+    if node.target is not graphs.CONVERT or val(node).dtype != torch.float32:
+        return False
+    return graphs.strides(node) == graphs.strides(arg(node, 0))
+
+
+def _are_apart(readers: list[fx.Node]) -> bool:
+    """Whether they take different rows, as siblings do. Two gradients must not share memory."""
+    spans = [(val(arg(x, 0)).storage_offset(), val(x).numel()) for x in readers]
+    if not all(isinstance(number, int) for span in spans for number in span):
+        return False
+    end = 0
+    for start, length in sorted(spans):
+        if start != end:
+            return False
+        end += length
+    return bool(spans)
+
+
+def accumulate_gradients(graph: fx.Graph, context: Context) -> int:
+    if any(map(inductor.setting, _RUN_WITHOUT_PYTHON)):
+        return 0
+    results, fused = arg(graph.output_node(), 0), 0
+    for position, weight in autograd.gradients_of_inputs(graph).items():
+        result = results[position]
+        gemm = ScaledMm.of(graphs.base(result)) if isinstance(result, fx.Node) else None
+        if not gemm or gemm.role is not Role.GRAD_WEIGHT or gemm.in_blocks or gemm.bias:
+            continue
+        gpu, offered = context.target(gemm.node)
+        if not (offered.accumulating and cost.accumulating_pays(graphs.stored_bytes(weight), gpu)):
+            continue
+        views = graphs.downstream(gemm.node, graphs.is_view)[0]
+        is_unshared = all(len(x.users) == 1 for x in views) and list(results).count(result) == 1
+        types = {(shape(x), val(x).dtype) for x in (gemm.node, result, weight)}
+        if not (is_unshared and len(types) == 1 and graphs.is_contiguous(result)):
+            continue
+        with graphs.emit_before(gemm.node) as emit:
+            operands = (gemm.a, emit.transpose(gemm.b), gemm.scale_a, gemm.scale_b)
+            gradient = emit(ops.weight_gradient, weight, *operands)
+        graphs.replace(result, gradient)
+        fused += 1
+    return fused

@@ -1,0 +1,107 @@
+"""Lets the low-rank adapters of siblings share their reads and writes of large matrices.
+
+    (s * g) @ b             ->  s * (g @ b)
+    x @ a1, x @ a2          ->  split(x @ cat(a1, a2))
+    u1 @ a1 + u2 @ a2       ->  cat(u1, u2) @ cat(a1, a2)
+
+They stay in high precision. `add_adapters` then adds them in the GEMMs of their base layers.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+
+import torch
+from torch import fx
+
+from ..ir import graphs, sums
+from ..ir.casts import cast_emitter
+from ..ir.context import Context
+from ..ir.graphs import arg, aten, shape, val
+from ..ir.thin import K, M, N, factor_of, thin_dimension
+
+_VIEWS = (*graphs.RESHAPES, aten.permute.default)
+_MAX_SIBLINGS = 4
+
+
+def merge_adapters(graph: fx.Graph, context: Context) -> int:
+    merged = sum(map(_scale_results, graphs.find(graph, aten.mul.Tensor)))
+    for gemms in _groups(graph, (K,), sums.sum_of):
+        merged += _merge_terms(gemms)
+    for gemms in _groups(graph, (M, N), _large_operand):
+        merged += _merge_readers(gemms)
+    return merged
+
+
+def _scale_results(scaled: fx.Node) -> bool:
+    """Not in fp16, in which the unscaled product might overflow."""
+    factor, x = factor_of(scaled), arg(scaled, 0)
+    if factor is None or not graphs.is_tensor(x) or val(x).dtype == torch.float16:
+        return False
+    if (val(x).dtype, graphs.strides(x)) != (val(scaled).dtype, graphs.strides(scaled)):
+        return False
+    views, readers = graphs.downstream(scaled, graphs.one_of(*_VIEWS))
+    for gemm in readers:
+        dim = thin_dimension(gemm)
+        if dim not in (M, N) or [side in views for side in gemm.args] != [dim == N, dim == M]:
+            return False
+    for gemm in readers:
+        with gemm.graph.inserting_after(gemm):
+            result = cast_emitter(graphs.Emitter(gemm))(aten.mul.Tensor, gemm, factor)
+        gemm.replace_all_uses_with(result, result.__ne__)
+    graphs.replace(scaled, x)
+    return bool(readers)
+
+
+def _groups(
+    graph: fx.Graph, dims: tuple[int, ...], relation: Callable[[fx.Node], Hashable | None]
+) -> Iterator[list[fx.Node]]:
+    """Only equal ranks merge: a router beside a single gate would lose its alignment."""
+    groups: dict[Hashable, list[fx.Node]] = defaultdict(list)
+    for gemm in sorted(graphs.find(graph, aten.mm.default)):
+        if (dim := thin_dimension(gemm)) in dims and (related := relation(gemm)) is not None:
+            shapes = (shape(arg(gemm, 0)), shape(gemm), val(gemm).dtype)
+            groups[dim, related, shapes, graphs.placement(gemm)].append(gemm)
+    return (x for x in groups.values() if 1 < len(x) <= _MAX_SIBLINGS)
+
+
+def _large_operand(gemm: fx.Node) -> Hashable:
+    """Equal for equal values, although each adapter makes its own views and casts of them."""
+    x, steps = arg(gemm, int(thin_dimension(gemm) == M)), []
+    while x.target in (*_VIEWS, graphs.CONVERT, aten.clone.default):
+        if x.target is not aten.alias.default:
+            order = repr(arg(x, 1)) if x.target is aten.permute.default else None
+            steps.append((shape(x), val(x).dtype, order))
+        x = arg(x, 0)
+    return x, *steps
+
+
+def _joined(emit: graphs.Emitter, gemms: list[fx.Node], side: int, dim: int) -> fx.Node:
+    return cast_emitter(emit)(aten.cat.default, [arg(gemm, side) for gemm in gemms], dim)
+
+
+def _merge_terms(gemms: list[fx.Node]) -> bool:
+    if not graphs.bring_together(gemms):
+        return False
+    with graphs.emit_before(gemms[-1]) as emit:
+        whole = emit(aten.mm.default, _joined(emit, gemms, 0, 1), _joined(emit, gemms, 1, 0))
+    graphs.replace(gemms[-1], whole)
+    for gemm in gemms[:-1]:
+        sums.drop(sums.term(gemm))
+    return True
+
+
+def _merge_readers(gemms: list[fx.Node]) -> bool:
+    if not graphs.bring_together(gemms):
+        return False
+    side = int(thin_dimension(gemms[0]) == N)
+    rank = int(shape(gemms[0])[side])
+    with graphs.emit_before(gemms[-1]) as emit:
+        factors = list(gemms[-1].args)
+        factors[side] = _joined(emit, gemms, side, side)
+        whole, views = emit(aten.mm.default, *factors), cast_emitter(emit)
+        starts = range(0, rank * len(gemms), rank)
+        parts = [views(aten.slice.Tensor, whole, side, x, x + rank) for x in starts]
+        parts = [views.contiguous(part) if side else part for part in parts]
+    for gemm, part in zip(gemms, parts, strict=True):
+        graphs.replace(gemm, part)
+    return True
