@@ -59,7 +59,7 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def in_own_frame(method: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
-    """Binds `method` to one of torch.nn's modules, to give dynamo a frame that it will compile."""
+    """Binds `method` to a module, to give dynamo a frame that it will compile."""
     return types.MethodType(_copy(method, repr(module)), module)
 
 
@@ -90,6 +90,15 @@ def has_hooks(module: nn.Module) -> bool:
     kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
     own = (getattr(module, f"_{kind}") for kind in kinds)
     return any(own) or "forward" in vars(module) or bool(nn.modules.module._has_any_global_hook())
+
+
+@untraced
+def has_only_hooks_of(module: nn.Module, packages: tuple[str, ...]) -> bool:
+    """Whether each of its forward hooks is defined in one of these packages."""
+    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+        if not str(getattr(hook, "__module__", None)).startswith(packages):
+            return False
+    return not nn.modules.module._has_any_global_hook()
 
 
 def is_forced_eager() -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..compat import dynamo
 
-_CHECKPOINT = "_gradient_checkpointing_func"
+CHECKPOINT = "_gradient_checkpointing_func"
 
 
 @contextlib.contextmanager
@@ -36,15 +36,15 @@ def compiling_inside_checkpoint(block: nn.Module, apply: Callable[..., Any]) -> 
     Dynamo cannot break a graph inside a checkpoint. It runs the checkpoint as it is, and that turns
     dynamo off. ``apply(function, *args)`` turns it on again, in forward and in the recomputation.
     """
-    checkpoint = vars(block).get(_CHECKPOINT)
+    checkpoint = vars(block).get(CHECKPOINT)
     if not _checkpoints(block) or checkpoint is None:
         yield
         return
-    vars(block)[_CHECKPOINT] = functools.partial(_checkpoint, checkpoint, apply)
+    vars(block)[CHECKPOINT] = functools.partial(_checkpoint, checkpoint, apply)
     try:
         yield
     finally:
-        vars(block)[_CHECKPOINT] = checkpoint
+        vars(block)[CHECKPOINT] = checkpoint
 
 
 def _checkpoints(block: nn.Module) -> bool:
