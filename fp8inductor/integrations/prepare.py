@@ -18,7 +18,7 @@ from ..core.options import Options, parse
 from ..planning import linears, plan, rules, torchao_layers
 from ..planning.heads import is_output_head
 from ..reporting import names
-from . import blocks
+from . import blocks, checkpoints
 from .all_gather import enable_fp8_all_gather
 from .calls import SKIPPED, compiled_call, expecting_graphs, replace_call, with_fused_heads
 from .uncalled import UncalledLinears
@@ -77,7 +77,7 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
             message = SKIPPED.format(name=name)
             calls[module] = expecting_graphs(calls[module], message, settings.strict)
     root = calls.get(model) or with_fused_heads(model, calls, by_name, compiler)
-    root = uncalled.watching_model(root)
+    root = uncalled.watching_model(checkpoints.inside_blocks(regions, root))
     if settings.fp8_all_gather:
         exclude = [*settings.exclude, *map(glob.escape, left_out)]
         root = _gathering_in_fp8(model, root, {**(options or {}), "exclude": exclude})
