@@ -3,13 +3,23 @@
 import torch
 from torch import Tensor, nn
 
-from fp8inductor.inspection.measure import Step
+from fp8inductor.inspection.measure import Step, allocated
 
 
 def training_step(model: nn.Module, x: Tensor, grad: Tensor) -> Step:
     """Forward and backward, with no gradient accumulated."""
     leaves = [x.requires_grad_(), *model.parameters()]
     return lambda: torch.autograd.grad(model(x), leaves, grad)
+
+
+def held_bytes(model: nn.Module, x: Tensor) -> int:
+    """What a forward pass leaves allocated on the GPU, in whatever way it is kept.
+
+    That has a block's output in place of its input, which is as large.
+    """
+    before = allocated()
+    _output = model(x)
+    return allocated() - before
 
 
 def saved_bytes(model: nn.Module, x: Tensor) -> int:

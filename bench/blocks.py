@@ -12,21 +12,28 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch._dynamo.utils import counters
-from torch._inductor.output_code import CompiledFxGraph
 
 from fp8inductor.inspection import measure
 
-from . import contenders, processes, workloads
+from . import contenders, processes, te, workloads
 from .models import DENSE, WHOLE_MODELS
 from .workloads import Workload
 
 Results = dict[str, dict[str, Any]]
 
-_COLUMNS = ["ms", "gemm_ms", "attention_ms", "other_ms", "host_ms", "launches", "saved_mib"]
+_COLUMNS = [
+    "ms",
+    "gemm_ms",
+    "attention_ms",
+    "other_ms",
+    "host_ms",
+    "launches",
+    "saved_mib",
+    "held_mib",
+]
 
 
 class Job(NamedTuple):
@@ -37,17 +44,12 @@ class Job(NamedTuple):
     """Whether `precompile` has filled the cache."""
 
 
-class _CompiledError(Exception):
-    """Ends a step ahead of its first kernel."""
-
-
 def precompile(job: Job) -> float:
     """Runs nothing, and so needs no memory for activations. Returns the seconds that it took."""
     processes.share_cache()
     start = time.perf_counter()
     step = workloads.build(job.workload)(*job.contenders).step
-    stopping = mock.patch.object(CompiledFxGraph, "__call__", side_effect=_CompiledError)
-    with stopping, contextlib.suppress(_CompiledError):
+    with processes.compiling_only():
         step()
     return time.perf_counter() - start
 
@@ -61,12 +63,14 @@ def run_block(job: Job) -> Iterator[Results]:
     results: Results = {}
     for name in job.contenders:
         try:
-            step, saved_bytes = build(name)
+            step, saved_bytes, held_bytes = build(name)
             counters.clear()
-            seconds, sites = measure.first_step(step)
+            with processes.taking_turns() if job.cached else contextlib.nullcontext():
+                seconds, sites = measure.first_step(step)
             results[name] = {
                 "cached_step_s" if job.cached else "first_step_s": seconds,
                 "saved_mib": saved_bytes() / 2**20,
+                "held_mib": held_bytes() / 2**20,
                 "converted": sites,
                 "cache_misses": counters["inductor"]["fxgraph_cache_miss"],
             }
@@ -119,13 +123,14 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
         if name in jobs:
             raise ValueError(f"{name} is given twice")
         cached = args.compile == "ahead"
-        jobs[name] = Job(workload, [*map(contenders.check, names)], args.rounds, cached)
+        jobs[name] = Job(workload, [*map(workload.check_contender, names)], args.rounds, cached)
     return list(jobs.values())
 
 
 def _fill_cache(jobs: list[Job], cache: Path) -> None:
     """A failure here comes up again, and is recorded, when the block is timed."""
     parts = [job._replace(contenders=[name]) for job in jobs for name in job.contenders]
+    parts = [job for job in parts if job.contenders[0] not in te.RECIPES]
     # The slowest start first.
     parts.sort(
         key=lambda x: (x.workload.model not in WHOLE_MODELS, "rowwise" not in x.contenders[0])
@@ -135,6 +140,25 @@ def _fill_cache(jobs: list[Job], cache: Path) -> None:
     ):
         ending = error or f"compiled in {seconds:.0f} s"
         print(f"{job.workload.name} {job.contenders[0]}: {ending}", flush=True)
+
+
+def run_jobs(
+    jobs: list[Job], report: dict[str, Any], out: Path, at_once: int, cache: Path | None
+) -> None:
+    """Adds `blocks` and `errors` to the report, and writes it whenever there is news."""
+    report |= {"blocks": {job.workload.name: {} for job in jobs}, "errors": {}}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        if any(job.cached for job in jobs):
+            cache = cache or Path(scratch)
+            cache.mkdir(parents=True, exist_ok=True)
+            _fill_cache(jobs, cache)
+        for job, results, error in processes.run(
+            run_block, jobs, gib=lambda job: job.workload.gib, at_once=at_once, cache=cache
+        ):
+            report["blocks"][job.workload.name] = results or {}
+            if error:
+                report["errors"][job.workload.name] = error
+            out.write_text(json.dumps(report))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -175,20 +199,7 @@ def main() -> None:
     if report["card"] == "cpu" and not all(job.workload.model.endswith("tiny") for job in jobs):
         parser.error("this benchmark needs a CUDA GPU, except for the tiny blocks")
 
-    report |= {"blocks": {job.workload.name: {} for job in jobs}, "errors": {}}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        cache = None
-        if args.compile == "ahead":
-            cache = args.cache or Path(scratch)
-            _fill_cache(jobs, cache)
-        at_once = 1 if args.compile == "alone" else processes.CORES
-        for job, results, error in processes.run(
-            run_block, jobs, gib=lambda job: job.workload.gib, at_once=at_once, cache=cache
-        ):
-            report["blocks"][job.workload.name] = results or {}
-            if error:
-                report["errors"][job.workload.name] = error
-            args.out.write_text(json.dumps(report))
+    run_jobs(jobs, report, args.out, 1 if args.compile == "alone" else processes.CORES, args.cache)
     for block, results in report["blocks"].items():
         print_table(block, results)
     processes.exit_if_any(report["errors"])

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -18,7 +18,8 @@ from fp8inductor.core.recipes import RECIPES
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
 
-from . import parallel
+from . import parallel, te
+from .models import LlamaBlock
 
 DEFAULT = ["rowwise", "tensorwise", "bf16", "torchao-tensorwise", "torchao-rowwise", "free-casts"]
 
@@ -41,7 +42,9 @@ def _parse(name: str) -> _Name:
 def check(name: str) -> str:
     """Returns the name, unless it is misspelt. torchao's switches are left for it to judge."""
     base, switches, skipped = _parse(name)
-    if base in RECIPES:
+    if name in te.RECIPES:
+        te.check_installed()
+    elif base in RECIPES:
         _backend(base, switches, skipped)
     elif base not in DEFAULT or skipped or (switches and not base.startswith("torchao-")):
         raise ValueError(f"no such contender: {name}")
@@ -54,8 +57,11 @@ def compile_as(
     """`name` is one of DEFAULT, or a recipe with changes, as in ``rowwise+always-fuse_norms``.
 
     A minus skips a pass. A plus sets the policy, or switches on a boolean option: one of ours, or
-    one of torchao's, as in ``torchao-rowwise+pad_inner_dim``.
+    one of torchao's, as in ``torchao-rowwise+pad_inner_dim``. TransformerEngine's contenders
+    are not compiled, and have copies of the parameters.
     """
+    if name in te.RECIPES:
+        return te.Layer(name, cast(LlamaBlock, model))
     base, switches, skipped = _parse(check(name))
     model = copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
     if base.startswith("torchao-"):
@@ -99,7 +105,7 @@ def _convert_with_torchao(model: nn.Module, recipe: str, switches: tuple[str, ..
     convert_to_float8_training(
         model,
         config=dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), **changes),
-        module_filter_fn=lambda _, name: not name.endswith("lm_head"),
+        module_filter_fn=lambda _, name: not name.endswith(("lm_head", "modulation")),
     )
 
 

@@ -1,5 +1,6 @@
-"""The training jobs that `bench.jobs` times, and their Hugging Face models."""
+"""The training jobs that `bench.jobs` times, and their models."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,13 @@ _QWEN3_30B_A3B = {
     "head_dim": 128,
     "vocab_size": 151936,
 }
+_VIT_L = {
+    "model_type": "timm",
+    "num_hidden_layers": 24,
+    "hidden_size": 1024,
+    "num_attention_heads": 16,
+}
+_PATCH = 16
 _TINY = {
     "num_hidden_layers": 3,
     "hidden_size": 128,
@@ -79,10 +87,14 @@ class Spec(NamedTuple):
     def is_ragged(self) -> bool:
         return any(batch * sequence % 16 for batch, sequence in self.micro_batches)
 
+    @property
+    def is_vit(self) -> bool:
+        return self.config["model_type"] == "timm"
+
     def tiny(self) -> "Spec":
         config = {key: _TINY.get(key, value) for key, value in self.config.items()}
         shapes = [(2, n // 64 if self.is_ragged else 32) for _, n in self.micro_batches[:2]]
-        return self._replace(config=config, micro_batches=shapes)
+        return self._replace(config=config, micro_batches=[(16, 5)] if self.is_vit else shapes)
 
     def two_layers(self) -> "Spec":
         """It has the same graphs. One layer would not be a repeated block, and under LoRA the
@@ -108,13 +120,46 @@ JOBS = {
     "moe": Spec(_cut(_QWEN3_30B_A3B, 6), 2 * [(4, 4096)]),
     "fp32": Spec(_LLAMA_2560, [(4, 1500)], torch.float32),
 }
+OPTIONAL_JOBS = {"vit": Spec(_VIT_L, [(128, 197)])}
+"""They run only if they are named. `vit` needs timm."""
+
+
+def _image_size(tokens: int) -> int:
+    """One token is the class token."""
+    return _PATCH * math.isqrt(tokens - 1)
+
+
+def build_batch(spec: Spec, batch: int, sequence: int) -> torch.Tensor:
+    """Random images or token ids."""
+    if spec.is_vit:
+        size = _image_size(sequence)
+        return torch.randn(batch, 3, size, size, dtype=spec.dtype, device=measure.device())
+    return torch.randint(spec.config["vocab_size"], (batch, sequence), device=measure.device())
+
+
+def _build_vit(spec: Spec) -> Any:
+    import timm
+
+    with torch.device(measure.device()):
+        model = timm.create_model(
+            "vit_large_patch16_224",
+            img_size=_image_size(spec.micro_batches[0][1]),
+            depth=spec.layers,
+            embed_dim=spec.config["hidden_size"],
+            num_heads=spec.config["num_attention_heads"],
+        )
+    return model.to(spec.dtype).train()
 
 
 def build_model(spec: Spec) -> Any:
     """With random weights, which are made on the device."""
+    torch.manual_seed(0)
+    return _build_vit(spec) if spec.is_vit else _build_causal_lm(spec)
+
+
+def _build_causal_lm(spec: Spec) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    torch.manual_seed(0)
     settings = {"dtype": spec.dtype, "attn_implementation": "sdpa"}
     if "num_experts" in spec.config:
         settings["experts_implementation"] = "grouped_mm"

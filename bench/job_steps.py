@@ -16,14 +16,16 @@ from fp8inductor.core import options
 from fp8inductor.inspection import measure
 
 from . import parallel
-from .job_specs import Spec, build_model
+from .job_specs import Spec, build_batch, build_model
 
 RIVALS = ("bf16", "torchao")
+WHOLE = "whole-"
+"""Ahead of bf16 or fp8, it stands for one plain `torch.compile` of the whole model."""
 
 
 def check(name: str) -> str:
     """Returns the name, unless it is misspelt."""
-    if name not in RIVALS:
+    if name not in (*RIVALS, f"{WHOLE}bf16"):
         options.parse(_options(name))
     return name
 
@@ -31,7 +33,7 @@ def check(name: str) -> str:
 def _options(name: str) -> dict[str, Any]:
     """Those of a name such as ``fp8+strict+head=all``."""
     base, *switches = name.split("+")
-    if base != "fp8":
+    if base.removeprefix(WHOLE) != "fp8":
         raise ValueError(f"no such contender: {name}")
     return {key: value or True for key, _, value in (x.partition("=") for x in switches)}
 
@@ -47,6 +49,11 @@ def _compiled_head_loss(contender: str) -> Callable[..., Tensor]:
     return torch.compile(types.FunctionType(_head_loss.__code__.replace(), globals()))
 
 
+def _compile_each(blocks: Any) -> None:
+    for i, block in enumerate(blocks):
+        blocks[i] = torch.compile(block)
+
+
 class _Rival(nn.Module):
     """Each block is compiled along with any checkpoint around it. The last norm, the head and the
     loss are one graph, which never writes fp32 logits.
@@ -56,8 +63,7 @@ class _Rival(nn.Module):
         super().__init__()
         self.model, self.lm_head, self.norm = model.model, model.lm_head, model.model.norm
         self.model.norm = nn.Identity()
-        for i, block in enumerate(self.model.layers):
-            self.model.layers[i] = torch.compile(block)
+        _compile_each(self.model.layers)
         self.head_loss = _compiled_head_loss(name)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -98,14 +104,20 @@ class Contender:
         pgo.reset_code_state()  # or the sizes that one contender saw would be dynamic for the next
         self.name, self.spec, self.batches = name, spec, batches
         causal_lm = model.get_base_model() if spec.lora_rank else model
-        self.torchao_linears = 0
-        if name == "torchao":
-            self.torchao_linears = _convert_with_torchao(causal_lm.model.layers, spec)
-        self.model = _Rival(name, causal_lm) if name in RIVALS else model
+        blocks = model.blocks if spec.is_vit else causal_lm.model.layers
+        self.torchao_linears = _convert_with_torchao(blocks, spec) if name == "torchao" else 0
+        self.model = model
+        if name in RIVALS and spec.is_vit:
+            _compile_each(blocks)
+        elif name in RIVALS:
+            self.model = _Rival(name, causal_lm)
         if spec.ranks > 1:
-            modules = [*causal_lm.model.layers, self.model]
-            parallel.shard_on_fake_group(modules, spec.ranks, measure.device())
-        if name not in RIVALS:
+            parallel.shard_on_fake_group([*blocks, self.model], spec.ranks, measure.device())
+        if name == f"{WHOLE}bf16":
+            self.model = torch.compile(model)
+        elif name.startswith(WHOLE):
+            self.model = torch.compile(model, backend="fp8", options=_options(name))
+        elif name not in RIVALS:
             fp8inductor.prepare(self.model, _options(name))
         self.optimizer = optimizer or _adamw(self.model)
         self._precompute_scales()
@@ -113,11 +125,17 @@ class Contender:
     def losses(self) -> Iterator[Tensor]:
         """Runs forward on one micro-batch at a time."""
         autocast = self.spec.dtype == torch.float32 and self.spec.ranks == 1
-        for ids in self.batches:
+        for batch in self.batches:
             with torch.autocast(measure.device(), torch.bfloat16, enabled=autocast):
-                loss = self.model(ids) if self.name in RIVALS else self.model(ids, labels=ids).loss
+                loss = self._loss(batch)
             loss = loss / len(self.batches)
             yield loss
+
+    def _loss(self, batch: Tensor) -> Tensor:
+        if self.spec.is_vit:
+            labels = torch.arange(len(batch), device=batch.device)
+            return F.cross_entropy(self.model(batch).float(), labels)
+        return self.model(batch) if self.name in RIVALS else self.model(batch, labels=batch).loss
 
     def step(self) -> None:
         for loss in self.losses():
@@ -142,10 +160,7 @@ class Shared:
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         torch.manual_seed(0)
-        self.batches = [
-            torch.randint(spec.config["vocab_size"], shape, device=measure.device())
-            for shape in spec.micro_batches
-        ]
+        self.batches = [build_batch(spec, *shape) for shape in spec.micro_batches]
         self.model = build_model(spec) if spec.ranks == 1 else None
         self.optimizer = None if self.model is None else _adamw(self.model)
 

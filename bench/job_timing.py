@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ from fp8inductor.inspection import measure
 from . import processes
 from .blocks import Results
 from .job_specs import Spec
-from .job_steps import Shared
+from .job_steps import WHOLE, Shared
 
 
 class Job(NamedTuple):
@@ -54,9 +55,15 @@ def _setting_up(job: Job, contender: str) -> Iterator[None]:
 def _compile(spec: Spec, name: str) -> dict[str, bool]:
     """Fills dynamo's and Inductor's caches from the forward pass of a two-layer model, which takes
     little memory. Returns whether each of its sites was converted.
+
+    A model that is compiled whole needs all its layers, and so is not run.
     """
 
     def forward() -> None:
+        if name.startswith(WHOLE):
+            with processes.compiling_only():
+                next(Shared(spec).contender(name).losses())
+            return
         for loss in Shared(spec.two_layers()).contender(name).losses():
             loss.detach_()  # frees its activations ahead of the next micro-batch
 
@@ -99,7 +106,8 @@ def run_job(job: Job) -> Generator[None, None, Results]:
 
 def _in_all_layers(sites: dict[str, bool], layers: int) -> int:
     """How many sites are converted, given those of the two-layer model."""
-    return sum(layers - 1 if "layers.1." in name else 1 for name in sites if sites[name])
+    converted = [name for name in sites if sites[name]]
+    return sum(layers - 1 if re.search(r"(layers|blocks)\.1\.", x) else 1 for x in converted)
 
 
 def _measure(job: Job, two_layer_sites: dict[str, dict[str, bool]]) -> Results:
@@ -115,7 +123,8 @@ def _measure(job: Job, two_layer_sites: dict[str, dict[str, bool]]) -> Results:
             contender = shared.contender(name)
             seconds, sites = measure.first_step(contender.step)
         # Sites are reported only by a call that compiles.
-        ours = sum(sites.values()) or _in_all_layers(two_layer_sites[name], job.spec.layers)
+        layers = 2 if name.startswith(WHOLE) else job.spec.layers
+        ours = sum(sites.values()) or _in_all_layers(two_layer_sites[name], layers)
         results[name] = {
             "fp8_sites": ours + contender.torchao_linears,
             "converted": sites or two_layer_sites[name],

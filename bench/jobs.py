@@ -1,7 +1,8 @@
-"""Times whole training steps of Hugging Face models under bf16, torchao and `prepare`.
+"""Times whole training steps of Hugging Face and timm models under bf16, torchao and `prepare`.
 
 python -m bench.jobs --out jobs.json
 python -m bench.jobs --jobs small ragged --contenders bf16 fp8 fp8+head=all --out jobs.json
+python -m bench.jobs --jobs vit small=whole-bf16,whole-fp8 --out jobs.json
 """
 
 import argparse
@@ -11,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import job_steps, processes
-from .blocks import Results, speeds
-from .job_specs import JOBS
+from .blocks import Results
+from .job_specs import JOBS, OPTIONAL_JOBS
 from .job_timing import Job, precompile, run_job
 
 _TWO_LAYERS_GIB = 5
@@ -34,8 +35,14 @@ _COLUMNS = {
 def _fill_cache(jobs: list[Job], cache: Path) -> None:
     """A failure here comes up again, and is recorded, when the job is timed."""
     parts = [job._replace(contenders=[name]) for job in jobs for name in job.contenders]
-    # The slowest start first: those with a second graph for the block, and then the FP8 ones.
-    parts.sort(key=lambda x: (not (x.spec.is_ragged or x.spec.lora_rank), "bf16" in x.contenders))
+    # The slowest start first: whole models, blocks with a second graph, and then the FP8 ones.
+    parts.sort(
+        key=lambda x: (
+            not x.contenders[0].startswith(job_steps.WHOLE),
+            not (x.spec.is_ragged or x.spec.lora_rank),
+            "bf16" in x.contenders,
+        )
+    )
     for job, seconds, error in processes.run(
         precompile, parts, gib=lambda _: _TWO_LAYERS_GIB, cache=cache
     ):
@@ -56,9 +63,9 @@ def run_jobs(jobs: list[Job], cache: Path) -> Iterator[tuple[str, Results]]:
                 names = [suspect.read_text()] if suspect.exists() else job.contenders
                 rows = {name: {"error": error} for name in names}
             suspect.unlink(missing_ok=True)
-            if "ms" in rows.get("bf16", {}):
-                for name, speed in speeds(rows).items():
-                    rows[name]["speed"] = speed
+            if base := rows.get("bf16", rows.get("whole-bf16", {})).get("ms"):
+                for row in rows.values():
+                    row["speed"] = base / row["ms"]
             yield job.name, rows
             if rest := [name for name in job.contenders if name not in rows]:
                 jobs.append(job._replace(contenders=rest))
@@ -72,24 +79,36 @@ def print_table(job: str, results: Results) -> None:
 
 
 def _jobs(args: argparse.Namespace) -> list[Job]:
-    jobs = []
-    for name in dict.fromkeys(args.jobs):
-        spec = JOBS[name].tiny() if args.tiny else JOBS[name]
-        names = [*map(job_steps.check, args.contenders)]
-        if spec.ranks > 1 and "fp8" in names:
+    jobs, specs = {}, JOBS | OPTIONAL_JOBS
+    for text in dict.fromkeys(args.jobs):
+        name, _, own = text.partition("=")
+        if name not in specs:
+            raise ValueError(f"no such job: {name}. Choose from {list(specs)}")
+        if name in jobs:
+            raise ValueError(f"{name} is given twice")
+        spec = specs[name].tiny() if args.tiny else specs[name]
+        names = [*map(job_steps.check, own.split(",") if own else args.contenders)]
+        if spec.ranks > 1 and "fp8" in names and not own:
             names.append("fp8+fp8_all_gather")
-        jobs.append(Job(name, spec, list(dict.fromkeys(names)), args.rounds))
-    return jobs
+        jobs[name] = Job(name, spec, list(dict.fromkeys(names)), args.rounds)
+    return list(jobs.values())
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=list(JOBS), default=list(JOBS))
+    parser.add_argument(
+        "--jobs",
+        nargs="+",
+        default=list(JOBS),
+        metavar="JOB[=CONTENDER,...]",
+        help=f"of {', '.join(JOBS | OPTIONAL_JOBS)}",
+    )
     parser.add_argument(
         "--contenders",
         nargs="+",
         default=[*job_steps.RIVALS, "fp8"],
-        help="bf16, torchao or fp8, which takes options as in fp8+strict+head=all",
+        help="bf16, torchao, whole-bf16, or fp8 and whole-fp8, which take options as in "
+        "fp8+strict+head=all",
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="shrink the jobs, to try them on a CPU")

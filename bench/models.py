@@ -68,6 +68,35 @@ class VitBlock(nn.Module):
         return x + self.down_proj(F.gelu(self.up_proj(self.mlp_norm(x))))
 
 
+class DitBlock(nn.Module):
+    """A diffusion transformer's block: adaLN modulation and gates, and Flux's norms on q and k."""
+
+    def __init__(self, dim: int, hidden: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.conditions = nn.Parameter(torch.randn(256, dim))  # stands in for embedded timesteps
+        self.modulation = nn.Linear(dim, 6 * dim)
+        self.norm = nn.LayerNorm(dim, eps=1e-6, elementwise_affine=False)
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(dim, dim) for _ in range(4))
+        self.q_norm, self.k_norm = (nn.RMSNorm(dim // heads, eps=1e-6) for _ in range(2))
+        self.up_proj = nn.Linear(dim, hidden)
+        self.down_proj = nn.Linear(hidden, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        modulation = self.modulation(F.silu(self.conditions[: len(x)]))[:, None]
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation.chunk(6, dim=-1)
+        h = self.norm(x) * (1 + scale) + shift
+        q, k, v = (
+            projection(h).unflatten(-1, (self.heads, -1))
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k, v = (t.transpose(1, 2) for t in (self.q_norm(q), self.k_norm(k), v))
+        attended = F.scaled_dot_product_attention(q, k, v)
+        x = x + gate * self.o_proj(attended.transpose(1, 2).flatten(2))
+        h = self.norm(x) * (1 + mlp_scale) + mlp_shift
+        return x + mlp_gate * self.down_proj(F.gelu(self.up_proj(h), approximate="tanh"))
+
+
 class Mlp(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -147,10 +176,11 @@ class Block(NamedTuple):
 
 
 BLOCKS = {
-    "llama-8b": Block(lambda: LlamaBlock(4096, 14336, 32, 8, 2048), (4, 2048, 4096)),
+    "llama-8b": Block(lambda: LlamaBlock(4096, 14336, 32, 8, 4096), (4, 2048, 4096)),
     "llama-70b": Block(lambda: LlamaBlock(8192, 28672, 64, 8, 2048), (4, 2048, 8192)),
     "llama-1b": Block(lambda: LlamaBlock(2048, 8192, 32, 8, 2048), (8, 2048, 2048)),
     "vit-l": Block(lambda: VitBlock(1024, 4096, 16), (128, 256, 1024)),
+    "dit": Block(lambda: DitBlock(3072, 12288, 24), (8, 1024, 3072)),
     "mixtral": Block(lambda: ExpertLayer(4096, 14336, 8, 2), (4, 2048, 4096)),
     "fine-grained": Block(lambda: ExpertLayer(2048, 768, 128, 8), (4, 2048, 2048)),
 }
@@ -163,5 +193,8 @@ WHOLE_MODELS = {
     "hf-llama-tiny": Block(lambda: HuggingFaceLlama(1, 64, 128, 2, 1, 256), (2, 32, 256)),
 }
 """They take token ids, so the last of `input_shape` is the size of the vocabulary."""
-TINY_BLOCKS = {"llama-tiny": Block(lambda: LlamaBlock(64, 128, 4, 2, 64), (2, 48, 64))}
+TINY_BLOCKS = {
+    "llama-tiny": Block(lambda: LlamaBlock(64, 128, 4, 2, 128), (2, 48, 64)),
+    "dit-tiny": Block(lambda: DitBlock(64, 128, 4), (2, 48, 64)),
+}
 """Small enough to try the benchmarks on a CPU."""

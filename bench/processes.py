@@ -142,6 +142,18 @@ def share_cache() -> None:
     compile_serially()
 
 
+class _CompiledError(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def compiling_only() -> Iterator[None]:
+    """Ends its body ahead of the first compiled kernel, so no activations take memory."""
+    stopping = mock.patch.object(CompiledFxGraph, "__call__", side_effect=_CompiledError)
+    with stopping, contextlib.suppress(_CompiledError):
+        yield
+
+
 def taking_turns() -> Any:
     """Jobs that share a cache run their compiled graphs one at a time, in this context.
 

@@ -1,6 +1,7 @@
 """What `bench.blocks` times: a block or a whole model, in one of its variants."""
 
 import copy
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 
 from fp8inductor.inspection import measure
 
-from . import block_steps, contenders, parallel
+from . import block_steps, contenders, parallel, te
 from .models import BLOCKS, TINY_BLOCKS, WHOLE_MODELS
 
 MODELS = BLOCKS | TINY_BLOCKS | WHOLE_MODELS
-VARIANTS = ("ragged", "dynamic", "forward", "stacked", "graphed")
+VARIANTS = ("ragged", "dynamic", "forward", "stacked", "graphed", "BATCHxSEQUENCE", "tpRANKS")
+_SIZE, _RANKS = r"([1-9]\d*)x([1-9]\d*)", r"tp([1-9]\d*)"
 
 _STACK = 4
 _GIB = {"llama-70b": 14, "mixtral": 15, "fine-grained": 8, "vit-l": 3, "hf-llama-8b": 25}
@@ -34,6 +36,15 @@ class Workload(NamedTuple):
     def variants(self) -> list[str]:
         return self.name.split(":")[1:]
 
+    def _numbers(self, pattern: str) -> list[int]:
+        """Those in the variant of this form, if there is one."""
+        matches = (re.fullmatch(pattern, variant) for variant in self.variants)
+        return next(([*map(int, match.groups())] for match in matches if match), [])
+
+    @property
+    def ranks(self) -> int:
+        return (self._numbers(_RANKS) or [self.tp])[0]
+
     @property
     def layers(self) -> int:
         """How many copies of the block run in a row, each compiled by itself."""
@@ -42,7 +53,8 @@ class Workload(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int]:
         batch, sequence, dim = MODELS[self.model].input_shape
-        batch, sequence = self.batch or batch, sequence // self.tp
+        batch, sequence = self._numbers(_SIZE) or (self.batch or batch, sequence)
+        sequence //= self.ranks
         if "ragged" in self.variants:
             # The count of tokens must round up to an odd multiple of 16.
             batch -= batch % 16 == 0
@@ -52,22 +64,30 @@ class Workload(NamedTuple):
     @property
     def gib(self) -> float:
         """Roughly the most GPU memory that its steps take."""
-        growth = self.shape[0] / MODELS[self.model].input_shape[0]
+        batch, sequence, _ = MODELS[self.model].input_shape
+        growth = self.shape[0] * self.shape[1] / (batch * sequence)
         return _GIB.get(self.model, _USUAL_GIB) * max(growth, 1) * self.layers
 
     def check(self) -> None:
         if self.model not in MODELS:
             raise ValueError(f"no such block: {self.model}. Choose from {list(MODELS)}")
-        if unknown := set(self.variants) - set(VARIANTS):
+        known = "|".join((*VARIANTS[:-2], _SIZE, _RANKS))
+        if unknown := [x for x in self.variants if not re.fullmatch(known, x)]:
             raise ValueError(f"no such variant: {', '.join(unknown)}. Choose from {VARIANTS}")
-        if self.tp > 1 and (not self.model.startswith("llama") or "ragged" in self.variants):
+        if self.ranks > 1 and (not self.model.startswith("llama") or "ragged" in self.variants):
             raise ValueError("--tp needs Llama blocks that are not ragged")
         if self.layers > 1 and self.model in WHOLE_MODELS:
             raise ValueError("only blocks can be stacked")
 
+    def check_contender(self, name: str) -> str:
+        is_plain = self.ranks == 1 and not {"ragged", "dynamic", "graphed"} & {*self.variants}
+        if name in te.RECIPES and not (self.model.startswith("llama") and is_plain):
+            raise ValueError(f"{name} needs a Llama block without TP, ragged, dynamic or graphed")
+        return contenders.check(name)
+
     def suitable(self, names: list[str]) -> list[str]:
         """Free casts are a reference for plain blocks, and torchao pads only if it is told to."""
-        if self.variants or self.model in WHOLE_MODELS:
+        if self.variants or self.model in WHOLE_MODELS or self.model.startswith("dit"):
             names = [name for name in names if name != "free-casts"]
         if "ragged" in self.variants:
             names = [f"{x}+pad_inner_dim" if x.startswith("torchao-") else x for x in names]
@@ -76,7 +96,8 @@ class Workload(NamedTuple):
 
 class Contender(NamedTuple):
     step: measure.Step
-    saved_bytes: Callable[[], int]
+    saved_bytes: Callable[[], int] = lambda: 0
+    held_bytes: Callable[[], int] = lambda: 0
 
 
 def build(workload: Workload) -> Callable[[str], Contender]:
@@ -93,7 +114,7 @@ def build(workload: Workload) -> Callable[[str], Contender]:
             x, grad = (torch.randn(workload.shape, dtype=torch.bfloat16) for _ in range(2))
     layers = [model, *(copy.deepcopy(model) for _ in range(workload.layers - 1))]
     torch.cuda.empty_cache()
-    mesh = parallel.fake_mesh(workload.tp, measure.device()) if workload.tp > 1 else None
+    mesh = parallel.fake_mesh(workload.ranks, measure.device()) if workload.ranks > 1 else None
 
     def contender(name: str) -> Contender:
         dynamic, graphed = (variant in workload.variants for variant in ("dynamic", "graphed"))
@@ -102,12 +123,16 @@ def build(workload: Workload) -> Callable[[str], Contender]:
         if graphed:
             compiled = _marking_steps(compiled)
         if "forward" in workload.variants:
-            return Contender(torch.no_grad()(lambda: compiled(x)), lambda: 0)
+            return Contender(torch.no_grad()(lambda: compiled(x)))
         if is_whole:
             step = _optimizing_step(compiled, x, optimizer)
         else:
             step = block_steps.training_step(compiled, x, grad)
-        return Contender(step, lambda: block_steps.saved_bytes(compiled, x))
+        return Contender(
+            step,
+            lambda: block_steps.saved_bytes(compiled, x),
+            lambda: block_steps.held_bytes(compiled, x),
+        )
 
     return contender
 

@@ -1,5 +1,6 @@
 """The benchmarks' own logic. The slow tests run each script at a tiny size."""
 
+import importlib.util
 import inspect
 import json
 import os
@@ -12,8 +13,8 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from bench import chart, contenders, processes, sweep, workloads
-from bench.models import DENSE
+from bench import chart, contenders, processes, sweep, te, token_counts, workloads
+from bench.models import DENSE, LlamaBlock
 from bench.workloads import Workload
 from fp8inductor.core.formats import ALL, Format
 from fp8inductor.inspection import measure
@@ -89,6 +90,64 @@ def test_misspelt_contenders_are_refused(name):
 def test_ragged_tokens_round_up_to_an_odd_multiple_of_16(block):
     batch, sequence, _ = Workload(f"{block}:ragged").shape
     assert batch * sequence % 16 and -(-batch * sequence // 16) % 2
+
+
+def test_a_name_sets_the_size_and_the_ranks():
+    workload = Workload("llama-70b:tp8:8x2048")
+    workload.check()
+    assert (workload.shape, workload.ranks) == (Workload("llama-70b", 8, 8).shape, 8)
+    with pytest.raises(ValueError, match="no such variant: 0x5, tp"):
+        Workload("llama-8b:0x5:tp").check()
+
+
+def test_token_counts_are_seeded_and_keep_the_sequence_near_the_usual_one():
+    usual, *drawn = shapes = token_counts.shapes("llama-8b", 30, seed=0)
+    assert (
+        shapes == token_counts.shapes("llama-8b", 30, 0) != token_counts.shapes("llama-8b", 30, 1)
+    )
+    assert usual == (4, 2048) and len(drawn) == 30
+    assert all(4000 <= b * s <= 12000 and abs(s / 2048 - 1) <= 0.25 for b, s in drawn)
+    assert len({b * s % 16 for b, s in drawn}) > 8
+
+
+def test_token_counts_compare_speeds_and_not_times():
+    times = {"usual": (3, 2), "larger": (6, 4), "cliff": (3, 2.5)}
+    results = {x: {"bf16": {"ms": a}, "rowwise": {"ms": b}} for x, (a, b) in times.items()}
+    assert [*token_counts.compare(results, "rowwise").values()] == pytest.approx([0, 0, -0.2])
+
+
+def test_transformer_engine_is_refused_where_it_cannot_run(monkeypatch):
+    with pytest.raises(ValueError, match="te-delayed needs a Llama block"):
+        Workload("vit-l").check_contender("te-delayed")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ValueError, match="TransformerEngine, which is not installed: pip install"):
+        Workload("llama-8b").check_contender("te-delayed")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", te.RECIPES)
+def test_transformer_engine_computes_the_same_block(name):
+    pytest.importorskip("transformer_engine.pytorch")
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        block = LlamaBlock(1024, 2048, 8, 2, 256).bfloat16()
+        x = torch.randn(2, 256, 1024, dtype=torch.bfloat16)
+    with torch.no_grad():
+        block.q_proj.weight *= 4  # sharper attention, so that a wrong rope shows
+        layer, expected = te.Layer(name, block), block(x) - x
+        layer(x)  # delayed scaling has no scales before this
+        assert 0.01 < (layer(x) - x - expected).norm() / expected.norm() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("ms", "mallocs", "calls"), [(10, False, 6), (500, False, 4), (500, True, 6)]
+)
+def test_only_long_steps_go_without_a_warm_up(ms, mallocs, calls, monkeypatch):
+    seen = []
+    monkeypatch.setattr(measure, "elapsed_ms", lambda step, repeats: step() or ms)
+    monkeypatch.setattr(measure, "_device_allocations", lambda: mallocs * len(seen))
+    assert measure.interleaved_ms({"a": lambda: seen.append(1)}, 3, 1) == {"a": ms}
+    assert len(seen) == calls
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from bench import estimates, job_steps, job_timing, jobs, processes
-from bench.job_specs import JOBS, build_model
+from bench.job_specs import JOBS, OPTIONAL_JOBS, build_model
 from bench.job_timing import Job
 from fp8inductor.inspection import measure
 
@@ -31,7 +31,10 @@ def test_models_have_their_published_sizes(job, billions, monkeypatch):
     assert size / 1e9 == pytest.approx(billions, abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["fp16", "bf16+strict", "fp8+strcit", "fp8+recipe"])
+@pytest.mark.parametrize(
+    "name",
+    ["fp16", "bf16+strict", "fp8+strcit", "fp8+recipe", "whole-torchao", "whole-bf16+strict"],
+)
 def test_misspelt_contenders_are_refused(name):
     with pytest.raises(ValueError):
         job_steps.check(name)
@@ -41,6 +44,12 @@ def test_only_the_sharded_job_adds_the_fp8_all_gather():
     args = jobs._parser().parse_args(["--jobs", "long", "fsdp", "--out", "unused"])
     long, fsdp = jobs._jobs(args)
     assert fsdp.contenders == [*long.contenders, "fp8+fp8_all_gather"]
+
+
+def test_a_job_can_have_its_own_contenders():
+    args = jobs._parser().parse_args(["--jobs", "vit", "small=whole-fp8+head=all", "--out", "x"])
+    vit, small = jobs._jobs(args)
+    assert (vit.contenders, small.contenders) == (args.contenders, ["whole-fp8+head=all"])
 
 
 @pytest.mark.parametrize("job", ["small", "lora"])
@@ -96,6 +105,16 @@ def test_two_layers_compile_every_graph_of_the_job(job, forking, tmp_path):
     _, rows = next(jobs.run_jobs([Job(job, JOBS[job].tiny(), names, 1)], tmp_path))
     assert [row.get("error") or row["late_compiles"] for row in rows.values()] == [0, 0, 0]
     assert 0 == rows["bf16"]["fp8_sites"] < rows["torchao"]["fp8_sites"] <= rows[ours]["fp8_sites"]
+
+
+@pytest.mark.slow
+@pytest.mark.interpreted
+def test_the_vit_compiles_nothing_late(forking, tmp_path):
+    pytest.importorskip("timm")
+    job = Job("vit", OPTIONAL_JOBS["vit"].tiny(), ["bf16", "torchao", "fp8+policy=always"], 1)
+    _, rows = next(jobs.run_jobs([job], tmp_path))
+    found = [row.get("error") or (row["late_compiles"], row["fp8_sites"]) for row in rows.values()]
+    assert found == [(0, 0), (0, 12), (0, 12)]
 
 
 @pytest.mark.slow

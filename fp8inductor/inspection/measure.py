@@ -20,6 +20,7 @@ _CATEGORIES = {
     "attention": ("flash", "sdpa", "fmha"),
     "gemm": ("nvjet", "gemm", "cutlass", "splitk"),
 }
+_LONG_STEP_MS = 300
 PARTS = ("fp8_gemms", "other_gemms", "attention", "casts", "other")
 # cuBLAS writes e4m3 as q and e5m2 as r.
 _FP8_GEMM = re.compile(r"fp8|e4m3|e5m2|nvjet_(sm\d+_)?[qr]{2}", re.IGNORECASE)
@@ -85,20 +86,33 @@ def _silent(stage: str) -> None:
     pass
 
 
+def _device_allocations() -> int:
+    return torch.cuda.memory_stats().get("num_device_alloc", 0)
+
+
 def interleaved_ms(
     steps: Mapping[str, Step], rounds: int, repeats: int, progress: Callable[[str], None] = _silent
 ) -> dict[str, float]:
     """Median milliseconds per step. The card throttles under load, so contenders take turns.
 
-    Their order is shuffled, because each leaves the card and the CPU's caches in its own state.
+    Their order is shuffled, because each leaves the card and the CPU's caches in its own state. An
+    untimed step comes first in each turn, unless all steps are so long that it makes no difference.
     """
     times: dict[str, list[float]] = {name: [] for name in steps}
     order = random.Random(0)
     for done in range(rounds):
         progress(f"timing, round {done + 1} of {rounds}")
+        are_long = done > 0 and all(samples[-1] > _LONG_STEP_MS for samples in times.values())
         for name in order.sample(list(steps), len(steps)):
-            steps[name]()
-            times[name].append(elapsed_ms(steps[name], repeats))
+            if are_long:
+                before = _device_allocations()
+                ms = elapsed_ms(steps[name], repeats)
+            else:
+                steps[name]()
+            # A step that had to get memory from the driver was a warm-up after all.
+            if not are_long or _device_allocations() != before:
+                ms = elapsed_ms(steps[name], repeats)
+            times[name].append(ms)
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
