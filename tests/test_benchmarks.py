@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from bench import chart, contenders, processes, sweep, te, token_counts, workloads
+from bench import blocks, chart, contenders, processes, sweep, te, token_counts, workloads
 from bench.models import DENSE, LlamaBlock
 from bench.workloads import Workload
 from fp8inductor.core.formats import ALL, Format
@@ -246,6 +246,29 @@ def test_blocks_compiled_ahead_hit_the_cache(tmp_path):
     (row,) = _script(command, tmp_path)["blocks"]["llama-tiny"].values()
     assert row["cache_misses"] == 0 and "first_step_s" not in row
     assert row["ms"] > 0 and sum(row["converted"].values()) == 7
+
+
+@pytest.mark.slow
+@pytest.mark.interpreted
+@pytest.mark.parametrize(("block", "sites"), [("dit-tiny", 7), ("llama-tiny:tp2:4x32", 7)])
+def test_other_blocks_are_converted_and_timed(block, sites, forking, tmp_path):
+    job = blocks.Job(Workload(block), ["bf16", "rowwise+always", "torchao-tensorwise"], rounds=1)
+    report = {}
+    blocks.run_jobs([job], report, tmp_path / "report.json", 1, None)
+    rows = report["blocks"][block].values()
+    assert [x.get("error") or sum(x["converted"].values()) for x in rows] == [0, sites, 0]
+    assert all(row["ms"] > 0 for row in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.interpreted
+def test_a_token_count_outside_the_tolerance_fails(forking, monkeypatch, tmp_path):
+    out = tmp_path / "report.json"
+    monkeypatch.setattr(sys, "argv", f"- --block llama-tiny --counts 1 --out {out}".split())
+    monkeypatch.setattr(token_counts, "_TOLERANCE", 0)
+    with pytest.raises(SystemExit, match="not within 0% of llama-tiny:2x48: llama-tiny:"):
+        token_counts.main()
+    assert len(json.loads(out.read_text())["changes"]) == 2
 
 
 @pytest.mark.slow

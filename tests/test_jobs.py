@@ -118,6 +118,15 @@ def test_the_vit_compiles_nothing_late(forking, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.interpreted
+def test_a_whole_model_is_traced_ahead_of_timing(forking, tmp_path):
+    job = Job("small", JOBS["small"].tiny(), ["whole-bf16", "whole-fp8+policy=always"], 1)
+    _, rows = next(jobs.run_jobs([job], tmp_path))
+    found = [row.get("error") or (row["late_compiles"], row["fp8_sites"]) for row in rows.values()]
+    assert found == [(0, 0), (0, 21)] and rows["whole-bf16"]["speed"] == 1
+
+
+@pytest.mark.slow
 def test_the_script_times_a_job_from_the_cache_that_it_filled(tmp_path):
     out = tmp_path / "jobs.json"
     command = "bench.jobs --tiny --rounds 1 --jobs long --contenders bf16 fp8+policy=always"
