@@ -16,7 +16,7 @@ from .compat import symbolic
 from .core.formats import Format
 from .kernels import casts, launch, reference
 from .kernels.gemm import epilogue, scaled
-from .kernels.indexing import COL, ROW, Size
+from .kernels.indexing import COL, ROW, Size, shape_of
 from .kernels.program import Program, aligned, block_count
 
 aten = torch.ops.aten
@@ -61,7 +61,10 @@ def _fake_quantize(
 ) -> tuple[Tensor, Tensor]:
     to, (rows, cols) = Format.decode(format), (x.t() if transpose else x).shape
     scales: tuple[int, ...]
-    if to.in_blocks:
+    if to.is_mx:
+        scales = shape_of(casts.swizzled((rows, cols), ROW, COL))
+        rows = aligned(rows, to.multiples[0])
+    elif to.in_blocks:
         down, across = block_count(rows, to.block[1]), block_count(cols, to.block[1])
         rows, scales = down * to.block[1], (down * (to.block[1] // to.block[0]), across)
         scales = scales[::-1] if to.transposed_scales else scales
@@ -69,7 +72,7 @@ def _fake_quantize(
         rows = aligned(rows) if pad_rows else rows
         scales = (rows, 1) if to.per_row else ()
     data = x.new_empty((rows, aligned(cols, to.multiples[1])), dtype=to.dtype)
-    return data, x.new_empty(scales, dtype=to.scale_dtype)
+    return data, x.new_empty(scales, dtype=torch.uint8 if to.is_mx else to.scale_dtype)
 
 
 quantize = _define(

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from fp8inductor.compat import inductor, monkeypatches
-from fp8inductor.core import diagnostics
+from fp8inductor.core import devices, diagnostics
+from fp8inductor.core.formats import Format
+from fp8inductor.kernels.gemm import scaled
 from fp8inductor.passes import runner
 from tests.distributed import ranks
 
@@ -63,6 +65,19 @@ def no_inductor(monkeypatch):
     monkeypatch.setattr(inductor, "run", lambda module, *_: module.forward)
 
 
+def _emulate_the_mx_gemm(monkeypatch):
+    """So that a card before Blackwell runs all the rest of `mxfp8`."""
+    gemms, cublas = devices.gemms, scaled.block_cublas
+
+    def gemm(*args):
+        return (scaled.block_reference if Format.decode(args[4]).is_mx else cublas)(*args)
+
+    monkeypatch.setattr(devices, "gemms", lambda *args: gemms(*args)._replace(mxfp8=True))
+    monkeypatch.setattr(scaled, "block_cublas", gemm)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
+def device(request, monkeypatch):
+    if request.param == "cuda" and not devices.gemms(torch.device("cuda"), None).mxfp8:
+        _emulate_the_mx_gemm(monkeypatch)
     return request.param

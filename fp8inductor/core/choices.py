@@ -1,7 +1,7 @@
 """The values of the options that take a name. It imports no torch, so `--help` can list them."""
 
 CHOICES = {
-    "recipe": ("rowwise", "tensorwise", "rowwise_with_gw_hp", "blockwise"),
+    "recipe": ("rowwise", "tensorwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"),
     "policy": ("auto", "always"),
     "head": ("high", "backward", "all"),
     "target": ("h100", "h200", "b200", "l40s", "rtx4090", "rtx5090"),

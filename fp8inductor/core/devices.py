@@ -13,6 +13,8 @@ Version = tuple[int, int]
 _ON_WINDOWS = sys.platform == "win32"
 _CUBLAS_SCALES = (12, 9)
 """The first CUDA whose cuBLAS takes scales by row or by block."""
+_CUBLAS_MX = (12, 8)
+"""The first that takes e8m0 scales."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Gemms(NamedTuple):
     blockwise: bool = True
     triton: bool = True
     """Our grouped GEMMs and those with epilogues, which are written for Hopper."""
+    mxfp8: bool = True
 
     @classmethod
     def of(
@@ -76,7 +79,8 @@ class Gemms(NamedTuple):
         """As torch's ScaledBlas.cpp decides. Its own kernel is not built for Windows."""
         is_hopper = capability[0] == 9
         cublas = is_hopper and cuda >= _CUBLAS_SCALES
-        return cls(cublas or not windows, cublas, cublas, is_hopper)
+        mxfp8 = capability[0] >= 10 and cuda >= _CUBLAS_MX
+        return cls(cublas or not windows, cublas, cublas, is_hopper, mxfp8)
 
 
 def gemms(device: torch.device, target: str | None) -> Gemms:
@@ -106,7 +110,11 @@ def why_not(
     if problem := why_no_fp8(device):
         return problem
     offered, formats = gemms(device, target), recipe.formats.values()
-    blocks = {x.block for x in formats if x.in_blocks}
+    if any(x.is_mx for x in formats) and not offered.mxfp8:
+        return (
+            f"recipe={recipe.name!r} needs a Blackwell GPU and torch built with CUDA 12.8 or later"
+        )
+    blocks = {x.block for x in formats if x.in_blocks and not x.is_mx}
     if device.type == "cuda" and not blocks <= {(1, 128), (128, 128)}:
         return f"torch has no GEMM for the blocks of recipe={recipe.name!r}"
     if blocks and not offered.blockwise:

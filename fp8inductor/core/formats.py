@@ -7,12 +7,16 @@ import torch
 
 E4M3 = torch.float8_e4m3fn
 E5M2 = torch.float8_e5m2
+E8M0 = torch.float8_e8m0fnu
 
 ALIGNMENT = 16
 """FP8 GEMMs need their contraction and their output's columns to be multiples of this."""
 
 ALL = 0
 """As the side of a block: the whole length of the matrix."""
+
+SWIZZLE_TILE = 128
+"""The e8m0 scales of a square of this side lie together in memory."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Format:
     transposed_scales: bool = False
     """Whether the scales of blocks are stored column by column."""
     scale_dtype: torch.dtype = torch.float32
+    """e8m0 scales are stored as bytes, in the swizzled order that Blackwell's tensor cores read."""
     row_alignment: int = ALIGNMENT
     """Unless it is in blocks, what the length of a row is padded to a multiple of."""
 
@@ -38,6 +43,8 @@ class Format:
                 f"a block's sides must be powers of two, with at least {ALIGNMENT} columns and no "
                 f"more rows than columns, not {self.block}"
             )
+        if self.is_mx and (self.dtype, self.block, self.power_of_two) != (E4M3, (1, 32), True):
+            raise ValueError("e8m0 scales are powers of two, for 1x32 blocks of e4m3")
 
     @property
     def per_tensor(self) -> bool:
@@ -53,8 +60,14 @@ class Format:
         return ALL not in self.block
 
     @property
+    def is_mx(self) -> bool:
+        return self.scale_dtype == E8M0
+
+    @property
     def multiples(self) -> tuple[int, int]:
         """What the rows, if they are padded, and the contraction are padded to multiples of."""
+        if self.is_mx:
+            return SWIZZLE_TILE, SWIZZLE_TILE
         return (self.block[1],) * 2 if self.in_blocks else (ALIGNMENT, self.row_alignment)
 
     def encode(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from .formats import ALL, E4M3, E5M2, Format
+from .formats import ALL, E4M3, E5M2, E8M0, Format
 
 
 class Role(Enum):
@@ -67,6 +67,7 @@ def formats(
 _ROWS = Format(E4M3, (1, ALL))
 _TENSOR = Format(E4M3, (ALL, ALL), power_of_two=False)
 _1X128 = Format(E4M3, (1, 128), transposed_scales=True)  # as cuBLAS reads them
+_MX = Format(E4M3, (1, 32), scale_dtype=E8M0)
 
 RECIPES = {
     recipe.name: recipe
@@ -79,5 +80,6 @@ RECIPES = {
             wire=_ROWS,
         ),
         Recipe("blockwise", formats(_1X128, Format(E4M3, (128, 128)), _1X128), wire=_ROWS),
+        Recipe("mxfp8", formats(_MX, _MX, _MX), wire=_ROWS),
     )
 }

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..core.formats import Format
-from .indexing import AXES, COL, ROW, Digit, Size, matrix_index
+from ..core.formats import SWIZZLE_TILE, Format
+from .indexing import AXES, COL, ROW, Digit, Index, Size, matrix_index
 from .program import Builder, Output, Program, block_count
 
 
@@ -46,10 +46,10 @@ def quantize(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool)
 
 
 def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool) -> Program:
-    """Both sides are padded to a multiple of a block's length."""
+    """Both sides are padded to `to.multiples`."""
     builder, cells = Builder(shape), matrix_index(shape)
     outer, inner = (COL, ROW) if transpose else (ROW, COL)
-    block, length = _by_axis(*to.block, transpose), to.block[1]
+    block, length = _by_axis(*to.block, transpose), to.multiples[1]
     x = builder.load("x", cells)
     data, scale = _scaled(builder, x, builder.add("block_amax", x, attr=block), to)
 
@@ -62,12 +62,26 @@ def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool) -> Prog
     index = (
         (blocks[inner], blocks[outer]) if to.transposed_scales else (blocks[outer], blocks[inner])
     )
+    scale_dtype = to.scale_dtype
+    if to.is_mx:  # Triton has no e8m0
+        index, scale_dtype = swizzled(shape, outer, inner), torch.uint8
     padding = _by_axis(1 if to.block[0] > 1 else length, 1, transpose)
     outputs = [
         Output(data, to.dtype, (cells[outer], cells[inner]), to.multiples),
-        Output(scale, to.scale_dtype, index, padding, block),
+        Output(scale, scale_dtype, index, padding, block),
     ]
     return builder.finish(outputs)[0]
+
+
+def swizzled(shape: Sequence[Size], outer: int, inner: int) -> Index:
+    """Where the scales of 1x32 blocks along `inner` lie, for cuBLAS. Its digits count blocks.
+
+    Each 128x128 square has 512 bytes: 32 lines, each with the four scales of four rows that are 32
+    apart. The tensor has a row for each row of squares, so it is concatenated as its matrix is.
+    """
+    down, across = (block_count(shape[axis], SWIZZLE_TILE) for axis in (outer, inner))
+    square = (Digit(outer, 1, 32), Digit(outer, 32, 4), Digit(inner, 1, 4))
+    return (Digit(outer, SWIZZLE_TILE, down),), (Digit(inner, 4, across), *square)
 
 
 def _by_axis(rows: int, cols: int, transpose: bool) -> tuple[int, int]:
@@ -78,5 +92,8 @@ def _by_axis(rows: int, cols: int, transpose: bool) -> tuple[int, int]:
 def _scaled(builder: Builder, x: int, amax: int, to: Format) -> tuple[int, int]:
     """The values to store, and their scale."""
     scale = builder.add("scale", amax, attr=(to.dtype, to.power_of_two))
+    if to.is_mx:
+        exponent = builder.add("e8m0", scale, amax)
+        return builder.add("mul", x, builder.add("invert_e8m0", exponent)), exponent
     inverse = builder.add("invert_power_of_two" if to.power_of_two else "invert", scale)
     return builder.add("mul", x, inverse), scale

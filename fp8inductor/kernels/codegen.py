@@ -30,6 +30,7 @@ from fp8inductor.kernels.device_functions import magnitude, one_plus_erf, sigmoi
 _COORDINATE = {ROW: "r", COL: "c"}
 _TILE = {ROW: "tile", COL: "col_block"}
 _INT32_MAX = 2**31 - 1
+_CAST_OPS = {"load", "amax", "scale", "e8m0", "invert", "invert_power_of_two", "invert_e8m0", "mul"}
 
 # Triton's own cast is not safe. ptxas folds two conversions and a `mov` of their 16-bit results
 # into one register, and any other use of those results then reads garbage: a value stored in both
@@ -144,7 +145,11 @@ class Writer:
         self.accumulators: dict[str, str] = {}
         self.tile = f"[{tiling.rows}, {tiling.cols}]"
         self.extent = {ROW: tiling.rows, COL: tiling.cols}
-        assert all(self.extent[axis] == side for axis, side in program.block_sides)
+        for axis, side in program.block_sides:
+            # Only MX is padded to whole tiles, so that a tile can have several blocks in a row.
+            assert self.extent[axis] == side or (program.is_mx and axis == COL)
+        self.narrow: dict[int, int] = {}
+        """The values with a column for each of several blocks, and the length of those blocks."""
         widest = [max(program.outputs, key=lambda x: x.multiples[axis]) for axis in AXES]
         self.tiles = {
             axis: indexing.ceil_div(self.bound(axis, widest[axis]), self.extent[axis])
@@ -176,7 +181,7 @@ class Writer:
         """A name that tells kernels apart in a profile."""
         ops = {value.op.removeprefix("block_") for value in self.program.values}
         parts = {
-            "fused": bool(ops - {"load", "amax", "scale", "invert", "invert_power_of_two", "mul"}),
+            "fused": bool(ops - _CAST_OPS),
             "sum": "sum" in ops,
             "amax": "amax" in ops,
             "cast": "scale" in ops,
@@ -240,13 +245,12 @@ class Writer:
         return f"tl.where({' & '.join(conditions)}, {name}, 0.0)" if conditions else name
 
     def address(
-        self, base: str, index: Index, strides: Strides, blocked: Sequence[int] = ()
+        self, base: str, index: Index, strides: Strides, block: Sequence[int] = (1, 1)
     ) -> str:
         parts = [base]
         for axis in AXES:
-            if axis in blocked:
-                number = f"tl.full([1, 1], {_TILE[axis]}, tl.int64)"
-                parts.append(f"{number} * {self.size(_stride_along(axis, index, strides))}")
+            if block[axis] > 1:
+                parts.append(self.block_offset(axis, index, strides, block[axis]))
                 continue
             terms = indexing.strided_digits(index, strides, axis)
             reach = sympy.sympify(sum((d.size + self.extent[axis]) * stride for d, stride in terms))
@@ -256,7 +260,7 @@ class Writer:
                 text = _COORDINATE[axis]
                 if digit.step != 1:
                     text = f"({text} // {self.size(digit.step)})"
-                if digit.step * digit.size != self.program.shape[axis]:
+                if digit != terms[-1][0] or digit.step * digit.size != self.program.shape[axis]:
                     text = f"({text} % {self.size(digit.size)})"
                 if stride != 1:
                     text = f"{text}{'.to(tl.int64)' if wide else ''} * {self.size(stride)}"
@@ -268,7 +272,26 @@ class Writer:
                 parts.append(f"{_COORDINATE[axis]} * {self.size(stride)}")
         return " + ".join(parts if len(parts) > 1 else [base, "tl.zeros([1, 1], tl.int32)"])
 
+    def block_offset(self, axis: int, index: Index, strides: Strides, side: int) -> str:
+        """Along an axis whose digits count blocks."""
+        number = f"tl.full([1, 1], {_TILE[axis]}, tl.int64)"
+        if (count := self.extent[axis] // side) > 1:
+            number = f"({number} * {count} + tl.arange(0, {count})[None, :])"
+        if not self.program.is_mx:
+            return f"{number} * {self.size(_stride_along(axis, index, strides))}"
+        return " + ".join(
+            f"{number} // {digit.step} % {self.size(digit.size)} * {self.size(stride)}"
+            for digit, stride in indexing.strided_digits(index, strides, axis)
+        )
+
+    def in_blocks(self, side: int) -> str:
+        """The tile's shape, with its columns cut into blocks."""
+        return f"[{self.tiling.rows}, {self.tiling.cols // side}, {side}]"
+
     def operand(self, position: int, user: int) -> str:
+        if position in self.narrow and user not in self.narrow:
+            shape = self.in_blocks(self.narrow[position])
+            return f"tl.broadcast_to(v{position}[:, :, None], {shape}).reshape({self.tile})"
         spans = self.program.spans
         if spans[position] != {COL} or ROW not in spans[user]:
             return f"v{position}"
@@ -280,6 +303,8 @@ class Writer:
 
     def compute(self, position: int, value: Value) -> None:
         op, attr = value.op, value.attr
+        if value.args and all(arg in self.narrow for arg in value.args):
+            self.narrow[position] = self.narrow[value.args[0]]
         name, args = f"v{position}", [self.operand(arg, position) for arg in value.args]
         if op in REDUCTIONS:
             self.reduce(name, op, args[0], attr)
@@ -295,7 +320,11 @@ class Writer:
             inside = self.zero_outside(args[0], frozenset(AXES))
             text = f"magnitude(tl.broadcast_to({inside}, {self.tile}))"
             for axis in (axis for axis in reversed(AXES) if attr[axis] > 1):
-                text = f"tl.max({text}, {axis}, keep_dims=True)"
+                if attr[axis] == self.extent[axis]:
+                    text = f"tl.max({text}, {axis}, keep_dims=True)"
+                else:
+                    text = f"tl.max({text}.reshape({self.in_blocks(attr[axis])}), 2)"
+                    self.narrow[position] = attr[axis]
             text += ".to(tl.float32, bitcast=True)"
         elif op == "scale":
             limit = torch.finfo(attr[0]).max
@@ -361,7 +390,7 @@ class Writer:
             return buffer
         if output.dtype in _FP8:
             name = _TO_FP8.format(f"[{name}]", *_FP8[output.dtype], 4)
-        address = self.address(base, output.indices, strides, output.blocked)
+        address = self.address(base, output.indices, strides, output.block)
         lines.append(f"tl.store({address}{spread}, {name}{mask})")
         return buffer
 

@@ -20,6 +20,9 @@ def _libdevice(name: str, function: Callable[..., torch.Tensor]) -> Op:
     return Op(f"libdevice.{name}({{0}})", function)
 
 
+_E8M0_FLOOR = torch.finfo(torch.float8_e4m3fn).max * 2.0**-127
+"""The largest amax that gets e8m0's smallest scale, which is no normal number in fp32."""
+
 OPS = {
     "add": Op("{0} + {1}", torch.add),
     "sub": Op("{0} - {1}", torch.sub),
@@ -31,6 +34,19 @@ OPS = {
     "invert_power_of_two": Op(
         "(0x7F000000 - {0}.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)",
         lambda a: (0x7F000000 - a.view(torch.int32)).view(torch.float32),
+    ),
+    # The biased exponent of a scale, given its amax too. That of NaN is 255, which is e8m0's NaN.
+    "e8m0": Op(
+        f"tl.where({{1}} <= {_E8M0_FLOOR!r}, 0, {{0}}.to(tl.int32, bitcast=True) >> 23 & 255)"
+        ".to(tl.float32)",
+        lambda a, amax: torch.where(
+            amax <= _E8M0_FLOOR, 0, a.view(torch.int32) >> 23 & 255
+        ).float(),
+    ),
+    # As in torch's own cast, a block with the smallest scale is left to underflow.
+    "invert_e8m0": Op(
+        "tl.where({0} == 0, 1.0, (254 - {0}.to(tl.int32) << 23).to(tl.float32, bitcast=True))",
+        lambda a: torch.where(a == 0, 1.0, (254 - a.int() << 23).view(torch.float32)),
     ),
     "pow": Op("libdevice.pow({0}, {1})", torch.pow),
     "maximum": Op("tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})", torch.maximum),

@@ -67,7 +67,7 @@ class Output(NamedTuple):
     def shape(self) -> tuple[Size, ...]:
         return tuple(
             aligned(size, self.multiples[digits[0].axis])
-            if digits and digits[0].axis in self.padded
+            if digits and digits[0].axis in self.padded and digits[0].step == 1
             else size
             for digits, size in zip(self.indices, indexing.shape_of(self.indices), strict=True)
         )
@@ -128,7 +128,7 @@ class Program:
 
     @cached_property
     def block_sides(self) -> frozenset[tuple[int, int]]:
-        """Each axis along which a tile must be exactly one block, with the length of that block."""
+        """Each axis along which a tile must hold whole blocks, with the length of one."""
         blocks = (value.attr for value in self.values if value.op == "block_amax")
         return frozenset(
             (axis, block[axis]) for block in blocks for axis in AXES if block[axis] > 1
@@ -137,6 +137,10 @@ class Program:
     @cached_property
     def blocked(self) -> frozenset[int]:
         return frozenset(dict(self.block_sides))
+
+    @cached_property
+    def is_mx(self) -> bool:
+        return any(value.op == "e8m0" for value in self.values)
 
     @cached_property
     def blocked_values(self) -> int:

@@ -1,5 +1,6 @@
 """Plain-torch references: they define what each kernel computes, and run where there is no GPU."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -105,8 +106,8 @@ def _store(value: Tensor, output: Output, shape: Sequence[int]) -> Tensor:
     if output.blocked:
         value = value[:: output.block[0], :: output.block[1]]
         # The blocks that hold only padding get the scale that zeros would.
-        whole = indexing.shape_of(output.indices)
-        sizes = {digits[0].axis: size for digits, size in zip(output.indices, whole, strict=True)}
+        digits = [digit for dim in output.indices for digit in dim]
+        sizes = [math.prod(digit.size for digit in digits if digit.axis == axis) for axis in AXES]
         missing = (0, sizes[1] - value.shape[1], 0, sizes[0] - value.shape[0])
         value = F.pad(value, missing, value=torch.finfo(torch.float32).tiny)
         shape = value.shape

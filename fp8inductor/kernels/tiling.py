@@ -8,6 +8,7 @@ import sympy
 import torch
 
 from ..core.devices import TARGETS
+from ..core.formats import SWIZZLE_TILE
 from .indexing import COL, ROW
 from .program import Program
 
@@ -59,6 +60,8 @@ def _shared_bytes(device: torch.device) -> int:
 
 
 def _for_blocks(program: Program) -> Tiling:
+    if program.is_mx:  # several blocks to a tile, so that a row of it fills a cache line
+        return Tiling(32, SWIZZLE_TILE, vector=8 if program.transposes else 0)
     if set((sides := dict(program.block_sides)).values()) != {_BLOCK}:
         return Tiling(sides.get(ROW, 32), sides.get(COL, 64))
     if ROW not in program.blocked:

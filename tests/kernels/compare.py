@@ -22,6 +22,9 @@ def assert_same_bits(actual, expected):
 def assert_within_one_step(actual, expected):
     """FP8 values are equal, but for a rare neighbour. Wider values agree to their precision."""
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if actual.dtype == torch.uint8:  # e8m0 scales
+        assert torch.equal(actual, expected)
+        return
     if actual.itemsize > 1:
         slack = 1e-5 * expected.abs().max().item()
         rtol = 1e-4 if actual.itemsize == 4 else 1e-2

@@ -36,7 +36,7 @@ def _gated():
     return Lambda(lambda s, x: s.a(x) * s.b(x), **layers)
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise", "mxfp8"])
 @pytest.mark.parametrize(
     "block",
     ["one-token", "ragged-llama", "ragged-vit", pytest.param("llama", marks=pytest.mark.slow)],
@@ -160,6 +160,7 @@ def test_a_fused_producer_gives_what_an_unfused_one_does(device, producer):
         ("gated", False, "tensorwise"),
         ("ragged-vit", True, "rowwise"),
         ("gated", True, "blockwise"),
+        ("gated", True, "mxfp8"),
     ],
 )
 def test_inductor_launches_the_kernels_with_the_right_arguments(

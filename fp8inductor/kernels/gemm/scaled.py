@@ -29,6 +29,9 @@ def scaled_reference(
 
 def _by_row(scale: Tensor, of: Format) -> Tensor:
     """The scales of blocks, with a row for each row of the data."""
+    if of.is_mx:  # `casts.swizzled` has their order
+        squares = scale.unflatten(1, (-1, 32, 4, 4)).permute(0, 3, 2, 1, 4)
+        return squares.flatten(0, 2).flatten(1).view(of.scale_dtype).float()
     scale = scale.t() if of.transposed_scales else scale
     return scale if of.block[0] == 1 else scale.repeat_interleave(of.block[0], 0)
 
@@ -44,16 +47,25 @@ def _for_cublas(scale: Tensor, of: Format) -> Tensor:
 def block_operands(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, format_a: str, format_b: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    scale_a = _for_cublas(scale_a, Format.decode(format_a))
-    scale_b = _for_cublas(scale_b, Format.decode(format_b))
-    return a.contiguous(), b.contiguous().t(), scale_a, scale_b.t()
+    of_a, of_b = Format.decode(format_a), Format.decode(format_b)
+    if of_a.is_mx:
+        scale_a, scale_b = (x.flatten().view(of_a.scale_dtype) for x in (scale_a, scale_b))
+    else:
+        scale_a, scale_b = _for_cublas(scale_a, of_a), _for_cublas(scale_b, of_b).t()
+    return a.contiguous(), b.contiguous().t(), scale_a, scale_b
 
 
 def block_scaled(*args: Any) -> Tensor:
     """Takes the arguments of `block_operands`, and the result's dtype."""
+    return (block_cublas if args[0].is_cuda else block_reference)(*args)
+
+
+def block_cublas(*args: Any) -> Tensor:
+    return torch._scaled_mm(*block_operands(*args[:-1]), out_dtype=args[-1])
+
+
+def block_reference(*args: Any) -> Tensor:
     a, b, scale_a, scale_b, format_a, format_b, dtype = args
-    if a.is_cuda:
-        return torch._scaled_mm(*block_operands(*args[:-1]), out_dtype=dtype)
 
     def values(data: Tensor, scale: Tensor, of: Format) -> Tensor:
         blocks = data.float().unflatten(1, (-1, of.block[1]))
