@@ -30,6 +30,8 @@ from fp8inductor.kernels.device_functions import magnitude, one_plus_erf, sigmoi
 _COORDINATE = {ROW: "r", COL: "c"}
 _TILE = {ROW: "tile", COL: "col_block"}
 _INT32_MAX = 2**31 - 1
+_CROWDED_WARPS = 16
+"""With this many in a block, a thread has at most 128 registers."""
 _CAST_OPS = {"load", "amax", "scale", "e8m0", "invert", "invert_power_of_two", "invert_e8m0", "mul"}
 
 # Triton's own cast is not safe. ptxas folds two conversions and a `mov` of their 16-bit results
@@ -168,14 +170,29 @@ class Writer:
 
     def write(self, output_strides: Mapping[int, Strides]) -> tuple[Buffer, ...]:
         buffers = {}
-        for position, value in enumerate(self.program.values):
-            self.compute(position, value)
+        for position in self.order():
+            self.compute(position, self.program.values[position])
             # Storing a value at once frees its registers.
             for i, output in enumerate(self.program.outputs):
                 if output.value == position:
                     strides = output_strides.get(i, contiguous_strides(output.shape))
                     buffers[i] = self.store(f"out{i}", output, strides)
         return tuple(buffers[i] for i in sorted(buffers))
+
+    def order(self) -> list[int]:
+        """Where registers are few, column sums go first: their operands then need not be held
+        while a row is reduced.
+        """
+        values = self.program.values
+        first = set()
+        if self.tiling.warps >= _CROWDED_WARPS and self.program.needs_whole_rows:
+            first = {i for i, x in enumerate(values) if x.op == "sum" and x.reduces_rows}
+        for position in reversed(range(len(values))):
+            if position in first:
+                first.update(values[position].args)
+        if first:
+            first |= {i for i, x in enumerate(values) if x.op == "load"}
+        return sorted(range(len(values)), key=lambda position: position not in first)
 
     def name(self) -> str:
         """A name that tells kernels apart in a profile."""
@@ -299,7 +316,10 @@ class Writer:
         if not self.program.matrix_loads or self.program.values[user].op in REDUCTIONS:
             return f"v{position}"
         # Through one dimension, or Triton gives the tile the layout in which it loaded the vector.
-        return f"v{position}.reshape({self.tiling.cols})[None, :]"
+        flat = f"v{position}.reshape({self.tiling.cols})"
+        if self.tiling.lanes and _triton_sees_through_reshapes():
+            flat = f"tl.gather({flat}, tl.arange(0, {self.tiling.cols}), 0)"  # changes no value
+        return f"{flat}[None, :]"
 
     def compute(self, position: int, value: Value) -> None:
         op, attr = value.op, value.attr
@@ -404,6 +424,13 @@ class Writer:
         column = self.address(base, output.indices[:1], strides[:1])
         address = f"({column}).to(tl.pointer_type(tl.int32)) + {word}"
         self.loop.append(f"tl.store({address}, {words}{_mask(inside)})")
+
+
+def _triton_sees_through_reshapes() -> bool:
+    """It then computes a tile in several layouts at once, and runs out of registers."""
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2])) > (3, 6)
 
 
 def _stride_along(axis: int, index: Index, strides: Strides) -> Size:

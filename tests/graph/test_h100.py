@@ -39,6 +39,8 @@ MODELS = {
 }
 _TRITON_TYPES = {
     torch.float32: "fp32",
+    torch.uint8: "u8",
+    torch.bool: "u1",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     E4M3: "fp8e4nv",
@@ -136,6 +138,8 @@ def compile_for(gpu, program, inputs):
         ("llama-8b", "rowwise", False),
         ("llama-8b", "tensorwise", False),
         ("llama-8b", "blockwise", False),
+        ("llama-8b", "mxfp8", False),
+        ("ragged-llama", "mxfp8", True),
         ("ragged-vit", "rowwise", True),
         ("weight-first", "blockwise", True),
         ("one-token", "tensorwise", False),
@@ -143,7 +147,8 @@ def compile_for(gpu, program, inputs):
 )
 @pytest.mark.slow
 def test_kernels_compile_for_sm90(model, recipe, dynamic):
-    traced = trace(*MODELS[model], dynamic=dynamic, policy="always", target="h100", recipe=recipe)
+    target = "b200" if recipe == "mxfp8" else "h100"
+    traced = trace(*MODELS[model], dynamic=dynamic, policy="always", target=target, recipe=recipe)
     assert traced.kernels()
     for program, inputs in dict(traced.kernels()).items():
         compiled = compile_for(H100, program, inputs)
