@@ -8,12 +8,14 @@ import torch
 import fp8inductor
 from bench.models import BLOCKS
 from fp8inductor import ops
+from fp8inductor.compat import symbolic
 from fp8inductor.core import devices
 from fp8inductor.core.choices import CHOICES
 from fp8inductor.core.recipes import RECIPES
 from fp8inductor.kernels import tiling
+from fp8inductor.kernels.gemm import scaled
 from fp8inductor.passes.ir import graphs
-from tests.graph.test_h100 import assert_legal_on_cuda, compile_for, gemms_in
+from tests.graph.test_h100 import MODELS, assert_legal_on_cuda, compile_for, gemms_in
 from tests.helpers import our_warnings
 from tools.tracing import trace
 
@@ -42,7 +44,7 @@ def test_the_manual_shows_the_table_of_cards():
             "{}.{}".format(*gpu.capability),
             "measured" if gpu.is_measured else "estimated",
             "any dtype" if offered.rowwise_to_any_dtype else "bf16",
-            *("yes" if has else "no" for has in (offered.blockwise, offered.triton)),
+            *("yes" if has else "no" for has in (offered.blockwise, offered.mxfp8, offered.triton)),
         )
         assert f"| {' | '.join(cells)} |" in manual
 
@@ -73,10 +75,11 @@ def test_a_card_gets_its_own_rates_or_is_told(plug_in, name, capability, planned
 @pytest.mark.parametrize(
     ("capability", "cuda", "platform", "recipes"),
     [
-        ((9, 0), "12.9", "linux", set(RECIPES)),
-        ((9, 0), "12.8", "linux", set(RECIPES) - {"blockwise"}),
+        ((9, 0), "12.9", "linux", set(RECIPES) - {"mxfp8"}),
+        ((9, 0), "12.8", "linux", set(RECIPES) - {"blockwise", "mxfp8"}),
+        ((10, 0), "12.8", "linux", set(RECIPES) - {"blockwise"}),
         ((12, 0), "13.0", "linux", set(RECIPES) - {"blockwise"}),
-        ((9, 0), "13.0", "win32", set(RECIPES)),
+        ((9, 0), "13.0", "win32", set(RECIPES) - {"mxfp8"}),
         ((8, 9), "13.0", "win32", {"tensorwise"}),
         ((8, 6), "13.0", "linux", set()),
     ],
@@ -125,3 +128,30 @@ def test_a_block_fits_the_card(monkeypatch, target, block, recipe, dtype):
     by_inputs = sorted(dict(traced.kernels()).items(), key=lambda kernel: len(kernel[1]))
     for program, inputs in by_inputs[-2:]:
         assert compile_for(gpu, program, inputs).metadata.shared <= gpu.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "dynamic"),
+    [
+        ("weight-first", "rtx5090", True),
+        pytest.param("llama-8b", "b200", False, marks=pytest.mark.slow),
+    ],
+)
+def test_mxfp8_fits_blackwell(model, target, dynamic):
+    traced = trace(*MODELS[model], dynamic=dynamic, policy="always", target=target, recipe="mxfp8")
+    gemms = [node for graph in traced.graphs for node in graphs.find(graph, ops.block_scaled_mm)]
+    assert len(gemms) >= 3
+    for gemm in gemms:
+        tensors = (
+            torch.empty([*map(symbolic.hint, x.shape)], dtype=x.dtype, device="meta")
+            for x in map(graphs.val, gemm.args[:4])
+        )
+        a, b, scale_a, scale_b = scaled.block_operands(*tensors, *gemm.args[4:6])
+        assert scale_a.dtype == scale_b.dtype == torch.float8_e8m0fnu
+        assert_legal_on_cuda(a, b, scale_a, scale_b, None, gemm.args[6])
+    with pytest.raises(RuntimeError, match="Invalid blockwise scaling"):
+        assert_legal_on_cuda(a, b, scale_a[:-512], scale_b, None, torch.bfloat16)
+
+    gpu = devices.TARGETS[target]
+    program, inputs = max(traced.kernels(), key=lambda kernel: len(kernel[0].outputs))
+    assert compile_for(gpu, program, inputs).metadata.shared <= gpu.shared_bytes

@@ -138,8 +138,7 @@ def compile_for(gpu, program, inputs):
         ("llama-8b", "rowwise", False),
         ("llama-8b", "tensorwise", False),
         ("llama-8b", "blockwise", False),
-        ("llama-8b", "mxfp8", False),
-        ("ragged-llama", "mxfp8", True),
+        ("ragged-vit", "mxfp8", True),
         ("ragged-vit", "rowwise", True),
         ("weight-first", "blockwise", True),
         ("one-token", "tensorwise", False),
@@ -160,6 +159,18 @@ def test_kernels_compile_for_sm90(model, recipe, dynamic):
             # ptxas miscompiles conversions that it folds into one register (codegen._TO_FP8).
             merged_with = re.findall(r"F2FP.SATFINITE\S+ .*, (\S+?) ?;", compiled.asm["sass"])
             assert set(merged_with) == {"RZ"}
+
+
+def spills(compiled):
+    return re.search(r"\b(STL|LDL)\b", compiled.asm["sass"]) is not None
+
+
+def test_the_largest_kernels_stay_in_registers():
+    """The gradients of a SwiGLU and of a wide norm. tests/kernels/test_spills.py has all others."""
+    kernels = dict(trace(*BLOCKS["llama-70b"], policy="always", target="h100").kernels())
+    largest = [kernel for kernel in kernels.items() if len(kernel[0].matrix_loads) > 2]
+    assert len(largest) >= 2
+    assert not any(spills(compile_for(H100, *kernel)) for kernel in largest)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "checkpointed"])

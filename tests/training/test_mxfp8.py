@@ -11,7 +11,7 @@ import fp8inductor
 from tests.helpers import Lambda, assert_close, error, errors, fp8, our_warnings, step
 from tools.tracing import trace
 
-pytestmark = pytest.mark.interpreted(but="cpu-sizes1")
+pytestmark = pytest.mark.interpreted
 
 
 def mxfp8(model, **options):

@@ -129,9 +129,9 @@ def _rows(device: torch.device, seconds: int) -> Iterator[Row]:
 
 
 def _outcome(trial: Trial, recipe: str, device: torch.device) -> tuple[str, str]:
-    torch.compiler.reset()
-    torch.manual_seed(0)
     try:
+        torch.compiler.reset()
+        torch.manual_seed(0)
         return "ok", trial(recipe, device)
     except compare.MismatchError as error:
         return "FAILED", str(error)

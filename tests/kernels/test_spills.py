@@ -1,0 +1,48 @@
+"""No kernel of the benchmarks' blocks spills registers on an H100. It takes no GPU to see that."""
+
+import pytest
+import torch
+
+from bench.models import BLOCKS
+from fp8inductor import ops
+from fp8inductor.kernels.gemm import epilogue, grouped
+from fp8inductor.kernels.program import Program
+from fp8inductor.passes.ir import graphs
+from tests.graph.test_h100 import H100, compile_for, spills
+from tests.interpreter import compiling
+from tools.tracing import trace
+
+EXPERTS = ("mixtral", "fine-grained")
+CASES = [
+    (block, recipe)
+    for block in BLOCKS
+    for recipe in ("rowwise", "tensorwise", "blockwise", "mxfp8")
+    if recipe == "rowwise" or block not in EXPERTS
+]
+
+
+def _untouched(node):
+    x = graphs.val(node)
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+
+
+def _gemms(graph):
+    with compiling() as compiled:
+        for node in graphs.find(graph, ops.gemm_kernel):
+            args = torch.fx.map_arg(node.args, _untouched)
+            epilogue.run(epilogue.Operands(*args[:5]), Program.decode(args[5], ()), *args[6:])
+        for node in graphs.find(graph, ops.grouped_scaled_mm):
+            args = torch.fx.map_arg(node.args, _untouched)
+            grouped.of_rows(*args) if args[1].dim() == 3 else grouped.of_contraction(*args[:5])
+    return compiled
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("block", "recipe"), CASES)
+def test_no_kernel_spills(block, recipe):
+    target = "b200" if recipe == "mxfp8" else "h100"
+    traced = trace(*BLOCKS[block], policy="always", target=target, recipe=recipe)
+    compiled = [compile_for(H100, *kernel) for kernel in dict(traced.kernels()).items()]
+    compiled += [kernel for graph in traced.graphs for kernel in _gemms(graph)]
+    assert compiled
+    assert [kernel.name for kernel in compiled if spills(kernel)] == []
