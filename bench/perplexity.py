@@ -13,6 +13,7 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.float8.config import Float8LinearRecipeName
 
 import fp8inductor
+from fp8inductor.core import devices
 from fp8inductor.core.recipes import RECIPES, Role
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -64,6 +65,9 @@ def main() -> None:
         reference = perplexity(plain.to(device), windows)
         print(f"{name}: {reference:.3f} in fp32, on {windows.numel()} tokens", flush=True)
         for recipe in (r.name for r in RECIPES.values() if r.roles == tuple(Role)):
+            if problem := devices.why_not(torch.device(device), None, RECIPES[recipe]):
+                print(f"  {recipe:<20}{problem}", flush=True)
+                continue
             options = {"recipe": recipe, "policy": "always", "strict": True}
             models = {recipe: fp8inductor.prepare(copy.deepcopy(plain), options)}
             if recipe in theirs:

@@ -36,7 +36,7 @@ def test_the_public_names():
 
 
 OPTIONS = {
-    "recipe": ["rowwise", "tensorwise", "rowwise_with_gw_hp", "blockwise"],
+    "recipe": ["rowwise", "tensorwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"],
     "policy": ["auto", "always"],
     "include": [(), ("a",)],
     "exclude": [(), ("a",)],
