@@ -128,6 +128,8 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu) -> floa
         casts += passes * len(siblings)
 
     rates = _GROUPED_RATES if site.is_grouped else _BLOCK_RATES if in_blocks else {}
+    if recipe.weight_format.is_mx:  # tensor cores apply these scales, at the data sheet's full rate
+        rates = {}
     bf16_gemm = _roofline(m, k, n, 2, gpu.bf16_flops, gpu)
     fp8 = traffic / gpu.bandwidth + len(roles - converted) * bf16_gemm
     for role in filter(converted.__contains__, Role):
