@@ -39,6 +39,8 @@ MODELS = {
 }
 _TRITON_TYPES = {
     torch.float32: "fp32",
+    torch.uint8: "u8",
+    torch.bool: "u1",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     E4M3: "fp8e4nv",
@@ -136,6 +138,7 @@ def compile_for(gpu, program, inputs):
         ("llama-8b", "rowwise", False),
         ("llama-8b", "tensorwise", False),
         ("llama-8b", "blockwise", False),
+        ("ragged-vit", "mxfp8", True),
         ("ragged-vit", "rowwise", True),
         ("weight-first", "blockwise", True),
         ("one-token", "tensorwise", False),
@@ -143,7 +146,8 @@ def compile_for(gpu, program, inputs):
 )
 @pytest.mark.slow
 def test_kernels_compile_for_sm90(model, recipe, dynamic):
-    traced = trace(*MODELS[model], dynamic=dynamic, policy="always", target="h100", recipe=recipe)
+    target = "b200" if recipe == "mxfp8" else "h100"
+    traced = trace(*MODELS[model], dynamic=dynamic, policy="always", target=target, recipe=recipe)
     assert traced.kernels()
     for program, inputs in dict(traced.kernels()).items():
         compiled = compile_for(H100, program, inputs)
@@ -155,6 +159,18 @@ def test_kernels_compile_for_sm90(model, recipe, dynamic):
             # ptxas miscompiles conversions that it folds into one register (codegen._TO_FP8).
             merged_with = re.findall(r"F2FP.SATFINITE\S+ .*, (\S+?) ?;", compiled.asm["sass"])
             assert set(merged_with) == {"RZ"}
+
+
+def spills(compiled):
+    return re.search(r"\b(STL|LDL)\b", compiled.asm["sass"]) is not None
+
+
+def test_the_largest_kernels_stay_in_registers():
+    """The gradients of a SwiGLU and of a wide norm. tests/kernels/test_spills.py has all others."""
+    kernels = dict(trace(*BLOCKS["llama-70b"], policy="always", target="h100").kernels())
+    largest = [kernel for kernel in kernels.items() if len(kernel[0].matrix_loads) > 2]
+    assert len(largest) >= 2
+    assert not any(spills(compile_for(H100, *kernel)) for kernel in largest)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "checkpointed"])
