@@ -185,6 +185,13 @@ scaled_addmm = _define(
 """``c + _scaled_mm(a, b.T, scale_a, scale_b)``, in one GEMM."""
 _library.impl("scaled_addmm", accumulating.addmm, _EVERYWHERE)
 
+scaled_addmm_ = _define(
+    "scaled_addmm_(Tensor(a!) c, Tensor a, Tensor b, Tensor scale_a, Tensor scale_b,"
+    " bool fast_accum) -> ()",
+    lambda *_: None,
+)
+_library.impl("scaled_addmm_", accumulating.addmm_, _EVERYWHERE)
+
 weight_gradient = _define(
     "weight_gradient(Tensor weight, Tensor a, Tensor b, Tensor scale_a, Tensor scale_b) -> Tensor",
     lambda weight, *_: weight.new_empty(weight.shape),

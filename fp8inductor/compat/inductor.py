@@ -71,6 +71,11 @@ def reset_cuda_graphs() -> None:
         reset_cudagraph_trees()
 
 
+def raw_stream(device: int) -> int:
+    """The current one. ``torch.cuda.current_stream`` takes as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
 def import_source(source: str) -> ModuleType:
     """Import generated code from a file in Inductor's cache: Triton reads a kernel's file."""
     return PyCodeCache.load(source)

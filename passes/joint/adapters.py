@@ -101,7 +101,20 @@ def _merge_readers(gemms: list[fx.Node]) -> bool:
         whole, views = emit(aten.mm.default, *factors), cast_emitter(emit)
         starts = range(0, rank * len(gemms), rank)
         parts = [views(aten.slice.Tensor, whole, side, x, x + rank) for x in starts]
-        parts = [views.contiguous(part) if side else part for part in parts]
-    for gemm, part in zip(gemms, parts, strict=True):
-        graphs.replace(gemm, part)
+        for gemm, part in zip(gemms, parts, strict=True):
+            can_be_strided = not side or _only_feeds_gemms(gemm)
+            gemm.replace_all_uses_with(part if can_be_strided else views.contiguous(part))
+    graphs.erase_unused(*gemms)
+    for part in parts:
+        for view in graphs.downstream(part, graphs.one_of(*_VIEWS))[0][1:]:
+            view.meta["val"] = graphs.fake_result(view)
     return True
+
+
+def _only_feeds_gemms(gemm: fx.Node) -> bool:
+    """Through views that keep its rows whole."""
+    views, readers = graphs.downstream(gemm, graphs.one_of(*_VIEWS))
+    reshapes = [x for x in views if x.target is not aten.permute.default]
+    keeps_rows = all(shape(x)[-1:] == shape(arg(x, 0))[-1:] for x in reshapes[1:])
+    is_plain = all(val(x).dim() == 2 or x in reshapes for x in views)
+    return keeps_rows and is_plain and all(x.target is aten.mm.default for x in readers)

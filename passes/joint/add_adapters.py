@@ -7,7 +7,6 @@ The adapters stay in high precision. What reads the sum, such as a SwiGLU's cast
 does without them.
 """
 
-import functools
 from typing import NamedTuple
 
 from torch import fx
@@ -98,7 +97,22 @@ def _side_by_side(emit: Emitter, adapters: list[_Adapter], width: int) -> fx.Nod
         block = arg(gemm, 1) if factor == 1 else emit(aten.mul.Tensor, arg(gemm, 1), factor)
         margins = [start, width - start - int(shape(gemm)[1])]
         blocks.append(emit(aten.constant_pad_nd.default, block, margins) if any(margins) else block)
-    cat = functools.partial(emit, aten.cat.default)
+    lefts = [arg(x.gemm, 0) for x in adapters]
     if len(adapters) == 1:
-        return emit(aten.mm.default, arg(adapters[0].gemm, 0), blocks[0])
-    return emit(aten.mm.default, cat([arg(x.gemm, 0) for x in adapters], 1), cat(blocks))
+        return emit(aten.mm.default, lefts[0], blocks[0])
+    left = _whole(lefts) or emit(aten.cat.default, lefts, 1)
+    return emit(aten.mm.default, left, emit(aten.cat.default, blocks))
+
+
+def _whole(parts: list[fx.Node]) -> fx.Node | None:
+    """The matrix that `merge_adapters` has cut into these, in this order."""
+    whole = graphs.base(parts[0])
+    rows, cols = shape(parts[0])
+    if whole.target is not aten.mm.default or shape(whole) != (rows, len(parts) * cols):
+        return None
+    for number, part in enumerate(parts):
+        layout = (shape(part), graphs.strides(part), val(part).storage_offset())
+        expected = ((rows, cols), graphs.strides(whole), number * cols)
+        if graphs.base(part) is not whole or layout != expected:
+            return None
+    return whole

@@ -3,7 +3,7 @@
     quantize(view(x), amax(view(x))), quantize(view(x), amax(view(x)))  ->  one of each
 
 One `amax` then serves forward and backward: the forward pass reads `x` anyway and saves a vector,
-which spares the backward pass a read of all of `x`.
+which spares the backward pass a read of all of `x`. Such vectors are saved even inside a checkpoint.
 """
 
 import operator
@@ -32,16 +32,10 @@ _COPIES = (
 def share_casts(graph: fx.Graph, context: Context) -> int:
     repeats = eliminate_repeats(graph, _scope, _COPIES)
     for amaxes in graphs.find(graph, ops.amax):
-        for result in amaxes.users:
-            _leave_foreign_checkpoint(result, amaxes)
+        for node in (amaxes, *amaxes.users):
+            node.meta.pop("ac_graph_id", None)
+            node.meta.pop("recompute", None)
     return sum(node.target is not operator.getitem for node in repeats)
-
-
-def _leave_foreign_checkpoint(result: fx.Node, amaxes: fx.Node) -> None:
-    """A checkpoint cannot recompute a result of an op outside it, so that vector is saved."""
-    if result.meta.get("ac_graph_id") != amaxes.meta.get("ac_graph_id"):
-        result.meta.pop("ac_graph_id", None)
-        result.meta.pop("recompute", None)
 
 
 def _scope(node: fx.Node) -> Hashable | None:

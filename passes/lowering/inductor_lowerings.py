@@ -23,6 +23,7 @@ def runs_triton(device: torch.device) -> bool:
 def register() -> None:
     inductor_ir.register_lowering(ops.kernel)(_lower_kernel)
     inductor_ir.register_lowering(ops.concat)(_lower_concat)
+    inductor_ir.register_lowering(ops.scaled_addmm)(_lower_addmm)
 
 
 def _lower_kernel(text: str, inputs: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
@@ -56,6 +57,16 @@ def _lower_kernel(text: str, inputs: Sequence[Any], sizes: Sequence[Any]) -> Seq
 def _lower_concat(parts: Sequence[Any], dim: int) -> Any:
     whole = inductor_ir.state().get(inductor_ir.current_node())
     return inductor_ir.call_eagerly(ops.concat, parts, dim) if whole is None else whole
+
+
+def _lower_addmm(c: Any, *gemm: Any) -> Any:
+    """In place, if it adds to a product that nothing else reads."""
+    addend: Any = inductor_ir.current_node().args[0]
+    if addend.target is not torch.ops.aten.mm.default or len(addend.users) > 1:
+        return inductor_ir.call_eagerly(ops.scaled_addmm, c, *gemm)
+    c, _ = inductor_ir.realize(c)
+    inductor_ir.call_eagerly(ops.scaled_addmm_, c, *gemm)
+    return c
 
 
 def _concat_of(result: fx.Node) -> fx.Node | None:

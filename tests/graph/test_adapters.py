@@ -68,7 +68,7 @@ def test_siblings_share_their_adapters_gemms_and_the_swiglu_is_one_kernel():
     )
 
 
-@pytest.mark.interpreted
+@pytest.mark.interpreted(but="cpu-96")
 @pytest.mark.parametrize("tokens", [96, 67])
 @torch.compiler.config.patch(force_disable_caches=True)
 def test_fused_adapters_give_the_same_numbers(device, tokens):

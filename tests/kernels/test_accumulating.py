@@ -6,7 +6,7 @@ import torch
 from fp8inductor.core.formats import E4M3, E5M2
 from fp8inductor.core.recipes import RECIPES
 from fp8inductor.fsdp.casts import cast_shards
-from fp8inductor.kernels.gemm import accumulating, cublaslt
+from fp8inductor.kernels.gemm import accumulating
 
 
 def _integers(*shape, dtype):
@@ -26,8 +26,7 @@ def test_addmm_equals_its_reference(m, n, k, per_row, dtype):
         c = _integers(m * n + 1, dtype=dtype)[1:].view(m, n)  # at an odd address
         expected = accumulating.addmm_reference(c, a, b, *scales)
         assert torch.equal(accumulating.addmm(c, a, b, *scales, fast_accum), expected)
-        c = c.clone()
-        cublaslt.scaled_addmm(c, a, b, *scales, fast_accum, c)
+        accumulating.addmm_(c, a, b, *scales, fast_accum)
         assert torch.equal(c, expected)
 
 

@@ -6,17 +6,19 @@ constants are those of cublasLt.h. cuBLASLt is column-major, so it computes the 
 
 import ctypes
 import functools
-import threading
 import weakref
+from collections.abc import Hashable, Sequence
 from ctypes import byref, c_float, c_int8, c_int32, c_int64, c_size_t, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from threading import get_ident
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...compat import inductor
 from ...core.formats import E4M3, E5M2
 
-ALIGNMENT = 16
+_ALIGNMENT = 16
 """Of every address, in bytes."""
 
 _TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, E4M3: 28, E5M2: 29}
@@ -29,18 +31,6 @@ _ONE = byref(c_float(1))
 
 class _Heuristic(ctypes.Structure):
     _fields_ = (("algorithm", c_uint64 * 8), ("workspace", c_size_t), ("rest", c_int32 * 6))
-
-
-class _Problem(NamedTuple):
-    m: int
-    n: int
-    k: int
-    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]
-    per_row: bool
-    fast_accum: bool
-    device: int
-    thread: int
-    """Each call writes its scales' addresses into the plan, so threads cannot share one."""
 
 
 @functools.cache
@@ -64,30 +54,44 @@ def _address(x: Tensor) -> c_void_p:
 class _Plan:
     """The descriptors of one problem, and the kernel that cuBLASLt chooses for it."""
 
-    def __init__(self, problem: _Problem, scales: tuple[Tensor, Tensor]) -> None:
-        m, n, k, (a, b, out), per_row, fast_accum, *_ = problem
+    def __init__(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        dtypes: Sequence[torch.dtype],
+        per_row: bool,
+        fast_accum: bool,
+        owner: Hashable,
+    ) -> None:
+        """Each call writes its scales' addresses into the plan, so it has an `owner`."""
+        a, b, c = dtypes
         self.operation = self._create("MatmulDesc", _COMPUTE_32F, _TYPES[torch.float32])
         _set("MatmulDesc", self.operation, _TRANSA, c_int32(_TRANSPOSED))
         _set("MatmulDesc", self.operation, _FAST_ACCUM, c_int8(fast_accum))
         for mode in (_A_SCALE_MODE, _B_SCALE_MODE) * per_row:
             _set("MatmulDesc", self.operation, mode, c_int32(_SCALE_VECTOR))
-        self.point_at(*scales)
-        self.b, self.a, self.out = (
+        stand_in = torch.empty(max(m, n), device="cuda")  # the choice of a kernel needs scales
+        self.point_at(_address(stand_in), _address(stand_in))
+        self.b, self.a, self.c = (
             self._create("MatrixLayout", _TYPES[x], c_uint64(rows), c_uint64(cols), c_int64(rows))
-            for x, rows, cols in ((b, k, n), (a, k, m), (out, n, m))
+            for x, rows, cols in ((b, k, n), (a, k, m), (c, n, m))
         )
         wishes = self._create("MatmulPreference")
         _set("MatmulPreference", wishes, _MAX_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
         for attribute in _MIN_ALIGNMENTS:
-            _set("MatmulPreference", wishes, attribute, c_int32(ALIGNMENT))
+            _set("MatmulPreference", wishes, attribute, c_int32(_ALIGNMENT))
         self.choice, found = _Heuristic(), c_int32()
         _call(
             "MatmulAlgoGetHeuristic",
-            *(_handle(), self.operation, self.b, self.a, self.out, self.out, wishes),
+            *(_handle(), self.operation, self.b, self.a, self.c, self.c, wishes),
             *(1, byref(self.choice), byref(found)),
         )
         if not found.value:
-            raise RuntimeError(f"fp8inductor: cuBLASLt has no kernel for {problem}")
+            raise RuntimeError(
+                f"fp8inductor: cuBLASLt has no kernel for {m} x {n} x {k} in {dtypes}"
+            )
+        self.workspace = self.choice.workspace
 
     def _create(self, kind: str, *args: Any) -> c_void_p:
         made = c_void_p()
@@ -95,14 +99,12 @@ class _Plan:
         weakref.finalize(self, _call, f"{kind}Destroy", made)
         return made
 
-    def point_at(self, scale_a: Tensor, scale_b: Tensor) -> None:
-        _set("MatmulDesc", self.operation, _A_SCALE, _address(scale_b))
-        _set("MatmulDesc", self.operation, _B_SCALE, _address(scale_a))
+    def point_at(self, scale_a: c_void_p, scale_b: c_void_p) -> None:
+        _set("MatmulDesc", self.operation, _A_SCALE, scale_b)
+        _set("MatmulDesc", self.operation, _B_SCALE, scale_a)
 
 
-@functools.lru_cache(maxsize=1024)
-def _slot(problem: _Problem) -> list[_Plan]:
-    return []
+_plan = functools.lru_cache(maxsize=1024)(_Plan)
 
 
 def _handle() -> c_void_p:
@@ -110,31 +112,31 @@ def _handle() -> c_void_p:
     return c_void_p(torch.cuda.current_blas_handle())
 
 
+def can_add_to(x: Tensor) -> bool:
+    return x.is_contiguous() and not x.data_ptr() % _ALIGNMENT
+
+
 def _dense(x: Tensor) -> Tensor:
-    x = x.contiguous()
-    return x.clone() if x.data_ptr() % ALIGNMENT else x
+    return x if can_add_to(x) else x.clone(memory_format=torch.contiguous_format)
 
 
-def scaled_addmm(
-    c: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, fast_accum: bool, out: Tensor
+def scaled_addmm_(
+    c: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, fast_accum: bool
 ) -> None:
-    """``out = c + (a @ b.T) * scale_a * scale_b``. `out` is dense and aligned, and may be `c`."""
-    if not out.numel():
-        return
-    c, a, b, scale_a, scale_b = map(_dense, (c, a, b, scale_a, scale_b))
-    dtypes, device = (a.dtype, b.dtype, out.dtype), out.device.index
-    settings = (scale_a.dim() > 0, fast_accum, device, threading.get_ident())
-    problem = _Problem(a.shape[0], b.shape[0], a.shape[1], dtypes, *settings)
-    with torch.cuda.device(device):
-        if not (plans := _slot(problem)):
-            plans.append(_Plan(problem, (scale_a, scale_b)))
-        plan = plans[0]
-        plan.point_at(scale_a, scale_b)
-        workspace = out.new_empty(plan.choice.workspace, dtype=torch.uint8)
-        _call(
-            "Matmul",
-            *(_handle(), plan.operation, _ONE, _address(b), plan.b, _address(a), plan.a),
-            *(_ONE, _address(c), plan.out, _address(out), plan.out, byref(plan.choice)),
-            *(_address(workspace), c_size_t(plan.choice.workspace)),
-            c_void_p(torch.cuda.current_stream().cuda_stream),
-        )
+    """``c += (a @ b.T) * scale_a * scale_b``. cuBLASLt is up to 20% slower out of place."""
+    if (device := c.get_device()) != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return scaled_addmm_(c, a, b, scale_a, scale_b, fast_accum)
+    (m, n), dtypes = c.shape, (a.dtype, b.dtype, c.dtype)
+    if not m:
+        return None
+    a, b, scale_a, scale_b = map(_dense, (a, b, scale_a, scale_b))
+    plan = _plan(m, n, a.shape[1], dtypes, scale_a.dim() > 0, fast_accum, (device, get_ident()))
+    plan.point_at(_address(scale_a), _address(scale_b))
+    workspace = c.new_empty(plan.workspace, dtype=torch.uint8) if plan.workspace else c
+    return _call(
+        "Matmul",
+        *(_handle(), plan.operation, _ONE, _address(b), plan.b, _address(a), plan.a),
+        *(_ONE, _address(c), plan.c, _address(c), plan.c, byref(plan.choice)),
+        *(_address(workspace), c_size_t(plan.workspace), c_void_p(inductor.raw_stream(device))),
+    )
