@@ -46,6 +46,10 @@ class KnownValues:
         if op is torch.ops.aten.lift_fresh.default:  # from `torch.tensor`
             if type(args[0]) is Tensor:
                 self.remember(result, args[0])
+        elif op is torch.ops.aten.rand.default and result.dim() == 0:
+            # LayerDrop branches on such a draw. The median takes the likelier branch.
+            with no_dispatch():
+                self._values[result] = torch.full((), 0.5, dtype=result.dtype, device="cpu")
         elif (
             self.knows([*args, *kwargs.values()]) and all(map(_is_small, outputs)) and _is_pure(op)
         ):

@@ -275,3 +275,13 @@ def test_help_and_the_version_need_no_torch(flags, word):
     script = "import sys; sys.modules['torch'] = None; import fp8inductor.cli.main as m; m.main()"
     command = [sys.executable, "-c", script, *flags.split()]
     assert word in subprocess.check_output(command, env=os.environ | {"COLUMNS": "99"}, text=True)
+
+
+class _LayerDrop(torch.nn.Linear):
+    def forward(self, x):
+        return x if torch.rand([]) < 0.1 else super().forward(x)
+
+
+def test_a_layer_that_is_seldom_dropped_is_planned():
+    model = torch.nn.Sequential(_LayerDrop(64, 64))
+    assert len(fp8inductor.explain(model, torch.randn(8, 64)).sites) == 1
