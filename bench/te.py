@@ -59,7 +59,7 @@ class Layer(nn.Module):
 
     @torch.no_grad()
     def _copy_weights(self, block: LlamaBlock) -> None:
-        sources = {
+        sources: dict[str, list[nn.Module]] = {
             "self_attention.layernorm_qkv.layer_norm_weight": [block.attention_norm],
             "self_attention.layernorm_qkv.weight": [block.q_proj, block.k_proj, block.v_proj],
             "self_attention.proj.weight": [block.o_proj],
