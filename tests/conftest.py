@@ -60,6 +60,16 @@ def _codegen(request, monkeypatch):
 
 
 @pytest.fixture
+def uncached():
+    """The passes run, although torch's caches may hold the graph."""
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.fixture
 def no_inductor(monkeypatch):
     """The backend plans and reports as ever, and the graph then runs eagerly."""
     monkeypatch.setattr(inductor, "run", lambda module, *_: module.forward)

@@ -33,7 +33,7 @@ def grad_to_add_to(weight: Tensor) -> Tensor | None:
     if accumulator is None or grad.dtype != weight.dtype or _has_prehooks(accumulator):
         return None
     try:
-        return grad if torch._C._will_engine_execute_node(accumulator) else None  # type: ignore[attr-defined]
+        return grad if torch._C._will_engine_execute_node(accumulator) else None
     except RuntimeError:  # torch.autograd.grad is to return this gradient
         return None
 
@@ -58,6 +58,7 @@ class Zeros(Tensor):
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.add_.Tensor and not isinstance(args[0], cls):
             return args[0]

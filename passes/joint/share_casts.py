@@ -3,7 +3,7 @@
     quantize(view(x), amax(view(x))), quantize(view(x), amax(view(x)))  ->  one of each
 
 One `amax` then serves forward and backward: the forward pass reads `x` anyway and saves a vector,
-which spares the backward pass a read of all of `x`. Such vectors are saved even inside a checkpoint.
+which spares the backward pass a read of all of `x`. That holds inside a checkpoint too.
 """
 
 import operator

@@ -38,7 +38,7 @@ def test_siblings_share_their_adapters_gemms_and_the_swiglu_is_one_kernel():
 %3 = concat(%1.2, %2.2) -> e4m3[28672,4096]
 %4 = concat(%1.3, %2.3) -> f32[28672,1]
 %5 = mm(bf16[4096,4096], bf16[4096,32]) -> bf16[4096,32]
-%6 = mm(bf16[4096,32], bf16[32,28672]) -> bf16[4096,28672]
+%6 = mm(%5, bf16[32,28672]) -> bf16[4096,28672]
 %7 = scaled_addmm(%6, %0.0, %3, %0.1, %4) -> bf16[4096,28672]
 %8 = kernel<amax scale>(bf16[4096,14336], bf16[4096,14336]) -> bf16[4096,14336] e4m3[4096,14336] f32[4096,1]
 %9 = kernel<amax*2 scale>(bf16[4096,14336]) -> f32[1,14336] e4m3[4096,14336] f32[4096,1]
@@ -70,7 +70,7 @@ def test_siblings_share_their_adapters_gemms_and_the_swiglu_is_one_kernel():
 
 @pytest.mark.interpreted(but="cpu-96")
 @pytest.mark.parametrize("tokens", [96, 67])
-@torch.compiler.config.patch(force_disable_caches=True)
+@pytest.mark.usefixtures("uncached")
 def test_fused_adapters_give_the_same_numbers(device, tokens):
     model = _mlp(128, 256, 8).to(device, torch.bfloat16)
     x = torch.randn(2, tokens, 128, device=device, dtype=torch.bfloat16)

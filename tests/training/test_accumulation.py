@@ -12,15 +12,14 @@ pytestmark = pytest.mark.interpreted(but="cpu-float32")
 
 
 @pytest.fixture
-def added(monkeypatch):
+def added(monkeypatch, uncached):
     """Fills with the gradients to which a GEMM has added."""
     totals, new = [], autograd.Zeros.__new__
     monkeypatch.setattr(cost, "accumulating_pays", lambda *_: True)
     monkeypatch.setattr(
         autograd.Zeros, "__new__", lambda cls, like: totals.append(like) or new(cls, like)
     )
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield totals
+    return totals
 
 
 def _job(device="cpu", dtype=torch.bfloat16):
