@@ -9,6 +9,7 @@ from tests.distributed import test_tp as tp
 pytestmark = pytest.mark.interpreted
 
 
+@pytest.mark.slow
 def test_sequence_parallel_with_checkpointing():
     results = ranks.run(tp._sequence_parallel, 2, "mxfp8", False, True)
     assert tp.assert_close(results) == [tp.ROW_SCALES, tp.DATA] * 3

@@ -160,7 +160,7 @@ def test_a_fused_producer_gives_what_an_unfused_one_does(device, producer):
         ("gated", False, "tensorwise"),
         ("ragged-vit", True, "rowwise"),
         ("gated", True, "blockwise"),
-        ("gated", True, "mxfp8"),
+        pytest.param("gated", True, "mxfp8", marks=pytest.mark.slow),
     ],
 )
 def test_inductor_launches_the_kernels_with_the_right_arguments(
