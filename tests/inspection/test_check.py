@@ -113,12 +113,14 @@ def test_a_wrong_gradient_fails_on_ranks():
         assert all("gradient of input is off by" in detail for _, detail in outcomes)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="each rank needs a GPU")
-def test_under_torchrun_it_checks_the_cluster(tmp_path):
+@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_under_torchrun_it_checks_the_cluster(tmp_path, size):
+    if 0 < torch.cuda.device_count() < size:
+        pytest.skip("each rank needs a GPU")
     script = tmp_path / "check.py"
     script.write_text(ONE_CASE + "sys.exit(main(['check']))")
-    done = python("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", str(script))
+    done = python("-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}", str(script))
     assert done.returncode == 0, done.stderr
     for name in cluster.TRIALS:
         assert len(re.findall(f"{name} +rowwise +ok", done.stdout)) == 1
-    assert "2 passed" in done.stdout
+    assert f"{size} passed" in done.stdout

@@ -50,7 +50,7 @@ def tensor_parallel(recipe: str, device: torch.device) -> str:
     matches = Counter[str]()
     with runner.observing(lambda name, count, _: matches.update({name: count or 0})):
         actual = compare.step(model, compiled, x, grad)
-    if not matches["gather_in_fp8"]:
+    if dist.get_world_size() > 1 and not matches["gather_in_fp8"]:  # a lone rank gathers nothing
         raise compare.MismatchError("nothing was gathered in FP8")
     return f"within {compare.worst_error(actual, expected, 'against one rank'):.1%} of one rank"
 
