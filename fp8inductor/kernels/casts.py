@@ -59,7 +59,7 @@ def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool) -> Prog
         else cells[axis]
         for axis in AXES
     ]
-    index = (
+    index: Index = (
         (blocks[inner], blocks[outer]) if to.transposed_scales else (blocks[outer], blocks[inner])
     )
     scale_dtype = to.scale_dtype

@@ -119,7 +119,9 @@ def test_under_torchrun_it_checks_the_cluster(tmp_path, size):
         pytest.skip("each rank needs a GPU")
     script = tmp_path / "check.py"
     script.write_text(ONE_CASE + "sys.exit(main(['check']))")
-    done = python("-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}", str(script))
+    done = python(
+        "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}", str(script)
+    )
     assert done.returncode == 0, done.stderr
     for name in cluster.TRIALS:
         assert len(re.findall(f"{name} +rowwise +ok", done.stdout)) == 1
