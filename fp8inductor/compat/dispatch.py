@@ -98,3 +98,7 @@ def storage_of(tensor: torch.Tensor) -> int:
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor) and tensor.layout == torch.strided
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version

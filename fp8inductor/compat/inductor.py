@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.utils import dynamo_timed
+from torch._guards import TracingContext
 from torch._inductor import compile_fx, config, custom_graph_pass, pattern_matcher
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import BoxedBool
 
 aten = torch.ops.aten
 
@@ -38,6 +40,11 @@ def setting(name: str, patches: Mapping[str, Any] | None = None) -> Any:
     return (patches or {}).get(name, operator.attrgetter(name)(config))
 
 
+def freezes_weights(patches: Mapping[str, Any]) -> bool:
+    """As an option alone, freezing comes too late: dynamo has made the weights inputs by then."""
+    return config.freezing and setting("freezing", patches) and not torch.is_grad_enabled()
+
+
 def custom_passes(hook: str, patches: Mapping[str, Any]) -> list[Any]:
     """The passes set on one of Inductor's hooks, which takes a list from torch 2.13 on."""
     passes = setting(hook, patches)
@@ -46,6 +53,41 @@ def custom_passes(hook: str, patches: Mapping[str, Any]) -> list[Any]:
 
 def run(module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
     return compile_fx.compile_fx(module, inputs, config_patches=patches)
+
+
+def run_through(
+    compiler: Callable[..., Any],
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    patches: dict[str, Any],
+) -> Any:
+    """As `run`, with `compiler` in the place of `compile_graph`.
+
+    AOTAutograd's cache is off, because a hit would skip `compiler`. Inductor's own stays on.
+    """
+    with torch._functorch.config.patch(
+        enable_autograd_cache=False, enable_remote_autograd_cache=False
+    ):
+        return compile_fx.compile_fx(module, inputs, inner_compile=compiler, config_patches=patches)
+
+
+def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
+    """Compiles a forward, backward or inference graph into a function of one list."""
+    return compile_fx.compile_fx_inner(module, inputs, **settings)
+
+
+def compile_aside(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Compiles one more graph during the compile of another, and never as a CUDA graph."""
+    output: Any = module.graph.output_node()
+    output.meta["user_visible_output_idxs"] = [*range(len(output.args[0]))]  # keeps their strides
+    with TracingContext.report_output_strides():  # or they would be taken for the other graph's
+        return compile_graph(module, inputs, cudagraphs=BoxedBool(False), is_inference=True)
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tells AOTAutograd that the function takes its arguments as one list."""
+    vars(function)["_boxed_call"] = True
+    return function
 
 
 def workarounds(patches: Mapping[str, Any], on_cpu: bool) -> dict[str, Any]:

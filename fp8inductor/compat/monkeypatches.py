@@ -1,8 +1,9 @@
-"""Every patch of torch, each with its reason. All but one end with their scope."""
+"""Every patch of torch, each with its reason. All but two end with their scope."""
 
 import contextlib
 import dataclasses
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,13 +12,14 @@ from unittest import mock
 import torch
 from torch import fx, nn
 from torch._dynamo.variables import ConstantVariable, GetAttrVariable
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx, decomposition
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.attention import flex_attention
 
-from . import dispatch
+from . import dispatch, dynamo
 
 aten = torch.ops.aten
 _PYTHON_KEY = torch._C.DispatchKey.Python
@@ -75,7 +77,7 @@ def stopping_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> I
 
     stopping = functools.partial(compile_fx.compile_fx, inner_compile=stop)
     with (
-        mock.patch.object(compile_fx, "compile_fx", stopping),
+        mock.patch.multiple(compile_fx, compile_fx=stopping, compile_fx_inner=stop),
         torch._functorch.config.patch(
             enable_autograd_cache=False, force_non_lazy_backward_lowering=True
         ),
@@ -201,6 +203,31 @@ def trace_parameter_types() -> None:
         return original(self, *args, **kwargs)
 
     GetAttrVariable.call_method = call_method  # type: ignore[method-assign]
+
+
+@functools.cache
+def observe_data(kind: type, observer: Callable[[torch.Tensor], None]) -> None:
+    """Reports each use of ``.data`` on this class of parameters.
+
+    A write through it, which is how PEFT merges an adapter, moves no version counter. The patch
+    lasts for the process, as such a write may come at any time. It changes no result.
+    """
+    original: Any = kind.data  # type: ignore[attr-defined]
+
+    @dynamo.untraced
+    def read(self: torch.Tensor) -> torch.Tensor:
+        # On a graph's first call, AOTAutograd reads it to check the ops' aliasing.
+        if sys._getframe(1).f_globals is not vars(runtime_wrappers):
+            observe(self)
+        return original.__get__(self)
+
+    @dynamo.untraced
+    def write(self: torch.Tensor, value: torch.Tensor) -> None:
+        observe(self)
+        original.__set__(self, value)
+
+    observe = torch.compiler.disable(observer)
+    kind.data = property(read, write)  # type: ignore[attr-defined]
 
 
 def without_inductor() -> contextlib.AbstractContextManager[Any]:

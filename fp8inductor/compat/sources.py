@@ -103,9 +103,13 @@ def may_be_a_matrix(parameter: torch.Tensor) -> bool:
     return parameter.dim() > 1 or getattr(parameter, "_fsdp_flattened", False)
 
 
+def is_fsdp_weight(placeholder: fx.Node) -> bool:
+    source = _source(placeholder)
+    return bool(source and source.guard_source.is_fsdp_module())
+
+
 def has_fsdp_weights(module: fx.GraphModule) -> bool:
-    sources = map(_source, module.graph.find_nodes(op="placeholder"))
-    return any(source and source.guard_source.is_fsdp_module() for source in sources)
+    return any(map(is_fsdp_weight, module.graph.find_nodes(op="placeholder")))
 
 
 def is_untraceable_fsdp(module: nn.Module) -> bool:
