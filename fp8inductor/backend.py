@@ -7,13 +7,17 @@ from typing import Any
 
 from torch import fx
 
+from .cache import copies as weight_copies
+from .cache import weights
 from .compat import inductor, monkeypatches
 from .core import diagnostics, tags
 from .core.options import Options, parse
 from .passes import runner
 from .passes.ir.context import Context
+from .passes.lowering.cached_casts import CachingCompiler
 from .planning import marks, plan
 from .planning.host_time import Copies
+from .planning.provenance import Provenance
 from .reporting import capture, messages
 
 
@@ -37,6 +41,7 @@ class Backend:
         diagnostics.forget_warnings()
         messages.dropped_checkpoints.any_new()
         inductor.reset_cuda_graphs()
+        weight_copies.clear()
 
 
 class _Runs:
@@ -89,8 +94,13 @@ class Compiler:
 
     def decide(self, module: fx.GraphModule, copies: Copies | None = None) -> list[plan.Decision]:
         """The first half of a compile, and all that `explain` runs of it."""
-        graphed = inductor.setting("triton.cudagraphs", self.patches)
-        return plan.decide(module, self.options, graphed, self.stamped, copies or {})
+        setting = plan.Setting(
+            cuda_graphs=inductor.setting("triton.cudagraphs", self.patches),
+            freezing=inductor.freezes_weights(self.patches),
+            stamped=self.stamped,
+            copies=copies or {},
+        )
+        return plan.decide(module, self.options, setting)
 
     def compile(
         self, module: fx.GraphModule, inputs: Sequence[Any], decisions: Sequence[plan.Decision]
@@ -98,14 +108,34 @@ class Compiler:
         used = {decision.site.device for decision in decisions if decision.converted}
         if not used:
             return inductor.run(module, inputs, self.patches)
+        cached = _cached_inputs(module, decisions)
         context = Context.of(self.options, used, marks.mark(module, decisions, self.options.recipe))
         patches = runner.install(self.patches, context, self.without)
         patches |= inductor.workarounds(self.patches, any(x.type == "cpu" for x in used))
         with monkeypatches.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
-            return inductor.run(module, inputs, patches)
+            if not cached:
+                return inductor.run(module, inputs, patches)
+            compiled = inductor.run_through(CachingCompiler(), module, inputs, patches)
+
+        @functools.wraps(compiled)
+        def run(*inputs: Any) -> Any:
+            weights.watch([inputs[at] for at in cached])
+            return compiled(*inputs)
+
+        return run
 
     def reset(self) -> None:
         fp8.reset()
+
+
+def _cached_inputs(module: fx.GraphModule, decisions: Sequence[plan.Decision]) -> list[int]:
+    """The positions of the parameters whose FP8 copies are kept."""
+    sites = [decision.site for decision in decisions if decision.is_cached]
+    if not sites:
+        return []
+    provenance = Provenance(module)
+    cached = {parameter for site in sites for parameter in site.parameters(provenance)}
+    return [at for at, x in enumerate(module.graph.find_nodes(op="placeholder")) if x in cached]
 
 
 monkeypatches.trace_parameter_types()

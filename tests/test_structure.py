@@ -47,6 +47,7 @@ OPTIONS = {
     "mode": ["default", "reduce-overhead", "max-autotune"],
     "fast_casts": [False, True],
     "head": ["high", "backward", "all"],
+    "cache_weights": [False, True],
 }
 """The default first."""
 
@@ -66,24 +67,26 @@ FLAGS = {
         "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
         "--head --help --include --json --min-coverage --mode --no-fast-accum --no-fast-casts "
         "--no-fp8-all-gather --no-strict --policy --rank --recipe --seq-len --strict "
-        "--target --tp --checkpointing --inference --lora --prepare"
+        "--target --tp --checkpointing --inference --lora --prepare "
+        "--cache-weights --no-cache-weights"
     ),
     "bench": (
         "--batch-size --checkpointing --compare --config --exclude --fast-accum --fast-casts "
         "--fp8-all-gather --head --help --include --inference --json --layers --lora --mode "
         "--no-fast-accum --no-fast-casts --no-fp8-all-gather --no-strict --policy --recipe "
-        "--seq-len --strict --target"
+        "--seq-len --strict --target --cache-weights --no-cache-weights"
     ),
     "dump": (
         "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
         "--head --help --include --mode --no-fast-accum --no-fast-casts --no-fp8-all-gather "
         "--no-strict --out --policy --rank --recipe --seq-len --strict --target --tp "
+        "--cache-weights --no-cache-weights"
     ),
     "numerics": (
         "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
         "--head --help --include --json --mode --no-fast-accum --no-fast-casts "
         "--no-fp8-all-gather --no-strict --policy --recipe --seq-len --strict --target "
-        "--text --all"
+        "--text --all --cache-weights --no-cache-weights"
     ),
     "check": "--help --timeout",
     "export": (

@@ -81,6 +81,11 @@ def advice(found: Timings) -> Iterator[str]:
             f"a larger batch, as casts take {share['casts']:.0%} of the step, "
             "and those of the weights cost the same at any size"
         )
+    if share["casts"] > _LARGE_SHARE / 3 and not found.options.cache_weights:
+        yield (
+            f"--compare cache_weights, as casts take {share['casts']:.0%} of the step. It spares "
+            "those of frozen weights, and of all but the first micro-batch if you accumulate"
+        )
     is_head_left = found.has_head and found.options.head == "high" and fp8["fp8_sites"]
     if is_head_left and share["other_gemms"] > _LARGE_SHARE / 2:
         yield (

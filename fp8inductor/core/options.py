@@ -31,6 +31,7 @@ class Options:
     fast_casts: bool = False
     """Has no effect. Programs that set it keep working."""
     head: str = "high"
+    cache_weights: bool = False
 
 
 _DEFAULTS = dataclasses.asdict(Options())

@@ -50,19 +50,38 @@ class HostShare(NamedTuple):
     """Of their own launches. The rest hides behind the GEMMs of larger sites."""
 
 
+class Work(NamedTuple):
+    """What is priced."""
+
+    roles: Sequence[Role]
+    ready: Sequence[Role] = ()
+    """The GEMMs whose weight is already in FP8, in the layout that they take."""
+    is_widened: bool = False
+    """Whether the weight is stored in FP8, so that a GEMM in bf16 has to convert it first."""
+
+
 def predict(
-    siblings: Sequence[Site], share: HostShare, recipe: Recipe, gpu: Gpu, cuda_graphs: bool
+    siblings: Sequence[Site],
+    share: HostShare,
+    recipe: Recipe,
+    gpu: Gpu,
+    cuda_graphs: bool,
+    work: Work | None = None,
 ) -> float:
-    """The speedup over bf16. With `cuda_graphs`, launches cost the CPU nothing."""
+    """The speedup over bf16. With `cuda_graphs`, launches cost the CPU nothing.
+
+    By default, the work is that of the GEMMs that the sites run, with all their casts.
+    """
+    priced = work or Work(siblings[0].roles)
     share = HostShare(0, 0) if cuda_graphs else share
     gpu = replace(
         gpu,
         launch_seconds=share.launches * gpu.launch_seconds,
-        step_seconds=share.call * gpu.step_seconds if len(siblings[0].roles) > 1 else 0,
+        step_seconds=share.call * gpu.step_seconds if len(priced.roles) > 1 else 0,
     )
 
     def speedup_at(tokens: int) -> float:
-        return _speedup(siblings, tokens, recipe, gpu)
+        return _speedup(siblings, tokens, recipe, gpu, priced)
 
     site = siblings[0]
     if not symbolic.can_guard(site.symbolic_tokens):
@@ -107,21 +126,24 @@ def _roofline(m: int, k: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> 
     return max(2 * m * k * n / flops, traffic / gpu.bandwidth)
 
 
-def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu) -> float:
+def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: Work) -> float:
     """`m` is the number of tokens. For a stack of weights, it is the number for each matrix."""
     site = siblings[0]
     k, n = site.in_features, sum(sibling.out_features for sibling in siblings)
-    roles = set(site.roles)
+    roles = set(work.roles)
     converted = roles & set(recipe.roles)
 
     in_blocks = recipe.weight_format.in_blocks
     first_cast = _CAST + _AMAX if recipe.weight_format.per_tensor else _CAST
     if Role.FORWARD in converted:
-        traffic = m * k * (first_cast - site.fused_input * _ROUND_TRIP) + k * n * first_cast
+        traffic = m * k * (first_cast - site.fused_input * _ROUND_TRIP)
     else:  # backward has to find the amaxes itself
-        traffic = (m * k + k * n) * _AMAX
-    casts = 1 + len(siblings)
-    if Role.GRAD_INPUT in converted:
+        traffic = m * k * _AMAX
+    casts = 1
+    if Role.FORWARD not in work.ready:
+        traffic += k * n * (first_cast if Role.FORWARD in converted else _AMAX)
+        casts += len(siblings)
+    if Role.GRAD_INPUT in converted and Role.GRAD_INPUT not in work.ready:
         traffic += k * n * _CAST
         casts += len(siblings)
     if Role.GRAD_WEIGHT in converted:
@@ -146,4 +168,5 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu) -> floa
 
     launches = len(roles) + casts
     launches = launches + _GROUPED_LAUNCHES if site.is_grouped else launches * site.stack
-    return step(len(roles) * bf16_gemm, len(siblings) * len(roles)) / step(fp8, launches)
+    bf16 = len(roles) * bf16_gemm + work.is_widened * k * n * _CAST / gpu.bandwidth
+    return step(bf16, len(siblings) * len(roles)) / step(fp8, launches)

@@ -22,6 +22,7 @@ class SitePlan(NamedTuple):
     """Whether every rank converts and traces it alike, so that its collectives may be changed."""
     has_parameters: bool
     """False if its weight is computed from buffers or data alone."""
+    is_cached: bool = False
 
 
 def mark(module: fx.GraphModule, decisions: Sequence[Decision], recipe: str) -> dict[str, SitePlan]:
@@ -37,6 +38,7 @@ def mark(module: fx.GraphModule, decisions: Sequence[Decision], recipe: str) -> 
             site.recipe(recipe),
             same_on_all_ranks=alike and shards.is_distributed(site),
             has_parameters=bool(site.parameters(provenance)),
+            is_cached=decisions[int(tag)].is_cached,
         )
         for tag, site in converted.items()
     }

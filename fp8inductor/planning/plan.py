@@ -10,9 +10,9 @@ from ..compat import dynamo
 from ..core import devices
 from ..core.diagnostics import warn_once
 from ..core.options import Options
-from ..core.recipes import RECIPES
+from ..core.recipes import RECIPES, Role
 from ..fsdp.gathered import GatheredWeight
-from . import buckets, cost, rules, shards, sites, torchao_layers
+from . import buckets, cost, rules, shards, sites, stored, torchao_layers
 from .heads import BackwardOnlySite, Heads, HeadSite
 from .host_time import Copies, HostTime
 from .provenance import Provenance, op_name
@@ -32,17 +32,29 @@ class Decision(NamedTuple):
     "foreign" for a model that torchao has converted."""
     speedup: float | None = None
     """Over bf16, if the cost model was asked."""
+    is_cached: bool = False
+    cached_bytes: int = 0
+    uncached: str = ""
+    """The case that keeps `cache_weights` from applying to it, if that option is set."""
 
 
-def decide(
-    module: fx.GraphModule, options: Options, cuda_graphs: bool, stamped: bool, copies: Copies
-) -> list[Decision]:
-    """`stamped` says that `prepare` has stored on each module the rules that its name matches."""
+class Setting(NamedTuple):
+    """How the graph will be compiled and run."""
+
+    cuda_graphs: bool
+    freezing: bool
+    """Whether Inductor turns its weights into constants, and so casts them as it compiles."""
+    stamped: bool
+    """Whether `prepare` has stored on each module the rules that its name matches."""
+    copies: Copies
+
+
+def decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[Decision]:
     whole = dynamo.whole_graph(module)
     if whole is None:
-        return _decide(module, options, cuda_graphs, stamped, copies)
+        return _decide(module, options, setting)
     if "fp8_plan" not in whole.meta:
-        whole.meta["fp8_plan"] = _decide(whole, options, cuda_graphs, stamped, copies)
+        whole.meta["fp8_plan"] = _decide(whole, options, setting)
     decisions: list[Decision] = whole.meta["fp8_plan"]
     piece, converts = buckets.Piece(module, whole), any(x.converted for x in decisions)
     return [
@@ -52,9 +64,7 @@ def decide(
     ]
 
 
-def _decide(
-    module: fx.GraphModule, options: Options, cuda_graphs: bool, stamped: bool, copies: Copies
-) -> list[Decision]:
+def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[Decision]:
     provenance = Provenance(module)
     found = list(sites.find(provenance))
     if any(site.obstacle == torchao_layers.REASON for site in found):
@@ -62,7 +72,7 @@ def _decide(
     heads = Heads(provenance, found)
     ruled = []
     for at, site in enumerate(found):
-        rule = _rule_for(site, heads, provenance, options, stamped)
+        rule = _rule_for(site, heads, provenance, options, setting.stamped)
         if rule.is_wanted_head(options):
             found[at], rule = _under_head_option(site, rule, options)
         ruled.append(_by_rule(found[at], rule, provenance, options))
@@ -70,15 +80,47 @@ def _decide(
     for site, decision in zip(found, ruled, strict=True):
         if decision is None:
             siblings[_sibling_key(site)].append(site)
-    host_time = HostTime(found, provenance, copies)
-    return [
-        _with_recipe_note(
-            decision
-            or _by_size(site, siblings[_sibling_key(site)], host_time, options, cuda_graphs),
-            options,
-        )
-        for site, decision in zip(found, ruled, strict=True)
-    ]
+    host_time = HostTime(found, provenance, setting.copies)
+    decisions = []
+    for site, decision in zip(found, ruled, strict=True):
+        if decision is None:
+            group = siblings[_sibling_key(site)]
+            work = _work(group, provenance, options, setting)
+            decision = _by_size(site, group, work, host_time, options, setting.cuda_graphs)
+        if decision.converted and options.cache_weights and not setting.freezing:
+            decision = _with_cache(decision, provenance, options, setting)
+        decisions.append(_with_recipe_note(decision, options))
+    return decisions
+
+
+def _work(
+    siblings: Sequence[Site], provenance: Provenance, options: Options, setting: Setting
+) -> cost.Work:
+    """A site is priced as if it were trained, so that its forward's precision is the same in a
+    frozen copy, under ``no_grad`` and in training.
+    """
+    if setting.freezing:
+        return cost.Work(roles=[Role.FORWARD], ready=[Role.FORWARD])
+    first, recipe = siblings[0], siblings[0].recipe(options.recipe)
+    roles = list(Role) if Role.FORWARD in recipe.roles else first.roles
+    large = [site for site in siblings if site.out_features >= MIN_WEIGHT]
+    in_fp8 = all(stored.is_in_fp8(site, provenance, recipe) for site in large)
+    if in_fp8:  # such a weight cannot be trained
+        roles = [Role.FORWARD, Role.GRAD_INPUT]
+    reasons = (stored.why_not_cached(site, provenance, setting.stamped) for site in large)
+    if options.cache_weights and not any(reasons):
+        return cost.Work(roles, ready=list(Role), is_widened=in_fp8)
+    return cost.Work(roles, ready=[Role.FORWARD] * in_fp8, is_widened=in_fp8)
+
+
+def _with_cache(
+    decision: Decision, provenance: Provenance, options: Options, setting: Setting
+) -> Decision:
+    site, recipe = decision.site, decision.site.recipe(options.recipe)
+    size = stored.copy_bytes(site, recipe, stored.is_in_fp8(site, provenance, recipe))
+    if case := stored.why_not_cached(site, provenance, setting.stamped):
+        return decision._replace(uncached=case if size else "")
+    return decision._replace(is_cached=True, cached_bytes=size)
 
 
 def _with_recipe_note(decision: Decision, options: Options) -> Decision:
@@ -169,7 +211,12 @@ def _warn_of_mismatch(
 
 
 def _by_size(
-    site: Site, siblings: Sequence[Site], host_time: HostTime, options: Options, cuda_graphs: bool
+    site: Site,
+    siblings: Sequence[Site],
+    work: cost.Work,
+    host_time: HostTime,
+    options: Options,
+    cuda_graphs: bool,
 ) -> Decision:
     # A thin sibling, such as a LoRA adapter, gains nothing, even if its siblings run in FP8.
     large = min(site.in_features, site.out_features) >= MIN_WEIGHT
@@ -177,7 +224,7 @@ def _by_size(
         devices.warn_if_unlisted(site.device, options.target)
         share = host_time.share_of(siblings)
         siblings = [shards.largest_shard(x) for x in siblings if x.out_features >= MIN_WEIGHT]
-        speedup = cost.predict(siblings, share, site.recipe(options.recipe), gpu, cuda_graphs)
+        speedup = cost.predict(siblings, share, site.recipe(options.recipe), gpu, cuda_graphs, work)
         reason = f"predicted {speedup:.2f}x on {gpu.name}"
         worthwhile = speedup >= cost.MIN_SPEEDUP
         return Decision(site, worthwhile, reason, "" if worthwhile else "policy", speedup)

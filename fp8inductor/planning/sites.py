@@ -11,6 +11,7 @@ from torch import fx
 
 from ..compat import dispatch, distributed, sources, symbolic
 from ..compat.dispatch import tensors_in
+from ..core.formats import E4M3
 from ..core.recipes import RECIPES, Recipe, Role
 from ..fsdp.gathered import GatheredWeight
 from . import opaque, probe, torchao_layers
@@ -186,7 +187,8 @@ def _hidden_sites(node: fx.Node, kind: str, provenance: Provenance) -> Iterator[
 
 def _why_unsupported(site: Site, enclosing: tuple[str, ...]) -> str:
     weight = value_of(site.weight)
-    if weight.dtype not in _DTYPES:
+    is_widened = weight.dtype == E4M3 and tensors_in(value_of(site.node))[0].dtype in _DTYPES
+    if weight.dtype not in _DTYPES and not is_widened:  # as autocast does
         return f"{str(weight.dtype).removeprefix('torch.')} is not supported"
     if closed := [op for op in enclosing if op not in _TRANSPARENT]:
         return f"matmuls inside {closed[0]} are not supported"

@@ -17,7 +17,7 @@ from ..planning.plan import Decision
 from . import names
 from .breaks import BreakLog
 from .describe import PlannedSite, describe
-from .graph_runs import Entry, GraphRuns, calls_in_progress
+from .graph_runs import Entry, GraphRuns, calls_in_progress, memory_notes
 from .records import GraphBreak, Report, Unreached
 
 Listener = Callable[[fx.GraphModule, Sequence[Decision]], Callable[[Sequence[Any]], None]]
@@ -99,7 +99,8 @@ class _Call:
             for name, size in self.weight_sizes.items()
             if not {name, names.join(name, "weight")} & reached
         )
-        return Report(tuple(entry.site for entry in entries), tuple(self.breaks), unreached)
+        sites = tuple(entry.site for entry in entries)
+        return Report(sites, tuple(self.breaks), unreached, memory_notes(entries))
 
 
 class _Collector:

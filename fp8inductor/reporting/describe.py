@@ -29,6 +29,7 @@ class PlannedSite(NamedTuple):
     """The graph's dynamic sizes, by their positions in its inputs."""
     gain: float | None = None
     """A converted site's predicted speedup, whatever converted it. Only `explain` sets it."""
+    cached_bytes: int = 0
 
     def sized_for(self, inputs: Sequence[Any]) -> "PlannedSite":
         """A graph with dynamic shapes also runs at other sizes than it was compiled at."""
@@ -66,7 +67,8 @@ def describe(
         flops = _forward_flops(site) or _flops_by_shape(site, provenance)
         tokens = symbolic.expression(site.symbolic_tokens if site.tokens * site.in_features else 0)
         record = _record(decision, options, flops)
-        described.append(PlannedSite(record, weights, flops, tokens, symbols))
+        cached = decision.cached_bytes
+        described.append(PlannedSite(record, weights, flops, tokens, symbols, cached_bytes=cached))
     return described
 
 

@@ -19,6 +19,8 @@ from . import names
 from .describe import PlannedSite
 from .records import SiteReport
 
+_UNITS = ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "bytes"))
+
 
 class Entry(NamedTuple):
     """One run of one site."""
@@ -31,12 +33,25 @@ class Entry(NamedTuple):
     forward_flops: int
     gain: float | None
     """As in `PlannedSite`."""
+    cached_bytes: int
 
     def moved(self, old: str, new: str) -> "Entry":
         """The same run, if the module `old` were called `new`."""
         site = dataclasses.replace(self.site, name=names.moved(self.site.name, old, new))
         weights = frozenset(names.moved(weight, old, new) for weight in self.weights)
         return self._replace(site=site, label=names.moved(self.label, old, new), weights=weights)
+
+
+def memory_notes(entries: Sequence[Entry]) -> tuple[str, ...]:
+    """What `cache_weights` costs. A weight that runs several times has its copies once."""
+    by_weight: dict[frozenset[str], int] = defaultdict(int)
+    for entry in entries:
+        key = entry.weights or frozenset([entry.site.name])
+        by_weight[key] = max(by_weight[key], entry.cached_bytes)
+    if not (total := sum(by_weight.values())):
+        return ()
+    unit, name = next(x for x in _UNITS if total >= x[0])
+    return (f"cache_weights keeps {total / unit:.1f} {name} of FP8 copies, as memory allows",)
 
 
 def calls_in_progress() -> list[tuple[FrameType, Any]]:
@@ -88,7 +103,9 @@ class GraphRuns:
                 name = names.of_site(frame, pairs[0][0]) if pairs else frame or site.name
             renamed = dataclasses.replace(site, name=name)
             full_names = frozenset(full for full, _ in pairs)
-            entry = Entry(renamed, site.name, full_names, forward_flops, planned.gain)
+            entry = Entry(
+                renamed, site.name, full_names, forward_flops, planned.gain, planned.cached_bytes
+            )
             self.graphs[-1].append(entry)
 
     def _is_known(self, name: str, pairs: Sequence[tuple[str, str]]) -> bool:

@@ -164,5 +164,7 @@ def warn(module: fx.GraphModule, decisions: Sequence[Decision], options: Options
             "fp8_all_gather is set, but a graph's weights are gathered in high precision. Call "
             "fp8inductor.prepare or fp8inductor.enable_fp8_all_gather after FSDP2's fully_shard"
         )
+    for case in dict.fromkeys(decision.uncached for decision in decisions if decision.uncached):
+        warn_once(f"cache_weights does not apply to {case}")
     if any(site.device.type == "cpu" for site in converted):
         warn_once("on a CPU, FP8 is emulated: the same numbers, without the speed")

@@ -1,10 +1,10 @@
-"""Gives a GEMM the FP8 values that an all-gather brought, rather than casting them a second time.
+"""Gives a GEMM the FP8 values that were gathered or stored, rather than casting them again.
 
     quantize(data * scale, amax(data * scale))  ->  data, scale
 
 The other layout, and both if they are scaled by block, is still cast from ``data * scale``, which
 its kernel computes as it reads `data`. That changes no value short of underflow: the scales are
-powers of two, or the scale is the same.
+powers of two, or the scale is the same. Only a stored weight with other scales is rounded again.
 """
 
 import torch
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..ir import dequantized, graphs
 from ..ir.context import Context
-from ..ir.graphs import aten, shape, val
+from ..ir.graphs import Emitter, aten, shape, val
 from ..ir.nodes import Quantize
 
 
@@ -27,15 +27,31 @@ def reuse_fp8(graph: fx.Graph, context: Context) -> int:
         to, amax, results = cast.format, cast.amax, cast.results
         if cast.amaxes is None:  # its scales are by block, or shared with other parts
             continue
-        if val(source.data).dtype != to.dtype or val(source.scale).dim() != val(amax).dim():
+        if val(source.data).dtype != to.dtype or (source.per_row and to.per_tensor):
             continue
-        is_dense = graphs.is_contiguous(source.data) and graphs.is_contiguous(source.scale)
+        is_dense = graphs.is_contiguous(source.data)
         if not cast.transpose and is_dense and shape(results[0]) == shape(source.data):
+            with graphs.emit_before(cast.node) as emit:
+                scale = _scale(emit, source, amax)
             for position, result in results.items():
-                graphs.replace(result, source.scale if position else source.data)
+                graphs.replace(result, scale if position else source.data)
             reused += 1
         elif to.per_tensor:
             with graphs.emit_before(cast.node) as emit:
-                cast.amax = emit(aten.mul.Tensor, source.scale, torch.finfo(to.dtype).max)
+                scale = emit(aten.abs.default, _scale(emit, source, amax))
+                cast.amax = emit(aten.mul.Tensor, scale, torch.finfo(to.dtype).max)
             graphs.erase_unused(amax)
     return reused
+
+
+def _scale(emit: Emitter, source: dequantized.Dequantized, amax: fx.Node) -> fx.Node:
+    """As a GEMM takes it: in fp32, dense, and of the shape of `amax`."""
+    sizes = [emit.size(source.data, 0), 1] if shape(amax) else []
+    if source.scale is None:
+        return emit(aten.full.default, sizes, 1.0, dtype=torch.float32, device=val(amax).device)
+    scale = emit.convert(source.scale, torch.float32)
+    if shape(scale) == shape(amax) and graphs.is_contiguous(scale):
+        return scale
+    return emit.contiguous(
+        emit(aten.expand.default, scale, sizes) if sizes else emit.view(scale, [])
+    )

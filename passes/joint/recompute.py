@@ -13,6 +13,8 @@ Inductor would save it: its buffer may change before the backward pass.
 A very wide activation's column amaxes are left to the backward pass, because without their
 accumulators the forward pass can cast it in one read. The backward pass makes up that read, unless
 it reads the same matrices anyway, as behind a SwiGLU or GELU.
+
+Of a cached weight not even an amax is saved, so that backward too casts from the parameter alone.
 """
 
 from torch import fx
@@ -21,7 +23,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ... import ops
 from ...core.recipes import Operand, Role
 from ...kernels import tiling
-from ..ir import graphs
+from ..ir import graphs, weight_casts
 from ..ir.context import Context
 from ..ir.graphs import arg, aten
 from ..ir.nodes import Quantize
@@ -52,6 +54,11 @@ def recompute_casts(graph: fx.Graph, context: Context) -> int:
                 source = arg(source, 0)
         for node in again:
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    weight_casts.mark_inputs(graph, context)
+    for node in weight_casts.ancestors(weight_casts.find(graph)):
+        if node.op != "placeholder":
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            node.meta.pop("ac_graph_id", None)  # at a checkpoint's edge it would be saved
     return len(casts)
 
 

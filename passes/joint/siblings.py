@@ -70,7 +70,7 @@ def _groups(
         # A nested compile region comes here a second time, with its casts already joined.
         if not gemm or gemm.role is not role or not (casts := gemm.casts):
             continue
-        if any(_needs_its_own_scale(cast) or _is_gathered_weight(cast) for cast in casts):
+        if any(_needs_its_own_scale(cast) or _is_in_fp8(cast) for cast in casts):
             continue
         if (related := relation(node)) is None:
             continue
@@ -95,7 +95,7 @@ def _needs_its_own_scale(cast: Quantize) -> bool:
     return to.per_tensor or (to.per_row and cast.role is Role.GRAD_INPUT and not to.power_of_two)
 
 
-def _is_gathered_weight(cast: Quantize) -> bool:
+def _is_in_fp8(cast: Quantize) -> bool:
     """Whether a GEMM could take it as it came in FP8. Merging would copy it, or round it again."""
     return (
         cast.operand is Operand.WEIGHT

@@ -324,3 +324,40 @@ def test_auto_plans_again_when_a_dynamic_size_crosses_break_even(plan):
                 compiled(torch.empty(tokens, 4096, requires_grad=True))
             plans.append(sites["0"][0] if sites else "reused")
     assert plans == [False, "reused", True, "reused"]
+
+
+def _decisions(monkeypatch, tokens, *, frozen=False, grad=True, prepared=True, **options):
+    for name in ("run", "run_through"):
+        monkeypatch.setattr(inductor, name, lambda *args: args[-3].forward)
+    torch.compiler.reset()
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.set_grad_enabled(grad):
+        model = nn.Linear(4096, 4096, bias=False, dtype=torch.bfloat16).requires_grad_(not frozen)
+        options["target"] = "h100"
+        if prepared:
+            model = fp8inductor.prepare(model, options)
+        else:
+            model = torch.compile(model, backend="fp8", options=options)
+        with logged_sites() as sites, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model(torch.empty(tokens, 4096, dtype=torch.bfloat16))
+    (decision,) = sites.values()
+    return decision
+
+
+@pytest.mark.parametrize(("tokens", "expected"), [(4096, False), (16384, True)])
+def test_auto_plans_alike_whether_or_not_gradients_are_wanted(monkeypatch, tokens, expected):
+    kinds = ({}, {"frozen": True}, {"grad": False})
+    (decision,) = {_decisions(monkeypatch, tokens, **kind) for kind in kinds}
+    assert decision[0] == expected
+
+
+def test_auto_converts_for_decoding_where_the_weights_are_cast_once(monkeypatch):
+    def converts(**options):
+        return _decisions(monkeypatch, 16, grad=False, mode="reduce-overhead", **options)[0]
+
+    assert not converts()
+    assert converts(cache_weights=True)
+    assert not converts(cache_weights=True, prepared=False)
+    assert not converts(freezing=True)  # as an option, it leaves the weights as they are
+    with torch._inductor.config.patch(freezing=True):
+        assert converts()

@@ -1,0 +1,1 @@
+"""The FP8 copies that `cache_weights` keeps between calls."""
