@@ -18,7 +18,7 @@ from ..planning.plan import Decision
 from ..reporting import capture, messages, tables
 from ..reporting.breaks import BreakLog
 from ..reporting.describe import describe
-from ..reporting.graph_runs import Entry, GraphRuns
+from ..reporting.graph_runs import Entry, GraphRuns, memory_notes
 from ..reporting.records import GraphBreak, Report
 from . import estimate, folding
 from .eager_trace import EagerTrace
@@ -187,6 +187,7 @@ class FakeRun:
                 f"not traced and not counted, as these inputs do not use them: {listed} "
                 f"({sum(idle.values()):,} weights)"
             )
+        notes += memory_notes(entries)
         sites = tuple(entry.site for entry in entries)
         report = Report(sites, breaks, self._eager.unreached(entries), tuple(notes))
         return Explanation(report, entries)

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bench import parallel
 from fp8inductor import backend
 from fp8inductor.compat import dispatch, distributed, inductor, monkeypatches, symbolic
+from fp8inductor.core.options import parse
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
 from fp8inductor.planning import cost
@@ -83,6 +84,8 @@ def _compiled(reference, name, options, codegen):
             enter(mock.patch.object(cost, "epilogue_pays", lambda *_: True))
         enter(mock.patch.object(cost, "accumulating_pays", lambda *_: True))
         settings = {"backend": name, "dynamic": program.DYNAMIC, "options": options}
+        if options.get("cache_weights"):  # as `prepare` compiles a block
+            settings |= {"backend": backend.Compiler(*parse(options), True), "options": None}
         try:
             results = _run(program, reference.device, lambda x: torch.compile(x, **settings))
         except Exception as error:

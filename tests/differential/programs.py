@@ -59,6 +59,7 @@ class Settings:
     """Whether to fuse every epilogue that can be fused. At these sizes none would pay."""
     emulate_precision_casts: bool = False
     async_tp: bool = False
+    cache_weights: bool = False
 
 
 class Step(NamedTuple):
@@ -105,6 +106,7 @@ def generate(seed):
         epilogues=rng.random() < 0.6,
         emulate_precision_casts=rng.random() < 0.1,
         async_tp=rng.random() < 0.5,
+        cache_weights=seed % 5 == 4,
     )
     # Consecutive seeds go through all kinds of step, so that a short run has each of them.
     names = [list(STEPS)[seed % len(STEPS)], *rng.choices(list(STEPS), k=rng.randint(0, 3))]
@@ -199,7 +201,7 @@ class Writer:
         s = self.settings
         outputs = [*((str(value), True) for value in self._unread), *self.outputs]
         options = {"recipe": s.recipe, "policy": "always", "exclude": ["excluded*"]}
-        for name in ("head", "fast_accum", "emulate_precision_casts"):
+        for name in ("head", "fast_accum", "cache_weights", "emulate_precision_casts"):
             if getattr(s, name) != getattr(Settings(), name):
                 options[name] = getattr(s, name)
         if s.epilogues:
