@@ -168,5 +168,5 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
 
     launches = len(roles) + casts
     launches = launches + _GROUPED_LAUNCHES if site.is_grouped else launches * site.stack
-    bf16 = len(roles) * bf16_gemm + work.is_widened * k * n * _CAST / gpu.bandwidth
+    bf16 = len(roles) * (bf16_gemm + work.is_widened * k * n * _CAST / gpu.bandwidth)
     return step(bf16, len(siblings) * len(roles)) / step(fp8, launches)
