@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.devices import Gpu
 from ..core.options import Options
+from ..core.recipes import Role
 from ..planning import cost, shards
 from ..planning.plan import Decision
 from .eager_trace import Attention, Matmul
@@ -48,15 +49,19 @@ class Estimate(NamedTuple):
 
 
 def speedups(decisions: Sequence[Decision], options: Options, gpu: Gpu) -> list[float | None]:
-    """Of each converted site. The planner has not priced those that a rule converted."""
+    """Of each converted site. The planner prices every site as trained, and none under a rule."""
+
+    def planned(decision: Decision) -> float | None:
+        return decision.speedup if len(decision.site.roles) == len(Role) else None
+
     siblings = defaultdict(list)
-    for site in (x.site for x in decisions if x.converted and x.speedup is None):
+    for site in (x.site for x in decisions if x.converted and not planned(x)):
         siblings[site.input or site.node].append(shards.largest_shard(site))
 
     def speedup(decision: Decision) -> float:
         site = decision.site
         group, recipe = siblings[site.input or site.node], site.recipe(options.recipe)
-        return decision.speedup or cost.predict(group, cost.HostShare(0, 0), recipe, gpu, True)
+        return planned(decision) or cost.predict(group, cost.HostShare(0, 0), recipe, gpu, True)
 
     return [speedup(decision) if decision.converted else None for decision in decisions]
 
