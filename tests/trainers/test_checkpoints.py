@@ -100,7 +100,7 @@ def test_a_checkpoint_that_cannot_move_recomputes_the_whole_call(reason):
     assert len(calls) == (4 if reason == "hook" else 0)
 
 
-@pytest.mark.interpreted
+@pytest.mark.slow  # Inductor's random ops ignore their seeds unless they are compiled
 def test_the_recomputation_drops_the_same_elements(device):
     model = enable(nn.Sequential(Layer(0.5), Layer(0.5))).to(device)
     fp8inductor.prepare(model, OPTIONS)
