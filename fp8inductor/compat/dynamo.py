@@ -1,6 +1,7 @@
 """Dynamo's frames and graph breaks, and how a module is compiled in place."""
 
 import functools
+import re
 import sys
 import types
 from collections import Counter
@@ -12,7 +13,9 @@ import torch
 from torch import fx, nn
 from torch._dynamo import config, eval_frame
 from torch._dynamo import utils as dynamo_utils
+from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstantVariable
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -79,10 +82,15 @@ def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
     module._compiled_call_impl = call
 
 
+def current_call(module: nn.Module) -> Callable[..., Any]:
+    return module._compiled_call_impl or module._call_impl
+
+
 @untraced
-def caller() -> Any:
-    """Inside a function given to `replace_call`, the module that it is called for."""
-    return callee(sys._getframe(2))
+def is_called_for_replica() -> bool:
+    """Inside a function given to `replace_call`, whether nn.DataParallel copied its module."""
+    frame = sys._getframe(2)
+    return frame.f_code is _MODULE_CALL and "_is_replica" in vars(frame.f_locals["self"])
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -109,6 +117,39 @@ def is_forced_eager() -> bool:
 def has_saved_tensor_hooks() -> bool:
     """True inside an activation checkpoint that is not compiled, for example."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@untraced
+def open_contexts() -> tuple[Any, ...]:
+    """Compares unequal once a torch function mode or a checkpoint has been entered."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch._C._len_torch_function_stack(), hooks
+
+
+@untraced
+def innermost_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
+@untraced
+def is_read_from_attribute(value: Any, name: str) -> bool:
+    """Whether dynamo is tracing, and `value` is the attribute `name` of the module or a submodule.
+
+    Unlike any test of the value itself, this adds no guard on it.
+    """
+    answer = False
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_set_answer)
+    return answer
+
+
+def _set_answer(context: ComptimeContext) -> None:
+    variables = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals
+    source, name = variables["value"].source, variables["name"].as_python_constant()
+    pattern = rf"L\['self'\](\._modules\['\w+'\])*\.{name}"
+    variables["answer"] = ConstantVariable.create(
+        bool(source and re.fullmatch(pattern, source.name))
+    )
 
 
 class DroppedCheckpoints:

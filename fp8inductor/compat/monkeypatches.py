@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.attention import flex_attention
 
 from . import dispatch
+from .dynamo import untraced
 
 aten = torch.ops.aten
 _PYTHON_KEY = torch._C.DispatchKey.Python
@@ -83,18 +84,24 @@ def stopping_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> I
         yield
 
 
-def tracing_checkpoints() -> Any:
-    """Without this, a side effect in a checkpointed function keeps all of it out of the graph."""
-    if torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint:
-        # A patch would write back the value that `divert_inductor` forces, and so outlast it.
-        return contextlib.nullcontext()
-    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+@untraced
+def configure_dynamo_for_blocks(count: int) -> Callable[[], None]:
+    """Multiplies the recompile limits by `count`, and traces checkpoints. Returns the undo.
+
+    Otherwise a side effect in a checkpointed function keeps all of it out of the graph. This runs
+    for each call of a block, for which `config.patch` is too slow.
+    """
+    config = torch._dynamo.config
+    return _patcher(config.recompile_limit * count, config.accumulated_recompile_limit * count)()
 
 
-def multiplied_recompile_limits(factor: int) -> Any:
-    return torch._dynamo.config.patch(
-        recompile_limit=torch._dynamo.config.recompile_limit * factor,
-        accumulated_recompile_limit=torch._dynamo.config.accumulated_recompile_limit * factor,
+@functools.cache
+@untraced
+def _patcher(limit: int, accumulated_limit: int) -> Callable[[], Callable[[], None]]:
+    return torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
+        recompile_limit=limit,
+        accumulated_recompile_limit=accumulated_limit,
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
     )
 
 
@@ -137,8 +144,8 @@ _lock = threading.Lock()
 def divert_inductor(compiler: Compiler) -> contextlib.ExitStack:
     """Send the graphs of ``backend="inductor"`` to `compiler`, until the result is closed.
 
-    Checkpoints are traced as under `tracing_checkpoints`. Both hold for every thread, and
-    diversions may be closed in any order.
+    Checkpoints are traced as under `configure_dynamo_for_blocks`. Both hold for every thread,
+    and diversions may be closed in any order.
     """
     diversion = _Diversion(compiler)
     with _lock:

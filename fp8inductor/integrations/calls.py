@@ -1,7 +1,7 @@
 """The calls that `prepare` puts in the place of modules' own."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from .. import backend
 from ..compat import dynamo, inductor, monkeypatches
 from ..core.diagnostics import fp8_did_not_run
 from ..planning import rules
+from ..planning.heads import is_output_head
 from ..reporting import names
-from . import huggingface, losses
+from . import blocks, huggingface, kv_cache, losses
 from .head_loss import HeadLoss
 
 SKIPPED = (
@@ -31,29 +32,52 @@ def with_fused_heads(
 ) -> Callable[..., Any]:
     """The model's call, in which its loss is compiled. Updates the calls of its heads."""
     options, again = compiler.options, dataclasses.replace(compiler, reports=False)
-    heads = HeadLoss(lambda x: expecting_graphs(_compile(x, again, 1), _LOSS, options.strict))
+    is_plain = not losses.owners(model)
+    heads = HeadLoss(
+        lambda x: expecting_graphs(_compile(x, again, 1), _LOSS, options.strict),
+        takes_cross_entropy=is_plain,
+    )
     # CUDA graphs would copy the logits, and wait for a backward pass of the head that never comes.
-    if losses.owners(model) and not inductor.setting("triton.cudagraphs", compiler.patches):
-        for module, name in names.of_modules(model).items():
-            if module in calls and name in by_name and by_name[name].is_wanted_head(options):
-                calls[module] = heads.watching(module, calls[module])
-    return losses.with_compiled_losses(model, dynamo.plain_call(model), heads)
+    may_fuse = not inductor.setting("triton.cudagraphs", compiler.patches)
+    for head, rule in _heads(model, calls, by_name).items():
+        fuses = may_fuse and head in calls and bool(rule and rule.is_wanted_head(options))
+        if fuses or is_plain:
+            call = calls.get(head) or dynamo.current_call(head)
+            calls[head] = heads.watching_head(head, call, fuses=fuses)
+    return heads.watching_model(losses.with_compiled_losses(model, dynamo.plain_call(model), heads))
+
+
+def _heads(
+    model: nn.Module, regions: Iterable[nn.Module], by_name: Mapping[str, rules.Rule]
+) -> dict[nn.Module, rules.Rule | None]:
+    """The output heads outside the blocks. If none is known as one, the last linear may be it."""
+    inside = {x for region in regions if not blocks.is_linear(region) for x in region.modules()}
+    linears = {
+        module: by_name.get(name)
+        for module, name in names.of_modules(model).items()
+        if blocks.is_linear(module) and module not in inside
+    }
+    known = {x: rule for x, rule in linears.items() if rule and is_output_head(rule.head)}
+    return known or dict(list(linears.items())[-1:])
 
 
 def compiled_call(region: nn.Module, compiler: backend.Compiler, count: int) -> Callable[..., Any]:
     call = dynamo.plain_call(region)
     if dynamo.is_stock(region):
         call = dynamo.in_own_frame(_call, region)
-    compiled = _compile(call, compiler, count)
+    compiled = kv_cache.sharing_graphs(region, _compile(call, compiler, count))
     checkpointed = _compile(_apply, compiler, count)
 
     @dynamo.untraced
     def run(*args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(x, torch.Tensor) and x.is_nested for x in args):  # guards would abort
-            fp8_did_not_run(_NESTED, strict=compiler.options.strict)
-            return dynamo.plain_call(region)(*args, **kwargs)
+        for x in args:
+            if isinstance(x, torch.Tensor) and x.is_nested:  # guards would abort
+                fp8_did_not_run(_NESTED, strict=compiler.options.strict)
+                return dynamo.plain_call(region)(*args, **kwargs)
+        if not huggingface.checkpoints(region):
+            return compiled(*args, **kwargs)
         with (
-            huggingface.traceable_output_hooks(region),
+            huggingface.traceable_output_hooks(),
             huggingface.compiling_inside_checkpoint(region, checkpointed),
         ):
             return compiled(*args, **kwargs)
@@ -67,11 +91,14 @@ def _compile(
     compiled = torch.compile(call, backend=compiler)
 
     # Blocks share their code, and with it one recompile limit. Yet each may need graphs of its own:
-    # for its patterns, or for its index into a key-value cache.
+    # for its patterns, or for an index that it reads.
     @dynamo.untraced
     def run(*args: Any, **kwargs: Any) -> Any:
-        with monkeypatches.multiplied_recompile_limits(count), monkeypatches.tracing_checkpoints():
+        undo = monkeypatches.configure_dynamo_for_blocks(count)
+        try:
             return compiled(*args, **kwargs)
+        finally:
+            undo()
 
     return run
 
@@ -81,7 +108,7 @@ def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting():  # it runs no backend, so no warning would be true
             return dynamo.plain_call(module)(*args, **kwargs)
-        if getattr(dynamo.caller(), "_is_replica", False):  # it would run the original's weights
+        if dynamo.is_called_for_replica():  # it would run the original's weights
             raise RuntimeError(
                 "fp8inductor: a prepared model cannot run under nn.DataParallel. Start one process "
                 "for each GPU, with torchrun or accelerate launch"

@@ -1,64 +1,134 @@
-"""Puts a head's backward pass in one graph with its loss's, where `prepare` compiles them apart.
+"""Compiles the loss that a model computes from its head's logits.
 
-The softmax's gradient is then computed inside its cast, and never written in high precision. The
-model calls its head as ever. The loss takes the values of those logits, but differentiates through
-the head a second time, and the compiler drops that second forward GEMM because nothing reads it.
+Under the option `head`, the head's backward pass joins that graph. The softmax's gradient is then
+computed inside its cast, and never written in high precision. The model calls its head as ever. The
+loss takes the values of those logits, but differentiates through the head a second time, and the
+compiler drops that second forward GEMM because nothing reads it.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from ..compat import dynamo
+from ..compat import dynamo, inductor
+from .logits import Follower, Step, replay
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-class _Call(NamedTuple):
-    head: nn.Module
-    hidden: Tensor
-    logits: Tensor
-    versions: tuple[int, int]
+class _HeadCall:
+    def __init__(self, head: nn.Module, hidden: Tensor, logits: Tensor) -> None:
+        self.head, self.hidden, self.logits, self.values = head, hidden, logits, logits.detach()
+        self._state = self._current_state()
+
+    def _current_state(self) -> tuple[Any, ...]:
+        device = self.hidden.device.type
+        return (
+            self.hidden._version,
+            torch.is_autocast_enabled(device),
+            torch.get_autocast_dtype(device),
+        )
+
+    def is_repeatable(self) -> bool:
+        return self._current_state() == self._state
+
+
+class _ModelCall(threading.local):
+    """What is known during a call of the model."""
+
+    contexts: Any = None
+    follower: Follower | None = None
+    head_call: _HeadCall | None = None
 
 
 class HeadLoss:
-    """Remembers a head's latest call, until the model's own call ends."""
+    def __init__(self, compile: Compile, *, takes_cross_entropy: bool) -> None:
+        self._through_head, self._now = compile(_through_head), _ModelCall()
+        self._takes_cross_entropy = takes_cross_entropy
 
-    def __init__(self, compile: Compile) -> None:
-        self._latest: _Call | None = None
-        self._compiled = compile(_through_head)
-
-    def watching(self, head: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
+    def watching_model(self, call: Callable[..., Any]) -> Callable[..., Any]:
         @dynamo.untraced
         def run(*args: Any, **kwargs: Any) -> Any:
+            if self._now.contexts is not None:  # the model calls itself
+                return call(*args, **kwargs)
+            self._now.contexts = dynamo.open_contexts()
+            try:
+                return call(*args, **kwargs)
+            finally:
+                self._leave()
+                self._now.contexts = self._now.head_call = None
+
+        return run
+
+    def watching_head(
+        self, head: nn.Module, call: Callable[..., Any], *, fuses: bool
+    ) -> Callable[..., Any]:
+        @dynamo.untraced
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self._leave_if_innermost()
             logits = call(*args, **kwargs)
-            self._remember(head, args, logits)
+            self._after_head(head, args, logits, fuses)
             return logits
 
         return run
 
     @torch.compiler.disable
-    def _remember(self, head: nn.Module, args: tuple[Any, ...], logits: Any) -> None:
-        is_plain = type(head) is nn.Linear and not dynamo.has_hooks(head) and len(args) == 1
-        if is_plain and type(logits) is Tensor and logits.requires_grad:
-            self._latest = _Call(head, args[0], logits, (args[0]._version, logits._version))
-
-    def forget(self) -> None:
-        self._latest = None
+    def _after_head(self, head: nn.Module, args: tuple[Any, ...], logits: Any, fuses: bool) -> None:
+        """The follower outlives this call, so it cannot start inside a mode or a checkpoint."""
+        now = self._now
+        if type(logits) is not Tensor or not logits.requires_grad or now.follower:
+            return
+        if now.contexts != dynamo.open_contexts():
+            return
+        fuses &= type(head) is nn.Linear and not dynamo.has_hooks(head) and len(args) == 1
+        now.head_call = _HeadCall(head, args[0], logits) if fuses else None
+        if fuses or self._takes_cross_entropy:
+            now.follower = Follower(self._cross_entropy if self._takes_cross_entropy else None)
+            now.follower.follow(logits, from_head=fuses)
+            now.follower.__enter__()
 
     @dynamo.untraced
-    def loss(self, loss: Callable[..., Any], logits: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """None unless these logits are exactly what a head has just returned."""
-        call = self._latest
-        if call is None or call.logits is not logits:
-            return None
-        is_watched = logits.retains_grad or logits._backward_hooks
-        if is_watched or call.versions != (call.hidden._version, logits._version):
-            return None
-        return self._compiled(loss, call.head, call.hidden, logits.detach(), *args, **kwargs)
+    def _leave(self) -> None:
+        follower, self._now.follower = self._now.follower, None
+        if follower:
+            follower.__exit__(None, None, None)
+            follower.forget()
+
+    @dynamo.untraced
+    def _leave_if_innermost(self) -> None:
+        if self._now.follower and dynamo.innermost_function_mode() is self._now.follower:
+            self._leave()
+
+    @dynamo.untraced
+    def loss(self, loss: Callable[..., Any], logits: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """``loss(logits, ...)``, compiled from as early in the logits' path as is safe."""
+        call, start, steps = self._start_of(logits)
+        self._leave_if_innermost()
+        if call is None:
+            return _compiled()(loss, start, steps, *args, **kwargs)
+        return self._through_head(call.head, call.hidden, loss, start, steps, *args, **kwargs)
+
+    @dynamo.untraced
+    def _cross_entropy(self, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint that opened after the head would recompute it without the follower."""
+        if self._now.contexts != dynamo.open_contexts() or not torch.is_grad_enabled():
+            return F.cross_entropy(*args, **kwargs)
+        return self.loss(F.cross_entropy, *args, **kwargs)
+
+    @torch.compiler.disable
+    def _start_of(self, logits: Tensor) -> tuple[_HeadCall | None, Tensor, tuple[Step, ...]]:
+        follower, call = self._now.follower, self._now.head_call
+        path = follower.path_to(logits) if follower else None
+        if path is None:
+            return None, logits, ()
+        if call and call.logits is path.start and call.is_repeatable():
+            return call, call.values, path.steps
+        return None, path.start, path.steps
 
 
 class _WithValues(torch.autograd.Function):
@@ -74,8 +144,24 @@ class _WithValues(torch.autograd.Function):
 
 
 def _through_head(
-    loss: Any, head: nn.Linear, hidden: Tensor, logits: Tensor, /, *args: Any, **kwargs: Any
+    head: nn.Linear, hidden: Tensor, loss: Any, logits: Tensor, /, *args: Any, **kwargs: Any
 ) -> Tensor:
-    return loss(
-        _WithValues.apply(F.linear(hidden, head.weight, head.bias), logits), *args, **kwargs
-    )
+    logits = _WithValues.apply(F.linear(hidden, head.weight, head.bias), logits)
+    return _after_steps(loss, logits, *args, **kwargs)
+
+
+def _after_steps(
+    loss: Any, logits: Tensor, steps: tuple[Step, ...], /, *args: Any, **kwargs: Any
+) -> Tensor:
+    return loss(replay(logits, steps), *args, **kwargs)
+
+
+@functools.cache
+@dynamo.untraced
+def _compiled() -> Callable[..., Any]:
+    return torch.compile(_after_steps, backend=_plain_inductor)
+
+
+def _plain_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Without the user's options: CUDA graphs would copy the logits into a buffer of their own."""
+    return inductor.run(module, inputs, {})

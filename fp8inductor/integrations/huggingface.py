@@ -14,15 +14,22 @@ from ..compat import dynamo
 CHECKPOINT = "_gradient_checkpointing_func"
 
 
+@dynamo.untraced
+def checkpoints(block: nn.Module) -> bool:
+    """Whether it needs the two contexts below."""
+    is_set = block.training and CHECKPOINT in vars(block)
+    return is_set and getattr(block, "gradient_checkpointing", False)
+
+
 @contextlib.contextmanager
-def traceable_output_hooks(block: nn.Module) -> Iterator[None]:
+def traceable_output_hooks() -> Iterator[None]:
     """Lets dynamo trace the hooks that collect router logits and hidden states.
 
     They read a context variable, unless the model's own `forward` was traced too. That breaks the
     graph, and a break inside a checkpoint keeps the whole block out of it. A checkpoint around the
     block is another matter: it must run the same graph again in backward, when nothing collects.
     """
-    if not _checkpoints(block) or dynamo.has_saved_tensor_hooks():
+    if dynamo.has_saved_tensor_hooks():
         yield
         return
     with _collecting(traceably=True):
@@ -36,19 +43,12 @@ def compiling_inside_checkpoint(block: nn.Module, apply: Callable[..., Any]) -> 
     Dynamo cannot break a graph inside a checkpoint. It runs the checkpoint as it is, and that turns
     dynamo off. ``apply(function, *args)`` turns it on again, in forward and in the recomputation.
     """
-    checkpoint = vars(block).get(CHECKPOINT)
-    if not _checkpoints(block) or checkpoint is None:
-        yield
-        return
+    checkpoint = vars(block)[CHECKPOINT]
     vars(block)[CHECKPOINT] = functools.partial(_checkpoint, checkpoint, apply)
     try:
         yield
     finally:
         vars(block)[CHECKPOINT] = checkpoint
-
-
-def _checkpoints(block: nn.Module) -> bool:
-    return block.training and getattr(block, "gradient_checkpointing", False)
 
 
 @dynamo.untraced

@@ -6,13 +6,12 @@ the loss reads the logits as the head wrote them. The model still returns those.
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from ..compat import dynamo, inductor
+from ..compat import dynamo
 from .head_loss import HeadLoss
 
 _OVERRIDE = "_loss_function"
@@ -42,7 +41,6 @@ def with_compiled_losses(
         try:
             return call(*args, **kwargs)
         finally:
-            heads.forget()
             for owner in stock:
                 vars(owner).pop(_OVERRIDE, None)
 
@@ -59,16 +57,4 @@ def _run(loss: Any, heads: HeadLoss, /, logits: Any, *args: Any, **kwargs: Any) 
     if type(logits) is not Tensor:  # such as the DTensor of ``loss_parallel``
         return loss(logits, *args, **kwargs)
     kwargs = {key: kwargs[key] for key in kwargs if key in _ARGUMENTS}
-    fused = heads.loss(loss, logits, *args, **kwargs)
-    return _compiled(loss)(logits, *args, **kwargs) if fused is None else fused
-
-
-@functools.cache
-@dynamo.untraced
-def _compiled(loss: Any) -> Callable[..., Any]:
-    return torch.compile(loss, backend=_plain_inductor)
-
-
-def _plain_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Without the user's options: CUDA graphs would copy the logits into a buffer of their own."""
-    return inductor.run(module, inputs, {})
+    return heads.loss(loss, logits, *args, **kwargs)

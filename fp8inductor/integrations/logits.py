@@ -1,0 +1,95 @@
+"""Follows a head's logits through the model's eager code, on their way to its loss.
+
+That code runs as it is, on real tensors. The steps are only written down, so that a compiled loss
+can start from the logits as the head wrote them, and take the steps again in its own kernels.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..compat import dynamo
+from ..compat.dispatch import tensors_in
+
+_VIEWS = ("view", "reshape", "flatten", "transpose", "permute", "contiguous", "__getitem__")
+_ARITHMETIC = ("float", "to", "mul", "div", "tanh")
+_STEPS = {getattr(Tensor, name): name for name in _VIEWS + _ARITHMETIC} | {
+    getattr(torch, name): name for name in ("reshape", "flatten", "transpose", "mul", "div", "tanh")
+}
+_QUERIES = {Tensor.size, Tensor.dim, Tensor.numel} | {
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "_version")
+}
+
+Step = tuple[str, tuple[Any, ...], dict[str, Any]]
+"""A method of Tensor, and its arguments. None of them is a tensor."""
+
+
+class Path(NamedTuple):
+    start: Tensor
+    start_version: int
+    steps: tuple[Step, ...]
+    version: int
+
+
+def replay(x: Tensor, steps: tuple[Step, ...]) -> Tensor:
+    for name, args, kwargs in steps:
+        x = getattr(x, name)(*args, **kwargs)
+    return x
+
+
+class Follower(TorchFunctionMode):
+    """Any other use of the logits may change them or hook them, so it ends every path."""
+
+    def __init__(self, cross_entropy: Callable[..., Tensor] | None) -> None:
+        super().__init__()
+        self._cross_entropy = cross_entropy
+        self._paths = WeakIdKeyDictionary()
+        self._from_head = False
+
+    def follow(self, logits: Tensor, *, from_head: bool) -> None:
+        """Unless `from_head`, a path has only the steps since the logits were widened."""
+        self._from_head = from_head
+        self._paths[logits] = Path(logits, logits._version, (), logits._version)
+
+    def forget(self) -> None:
+        self._paths.clear()
+
+    def path_to(self, x: Tensor) -> Path | None:
+        path = self._paths.get(x)
+        if path and (path.start._version, x._version) == (path.start_version, path.version):
+            return path
+        return None
+
+    @dynamo.untraced
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        if func is F.cross_entropy and self._cross_entropy and set(types) <= {Tensor}:
+            return self._cross_entropy(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func not in _QUERIES:
+            self._note(func, args, kwargs, result)
+        return result
+
+    @torch.compiler.disable
+    def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        tensors = tensors_in([*args, *kwargs.values()])
+        if not any(x in self._paths for x in tensors):
+            return
+        is_step = func in _STEPS and len(tensors) == 1 and args and args[0] is tensors[0]
+        path = self.path_to(args[0]) if is_step else None
+        if path is None or type(result) is not Tensor or not result.requires_grad:
+            self.forget()
+        elif self._from_head or result.itemsize > path.start.itemsize:
+            steps = (*path.steps, (_STEPS[func], args[1:], kwargs))
+            self._paths[result] = path._replace(steps=steps, version=result._version)
+        else:
+            self.follow(result, from_head=False)
