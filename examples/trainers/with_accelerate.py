@@ -15,7 +15,7 @@ with fp8inductor.enable(options | toy.OPTIONS):  # FP8
     # Under mixed_precision="fp8", accelerate would convert the model with torchao first.
     accelerator = Accelerator(mixed_precision="bf16", dynamo_backend="inductor")
     model = toy.model()
-    optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), toy.RATE)
     loader: DataLoader = DataLoader(toy.dataset(), toy.BATCH)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     for batch in loader:

@@ -23,7 +23,7 @@ class LanguageModel(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), 5e-3)
+        return torch.optim.AdamW(self.parameters(), toy.RATE)
 
 
 trainer = lightning.Trainer(max_epochs=1, devices=1, precision="bf16-mixed", barebones=True)

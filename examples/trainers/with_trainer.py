@@ -2,7 +2,6 @@
 
 import tempfile
 
-import torch
 import toy
 from transformers import Trainer, TrainingArguments
 
@@ -14,11 +13,11 @@ with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
         folder,
         bf16=True,
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=not toy.ON_GPU,
         gradient_checkpointing=True,
         max_steps=toy.STEPS,
         per_device_train_batch_size=toy.BATCH,
-        learning_rate=5e-3,
+        learning_rate=toy.RATE,
         logging_steps=5,
         report_to="none",
     )

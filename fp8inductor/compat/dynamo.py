@@ -132,10 +132,10 @@ def innermost_function_mode() -> Any:
 
 
 @untraced
-def is_read_from_attribute(value: Any, name: str) -> bool:
+def is_read_from_attribute(name: str, value: Any) -> bool:
     """Whether dynamo is tracing, and `value` is the attribute `name` of the module or a submodule.
 
-    Unlike any test of the value itself, this adds no guard on it.
+    This adds no guard on the value, as a test of it would, or even passing it as a first argument.
     """
     answer = False
     if torch.compiler.is_dynamo_compiling():

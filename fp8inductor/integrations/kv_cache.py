@@ -55,7 +55,7 @@ class _Update:
     def __call__(
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
-        if dynamo.is_read_from_attribute(layer_idx, "layer_idx"):
+        if dynamo.is_read_from_attribute("layer_idx", layer_idx):
             return self.layer.update(key_states, value_states, *args, **kwargs)
         update = type(self.cache).update
         return update(self.cache, key_states, value_states, layer_idx, *args, **kwargs)
