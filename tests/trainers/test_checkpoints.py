@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
@@ -147,21 +148,23 @@ def test_a_llama_recomputes_all_but_its_down_projection(adapters):
     assert error(actual, expected) < 0.01
 
 
-def _sharded(device):
+def _data_parallel(device, kind):
     torch.manual_seed(0)
     model = enable(nn.Sequential(Layer(), Layer()))
     plain = copy.deepcopy(model)
-    for module in (*model, model):
+    for module in (*model, model) if kind == "fsdp2" else ():
         fully_shard(module)
     fp8inductor.prepare(model, OPTIONS)
-    gemms = gemms_of(lambda: run(model))
+    wrapped = DistributedDataParallel(model) if kind == "ddp" else model
+    gemms = gemms_of(lambda: run(wrapped))
     run(plain).backward()
-    whole = torch.cat([x.grad.full_tensor().flatten() for x in model.parameters()])
+    whole = torch.cat([ranks.whole(x.grad).flatten() for x in model.parameters()])
     return gemms, error(whole, gradients(plain))
 
 
 @pytest.mark.slow
 @pytest.mark.interpreted
-def test_fsdp2_gathers_the_weights_for_the_recomputation():
-    for gemms, difference in ranks.run(_sharded, 2):
+@pytest.mark.parametrize("kind", ["fsdp2", "ddp"])
+def test_under_data_parallelism(kind):
+    for gemms, difference in ranks.run(_data_parallel, 2, kind):
         assert gemms == 2 * (2 + 1 + 4) and difference < 0.1

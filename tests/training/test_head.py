@@ -7,13 +7,18 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 
 import fp8inductor
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
 from fp8inductor.passes.ir.nodes import Gemm
+from tests.distributed import ranks
 from tests.helpers import RECIPE_NAMES, Lambda, error, errors, fp8, logged_sites, our_warnings
 from tests.trainers.models import SIZES, llama, tokens
+from tests.trainers.test_plain_losses import Gpt, viewed
 from tools.tracing import trace
 
 pytestmark = pytest.mark.interpreted
@@ -147,7 +152,8 @@ def test_under_prepare(device, name, head):
         assert 0.005 < error(*grads) < 0.1
 
 
-def test_under_prepare_the_loss_and_the_heads_backward_are_one_graph():
+@pytest.mark.parametrize("name", ["untied", "soft-capped"])
+def test_under_prepare_the_loss_and_the_heads_backward_are_one_graph(name):
     seen = []
 
     def count(name, matches, graph):
@@ -155,7 +161,7 @@ def test_under_prepare_the_loss_and_the_heads_backward_are_one_graph():
             has_loss = bool(graphs.find(graph, torch.ops.aten.gather.default))
             seen.append((has_loss, sum(map(Gemm.is_one, graph.nodes))))
 
-    model, x = prepared(llama(), "backward"), tokens()
+    model, x = prepared(MODELS[name](), "backward"), tokens()
     with runner.observing(count):
         model(x, labels=x)
     assert seen == [(False, 3), (True, 2)]
@@ -191,3 +197,25 @@ def test_under_prepare_a_head_that_dynamo_skips_gets_a_warning(no_inductor):
     with our_warnings() as said:
         model(x, labels=x)
     assert len(said) == 1 and "lm_head never reaches the backend" in said[0]
+
+
+def _with_loss_parallel(device):
+    torch.manual_seed(0)
+    plain, x = Gpt(viewed), tokens()
+    style = ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
+    mesh = init_device_mesh(device, (2,))
+    model = parallelize_module(copy.deepcopy(plain), mesh, {"lm_head": style})
+    fp8inductor.prepare(model, {"head": "backward", "exclude": ["blocks.*"], "strict": True})
+    with loss_parallel():
+        loss = model(x)[1]
+        loss.backward()
+    expected = plain(x)[1]
+    expected.backward()
+    gradient = ranks.whole(model.lm_head.weight.grad)
+    return error(ranks.whole(loss), expected), error(gradient, plain.lm_head.weight.grad)
+
+
+@pytest.mark.slow
+def test_under_prepare_with_loss_parallel():
+    for loss, gradient in ranks.run(_with_loss_parallel, 2):
+        assert loss < 0.002 and 0.005 < gradient < 0.1
