@@ -18,7 +18,7 @@ _TEXT = Path(argparse.__file__).read_bytes()
 
 def model() -> LlamaForCausalLM:
     torch.manual_seed(0)
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH}
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH if ON_GPU else 2 * WIDTH}
     sizes["num_attention_heads"] = max(4, WIDTH // 128)
     config = LlamaConfig(vocab_size=256, num_hidden_layers=2, use_cache=False, **sizes)
     return LlamaForCausalLM(config)

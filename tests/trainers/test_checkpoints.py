@@ -85,7 +85,8 @@ def test_the_last_gemm_is_not_recomputed_and_only_inputs_are_saved(enabled):
         gemms = gemms_of(lambda: run(model))
     run(plain).backward()
     assert gemms == 2 * (2 + 1 + 4)
-    activations = [x for x in saved if not isinstance(x, nn.Parameter)]
+    # Vectors are amaxes.
+    activations = [x for x in saved if not isinstance(x, nn.Parameter) and min(x.shape) > 1]
     assert [x.shape for x in activations] == [(32, 64)] * 3  # the last is the loss's
     assert error(gradients(model), gradients(plain)) < 0.1
 
