@@ -58,7 +58,7 @@ def _heads(
         if blocks.is_linear(module) and module not in inside
     }
     known = {x: rule for x, rule in linears.items() if rule and is_output_head(rule.head)}
-    return known or dict(list(linears.items())[-1:])
+    return dict(known or list(linears.items())[-1:])
 
 
 def compiled_call(region: nn.Module, compiler: backend.Compiler, count: int) -> Callable[..., Any]:

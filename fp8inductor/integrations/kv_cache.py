@@ -33,7 +33,7 @@ def sharing_graphs(block: nn.Module, call: Callable[..., Any]) -> Callable[..., 
 
 
 @dynamo.untraced
-def _own_layer(owners: list[nn.Module], cache: Any, base: Any) -> Any:
+def _own_layer(owners: list[Any], cache: Any, base: Any) -> Any:
     """None unless the block has one index, and `update` does nothing but pass on to that layer."""
     if type(cache).update is not base.update or "update" in vars(cache):
         return None
