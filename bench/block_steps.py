@@ -27,7 +27,8 @@ def saved_bytes(model: nn.Module, x: Tensor) -> int:
     storages = {}
 
     def pack(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        if type(tensor) in (Tensor, nn.Parameter):  # TransformerEngine also saves empty wrappers
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):

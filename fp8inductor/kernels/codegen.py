@@ -25,7 +25,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from fp8inductor.kernels.device_functions import exact_scale, power_of_two_scale, place_tile
-from fp8inductor.kernels.device_functions import magnitude, one_plus_erf, sigmoid, four_rows
+from fp8inductor.kernels.device_functions import magnitude, one_plus_erf, sigmoid, tanh, four_rows
 """
 _COORDINATE = {ROW: "r", COL: "c"}
 _TILE = {ROW: "tile", COL: "col_block"}

@@ -51,6 +51,14 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # Within 3e-6 of its value. libdevice's has a branch, so a tile's elements cannot overlap.
+    square = x * x
+    series = x * (1.0 + square * (-1 / 3 + square * (2 / 15)))
+    return tl.where(square < 0.02, series, 2.0 * sigmoid(2.0 * x) - 1.0)
+
+
+@triton.jit
 def four_rows(x: tl.tensor, lanes: tl.constexpr) -> tl.tuple:
     # The four rows that each thread holds (`Tiling.vector`), as four tiles. No data moves.
     quarter: tl.constexpr = (x.shape[0] // 4, x.shape[1])

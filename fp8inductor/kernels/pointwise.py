@@ -67,7 +67,7 @@ OPS = {
     "cos": Op("tl.cos({0})", torch.cos),
     "floor": Op("tl.floor({0})", torch.floor),
     "ceil": Op("tl.ceil({0})", torch.ceil),
-    "tanh": _libdevice("tanh", torch.tanh),
+    "tanh": Op("tanh({0})", torch.tanh),
     "expm1": _libdevice("expm1", torch.expm1),
     "log1p": _libdevice("log1p", torch.log1p),
     "erfc": _libdevice("erfc", torch.erfc),
