@@ -85,7 +85,8 @@ class Follower(TorchFunctionMode):
         if not any(x in self._paths for x in tensors):
             return
         is_step = func in _STEPS and len(tensors) == 1 and args and args[0] is tensors[0]
-        path = self.path_to(args[0]) if is_step else None
+        # Grad mode is off inside an autograd.Function, whose backward a path must not bypass.
+        path = self.path_to(args[0]) if is_step and torch.is_grad_enabled() else None
         if path is None or type(result) is not Tensor or not result.requires_grad:
             self.forget()
         elif self._from_head or result.itemsize > path.start.itemsize:

@@ -66,6 +66,20 @@ def hooked(logits, y):
     return viewed(logits, y)
 
 
+class _Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view(x.shape)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def in_a_function(logits, y):
+    return viewed(_Reversal.apply(logits.float()), y)
+
+
 def in_a_checkpoint(logits, y):
     return checkpoint(shifted, logits, y, use_reentrant=False)
 
@@ -111,7 +125,16 @@ def test_backward_needs_no_fp32_logits(device, loss, head, autocast):
 
 @pytest.mark.parametrize("head", ["high", "backward"])
 @pytest.mark.parametrize(
-    "loss", [edited, edited_unseen, hooked, in_a_checkpoint, in_a_mode, compiled_by_the_user]
+    "loss",
+    [
+        edited,
+        edited_unseen,
+        hooked,
+        in_a_function,
+        in_a_checkpoint,
+        in_a_mode,
+        compiled_by_the_user,
+    ],
 )
 def test_whatever_else_happens_to_the_logits_counts(no_inductor, loss, head):
     plain = Gpt(loss).bfloat16()
