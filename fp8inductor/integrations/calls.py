@@ -30,7 +30,7 @@ def with_fused_heads(
     by_name: Mapping[str, rules.Rule],
     compiler: backend.Compiler,
 ) -> Callable[..., Any]:
-    """The model's call, in which its loss is compiled. Updates the calls of its heads."""
+    """The model's call, in which its loss is compiled. Updates the calls of its parts."""
     options, again = compiler.options, dataclasses.replace(compiler, reports=False)
     is_plain = not losses.owners(model)
     heads = HeadLoss(
@@ -39,6 +39,8 @@ def with_fused_heads(
     )
     # CUDA graphs would copy the logits, and wait for a backward pass of the head that never comes.
     may_fuse = not inductor.setting("triton.cudagraphs", compiler.patches)
+    if is_plain:  # what is taken for its head may be a projection of its input
+        calls |= {x: heads.watching_block(calls[x]) for x in calls if not blocks.is_linear(x)}
     for head, rule in _heads(model, calls, by_name).items():
         fuses = may_fuse and head in calls and bool(rule and rule.is_wanted_head(options))
         if fuses or is_plain:

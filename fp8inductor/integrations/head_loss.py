@@ -77,6 +77,16 @@ class HeadLoss:
 
         return run
 
+    def watching_block(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """Dynamo guards on the follower, which a checkpoint's recomputation would not have."""
+
+        @dynamo.untraced
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self._leave_if_innermost()
+            return call(*args, **kwargs)
+
+        return run
+
     @torch.compiler.disable
     def _after_head(self, head: nn.Module, args: tuple[Any, ...], logits: Any, fuses: bool) -> None:
         """The follower outlives this call, so it cannot start inside a mode or a checkpoint."""

@@ -13,7 +13,7 @@ from fp8inductor.compat import inductor
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
 from fp8inductor.passes.ir.nodes import Gemm
-from tests.helpers import error, our_warnings
+from tests.helpers import Lambda, error, our_warnings
 from tests.trainers.models import tokens
 
 CLASSES = 96
@@ -144,6 +144,21 @@ def test_whatever_else_happens_to_the_logits_counts(no_inductor, loss, head):
 def test_logits_that_are_not_widened_stay_in_the_losss_graph(no_inductor):
     logits, loss = prepared(Gpt(viewed))(tokens())
     assert torch.autograd.grad(loss, logits)[0].any()
+
+
+def test_blocks_after_the_last_linear_are_recomputed_by_their_own_graph(monkeypatch):
+    seen = []
+    monkeypatch.setattr(inductor, "run", lambda gm, *_: seen.append(gm) or gm.forward)
+
+    def encode(m, x):
+        x = m.projection(x)
+        for block in m.blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    model = Lambda(encode, projection=nn.Linear(8, 64), blocks=Gpt(None).blocks)
+    fp8inductor.prepare(model, {"exclude": ["*"]})(torch.randn(4, 8)).sum().backward()
+    assert len(seen) == 1
 
 
 def test_a_callers_loss_and_an_error_leave_nothing_behind(monkeypatch):
