@@ -45,9 +45,11 @@ def _scale_results(scaled: fx.Node) -> bool:
         if dim not in (M, N) or [side in views for side in gemm.args] != [dim == N, dim == M]:
             return False
     for gemm in readers:
+        users = list(gemm.users)
         with gemm.graph.inserting_after(gemm):
             result = cast_emitter(graphs.Emitter(gemm))(aten.mul.Tensor, gemm, factor)
-        gemm.replace_all_uses_with(result, result.__ne__)
+        for user in users:
+            user.replace_input_with(gemm, result)
     graphs.replace(scaled, x)
     return bool(readers)
 
