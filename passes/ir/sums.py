@@ -9,13 +9,16 @@ from .graphs import arg, aten, shape, val
 
 
 def term(gemm: fx.Node) -> fx.Node:
-    """The GEMM's result as it enters a sum, reshaped or upcast."""
-    while len(gemm.users) == 1 and next(iter(gemm.users)).target in (
-        *graphs.RESHAPES,
-        graphs.CONVERT,
-    ):
-        (gemm,) = gemm.users
+    """The GEMM's result as it enters a sum, reshaped or in another high-precision dtype."""
+    while len(gemm.users) == 1 and _keeps_values(user := next(iter(gemm.users))):
+        gemm = user
     return gemm
+
+
+def _keeps_values(node: fx.Node) -> bool:
+    if node.target is graphs.CONVERT:
+        return val(node).is_floating_point() and val(node).itemsize > 1
+    return node.target in graphs.RESHAPES
 
 
 def add_of(node: fx.Node) -> fx.Node | None:

@@ -81,3 +81,15 @@ def test_fused_adapters_give_the_same_numbers(device, tokens):
     assert all(matches[x] for x in ("merge_adapters", "add_adapters", "write_producers"))
     errors = {name: error(actual[name], exact[name]) for name in exact}
     assert errors["output"] > 0.01 and max(errors.values()) < 0.07, errors
+
+
+@pytest.mark.interpreted
+@pytest.mark.usefixtures("uncached")
+def test_an_adapter_is_not_added_before_the_models_own_rounding():
+    def rounded(m, x):
+        return m.base(x).to(torch.int8).to(x.dtype) + m.lora_b(m.lora_a(x))
+
+    model = Lambda(rounded, **dict(Adapted(64, 64, 4).named_children()))
+    x = torch.randn(48, 64) / 10  # the base layer's result is truncated to zero
+    with torch.no_grad():
+        assert error(fp8(model, exclude=["*lora_*"])(x), model(x)) < 1e-5
