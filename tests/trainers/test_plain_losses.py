@@ -13,7 +13,7 @@ from fp8inductor.compat import inductor
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
 from fp8inductor.passes.ir.nodes import Gemm
-from tests.helpers import error, our_warnings
+from tests.helpers import Lambda, error, our_warnings
 from tests.trainers.models import tokens
 
 CLASSES = 96
@@ -66,6 +66,20 @@ def hooked(logits, y):
     return viewed(logits, y)
 
 
+class _Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view(x.shape)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def in_a_function(logits, y):
+    return viewed(_Reversal.apply(logits.float()), y)
+
+
 def in_a_checkpoint(logits, y):
     return checkpoint(shifted, logits, y, use_reentrant=False)
 
@@ -111,7 +125,16 @@ def test_backward_needs_no_fp32_logits(device, loss, head, autocast):
 
 @pytest.mark.parametrize("head", ["high", "backward"])
 @pytest.mark.parametrize(
-    "loss", [edited, edited_unseen, hooked, in_a_checkpoint, in_a_mode, compiled_by_the_user]
+    "loss",
+    [
+        edited,
+        edited_unseen,
+        hooked,
+        in_a_function,
+        in_a_checkpoint,
+        in_a_mode,
+        compiled_by_the_user,
+    ],
 )
 def test_whatever_else_happens_to_the_logits_counts(no_inductor, loss, head):
     plain = Gpt(loss).bfloat16()
@@ -121,6 +144,21 @@ def test_whatever_else_happens_to_the_logits_counts(no_inductor, loss, head):
 def test_logits_that_are_not_widened_stay_in_the_losss_graph(no_inductor):
     logits, loss = prepared(Gpt(viewed))(tokens())
     assert torch.autograd.grad(loss, logits)[0].any()
+
+
+def test_blocks_after_the_last_linear_are_recomputed_by_their_own_graph(monkeypatch):
+    seen = []
+    monkeypatch.setattr(inductor, "run", lambda gm, *_: seen.append(gm) or gm.forward)
+
+    def encode(m, x):
+        x = m.projection(x)
+        for block in m.blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    model = Lambda(encode, projection=nn.Linear(8, 64), blocks=Gpt(None).blocks)
+    fp8inductor.prepare(model, {"exclude": ["*"]})(torch.randn(4, 8)).sum().backward()
+    assert len(seen) == 1
 
 
 def test_a_callers_loss_and_an_error_leave_nothing_behind(monkeypatch):
