@@ -63,7 +63,9 @@ def watch(parameters: Iterable[Tensor]) -> None:
             weight = _add(parameter, local)
         if weight is None:
             continue
-        if weight.version != (version := dispatch.version_of(parameter)):
+        # A DTensor and its shard count their edits apart.
+        version = dispatch.version_of(parameter) + dispatch.version_of(local)
+        if weight.version != version:
             weight.version = version
             weight.changed()
         if with_grad and not weight.seen_with_grad:  # evaluation said little about its memory

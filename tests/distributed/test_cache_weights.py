@@ -55,3 +55,18 @@ def test_the_numbers_are_those_without_it(kind):
         assert is_equal
         assert held // (64 * 128) == {"ddp": 4, "tp": 2, "fsdp": 0}[kind]
         assert ["weights that FSDP gathers" in x for x in messages] == [True] * (kind == "fsdp")
+
+
+def _write_to_shards(device, folder):
+    model = _tensor_parallel(mlp())
+    fp8inductor.prepare(model, {"policy": "always", "cache_weights": True})
+    x = torch.randn(32, 64)
+    with torch.no_grad():
+        first = model(x)
+        model.down.weight.to_local().mul_(2)
+        return [torch.equal(model(x), first)]
+
+
+@pytest.mark.interpreted
+def test_writes_to_a_shard_are_seen(tmp_path):
+    assert ranks.run(_write_to_shards, 2, tmp_path) == 2 * [[False]]
