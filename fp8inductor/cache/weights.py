@@ -1,7 +1,7 @@
 """Follows the parameters that have FP8 copies, and notices when one changes.
 
 A version counter shows most edits. It misses fused optimisers and writes through ``.data``, so
-every optimiser step and every use of ``.data`` counts as a change too.
+every optimiser step, every use of ``.data`` and every ``state_dict`` counts as a change too.
 """
 
 import functools
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -77,6 +77,18 @@ def watch(parameters: Iterable[Tensor]) -> None:
         if parameter.requires_grad:
             _trained.add(weight)
         weight.calls += 1
+
+
+def watch_state_dicts(model: nn.Module) -> None:
+    """Checkpoint loaders write to the tensors of a `state_dict`, often past the version counter."""
+    for module in model.modules():
+        if list(module.parameters(recurse=False)):
+            module.register_state_dict_pre_hook(_on_state_dict)
+
+
+def _on_state_dict(module: nn.Module, *_: Any) -> None:
+    for parameter in module.parameters(recurse=False):
+        _on_data(parameter)
 
 
 def start_over() -> None:

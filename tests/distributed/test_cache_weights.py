@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -63,10 +64,14 @@ def _write_to_shards(device, folder):
     x = torch.randn(32, 64)
     with torch.no_grad():
         first = model(x)
+        dcp.save(model.state_dict(), checkpoint_id=folder)
+        model(x)
         model.down.weight.to_local().mul_(2)
-        return [torch.equal(model(x), first)]
+        edited = model(x)
+        dcp.load(model.state_dict(), checkpoint_id=folder)
+        return [torch.equal(y, first) for y in (edited, model(x))]
 
 
 @pytest.mark.interpreted
 def test_writes_to_a_shard_are_seen(tmp_path):
-    assert ranks.run(_write_to_shards, 2, tmp_path) == 2 * [[False]]
+    assert ranks.run(_write_to_shards, 2, tmp_path) == 2 * [[False, True]]

@@ -209,6 +209,10 @@ def _edit_data(model):
     model.layers[1].up.weight.data.mul_(2)
 
 
+def _edit_state_dict(model):
+    model.state_dict()["layers.1.up.weight"].data.mul_(2)
+
+
 def _assign_data(model):
     model.layers[0].down.weight.data = torch.randn_like(model.layers[0].down.weight)
 
@@ -238,6 +242,7 @@ def test_every_change_is_seen(mode):
         lambda model: model.load_state_dict(Model().state_dict()),
         _edit,
         _edit_data,
+        _edit_state_dict,
         _through_another_dtype,
         _assign_data,
         fused_step,
