@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import backend
+from ..cache.weights import watch_state_dicts
 from ..compat import dynamo, sources
 from ..core.diagnostics import fp8_did_not_run, warn_once
 from ..core.options import Options, parse
@@ -60,6 +61,8 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None) -> _Model:
         fp8_did_not_run(torchao_layers.ADVICE, strict=settings.strict)
         return model
 
+    if settings.cache_weights:
+        watch_state_dicts(model)
     by_name = rules.stamp(model, settings)
     _warn_of_idle_patterns(model, settings)
     regions, left_out = _choose_regions(model, by_name, settings)
