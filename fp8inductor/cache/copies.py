@@ -55,6 +55,8 @@ class Cast:
                     return self._unkept(inputs)
                 copy.tensors = _written(copy.tensors, self.compute(inputs))
                 copy.is_current = True
+                for weight in copy.sources:
+                    weight.used()
         copy.is_fixed |= self.in_cuda_graph
         return copy.tensors
 

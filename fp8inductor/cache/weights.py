@@ -36,6 +36,7 @@ class Weight:
     calls: int = 0
     """Of graphs that took it, since it was first used with gradients enabled."""
     seen_with_grad: bool = False
+    requires_grad: bool = False
     is_trained: bool = False
     listeners: set[Callable[[bool], None]] = field(default_factory=set)
     """Told of each change, and whether the parameter's memory is gone."""
@@ -43,6 +44,11 @@ class Weight:
     def changed(self, is_gone: bool = False) -> None:
         for listener in list(self.listeners):
             listener(is_gone)
+
+    def used(self) -> None:
+        """By a forward graph, or for a copy, which backward may make after another's step."""
+        if self.requires_grad:
+            _trained.add(self)
 
 
 by_address: dict[int, Weight] = {}
@@ -74,8 +80,8 @@ def watch(parameters: Iterable[Tensor]) -> None:
         if with_grad and parameter.requires_grad and not weight.is_trained:
             weight.is_trained = True
             memory.of(local.device).expect_training(local)
-        if parameter.requires_grad:
-            _trained.add(weight)
+        weight.requires_grad = parameter.requires_grad
+        weight.used()
         weight.calls += 1
 
 

@@ -259,6 +259,16 @@ def test_every_change_is_seen(mode):
     assert held() == 0
 
 
+def test_master_weights_are_seen_when_another_model_steps_ahead_of_backward():
+    cached, plain = pair(Model().bfloat16())
+    x = batch()
+    loss = cached(x).sum()
+    torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()  # as a GAN's discriminator does
+    loss.backward()
+    _master_weights(cached)
+    assert_same(cached, plain, x)
+
+
 def test_merging_an_adapter_is_seen():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, target_modules=["up", "down"], init_lora_weights=False)
