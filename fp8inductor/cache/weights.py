@@ -40,6 +40,8 @@ class Weight:
     is_trained: bool = False
     listeners: set[Callable[[bool], None]] = field(default_factory=set)
     """Told of each change, and whether the parameter's memory is gone."""
+    forget: Callable[[], None] = field(init=False)
+    """Runs once: when its memory is freed, or when the parameter has moved to other memory."""
 
     def changed(self, is_gone: bool = False) -> None:
         for listener in list(self.listeners):
@@ -110,15 +112,14 @@ def _add(parameter: Tensor, local: Tensor) -> Weight | None:
         return None
     address = local.data_ptr()
     for old in filter(None, (by_address.get(address), _by_id.get(id(parameter)))):
-        old.changed(is_gone=True)
+        old.forget()
     if parameter.is_inference():
         warn_once(_NO_VERSION)
-        by_address.pop(address, None)
         return None
     _hook_optimizers()
     monkeypatches.observe_data(type(parameter), _on_data)
     weight = by_address[address] = _by_id[id(parameter)] = Weight(id(parameter))
-    weakref.finalize(local.untyped_storage(), _forget, address, weight)
+    weight.forget = weakref.finalize(local.untyped_storage(), _forget, address, weight)
     return weight
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
 from bench import decode
-from fp8inductor.cache import copies, memory
+from fp8inductor.cache import copies, memory, weights
 from fp8inductor.compat import inductor
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir.nodes import Quantize
@@ -290,6 +290,16 @@ def test_copies_are_freed_with_their_weights():
     assert held()
     model.float()
     assert held() == 0
+
+
+def test_swapping_averaged_weights_in_and_out_leaves_nothing_behind():
+    model, x = pair(Model().bfloat16())[0], batch()
+    weight, counts = model.layers[0].down.weight, []
+    for data in 2 * [weight.detach().clone(), weight.detach()]:
+        weight.data = data
+        model(x)
+        counts.append(sum(type(found) is weights.Weight for found in gc.get_objects()))
+    assert counts[-1] <= counts[0]
 
 
 def test_expert_stacks_are_cached(device, casts):
