@@ -18,6 +18,7 @@ _DELAYED_SCALING = {
 }
 _OVERRIDES = {"override_linear_precision", "override_fprop", "override_dgrad", "override_wgrad"}
 _TORCHAO = {"backend", "pad_inner_dim", "enable_fsdp_float8_all_gather"}
+_MXFP8 = "use_mxfp8_block_scaling"
 _TORCHAO_RECIPES = ["tensorwise", "rowwise", "rowwise_with_gw_hp"]
 _SWITCHES = "`mixed_precision: fp8`, `fp8: true` or `enable_fp8_training: true`"
 
@@ -104,28 +105,36 @@ def _accelerate(file: dict[str, Setting]) -> Loaded:
         found = written | {key: found[key] for key in _TORCHAO & found.keys()}
     # It exports torchao's too, but under another backend only the file's setting counts.
     gather = (found if is_torchao else written).get("enable_fsdp_float8_all_gather")
-    options = {"recipe": "tensorwise", "fp8_all_gather": gather.flag if gather else is_torchao}
-    return Loaded(options, list(_remarks(found, is_torchao)))
+    in_blocks = backend == "te" and _MXFP8 in found and found[_MXFP8].flag
+    recipe = "mxfp8" if in_blocks else "tensorwise"
+    options = {"recipe": recipe, "fp8_all_gather": gather.flag if gather else is_torchao}
+    return Loaded(options, list(_remarks(found, is_torchao, recipe)))
 
 
-def _remarks(found: dict[str, Setting], is_torchao: bool) -> Iterator[str]:
+def _remarks(found: dict[str, Setting], is_torchao: bool, recipe: str) -> Iterator[str]:
     for key, setting in found.items():
         instead = None
         if key == "backend":
-            instead = None if is_torchao else f"the tensorwise recipe runs, and {_DYNAMIC}"
+            instead = None if is_torchao else f"the {recipe} recipe runs, and {_DYNAMIC}"
         elif key in _TORCHAO:
             _ = setting.flag  # checked only: operands are padded wherever they need it
         elif key in _DELAYED_SCALING:
             instead = _DYNAMIC
         elif key in _OVERRIDES:
             instead = _OVERRIDDEN if any(setting.flags) else None
+        elif key == "format" and recipe == "mxfp8":
+            if setting.choice(["hybrid", "e4m3", "e5m2"]) != "e4m3":
+                instead = "the mxfp8 recipe is all e4m3"
         elif key == "format":
             if setting.choice(["hybrid", "e4m3", "e5m2"]) != "hybrid":
                 instead = "gradients are e5m2 and the rest e4m3. recipe='rowwise' is all e4m3"
         elif key == "use_autocast_during_eval":
             instead = None if setting.flag else "evaluation runs in FP8 too"
-        elif key != "use_mxfp8_block_scaling" or setting.flag:
-            instead = "the tensorwise recipe runs as it is"
+        elif key == _MXFP8:
+            if setting.flag and recipe != "mxfp8":
+                instead = "tensorwise runs, as only `backend: TE` reads it. Pass recipe='mxfp8'"
+        else:
+            instead = f"the {recipe} recipe runs as it is"
         if instead:
             yield _no_equivalent(setting, instead)
 

@@ -100,6 +100,15 @@ def test_settings_without_an_equivalent_say_what_runs_instead(load):
         assert any(place in message and instead in message for message in said), said
 
 
+def test_mxfp8_is_read_under_the_backend_that_has_it(load):
+    loaded, said = load(ENGINE + "  use_mxfp8_block_scaling: true")
+    assert loaded == options("mxfp8")
+    assert len(said) == 3 and not any("tensorwise" in x or "fp8_format" in x for x in said)
+    assert load(ENGINE + "  use_mxfp8_block_scaling: false")[0] == options()
+    loaded, (message,) = load(TORCHAO + "  use_mxfp8_block_scaling: true")
+    assert loaded == options() and "recipe='mxfp8'" in message
+
+
 def test_accelerates_variables_win(load, monkeypatch):
     monkeypatch.setenv("ACCELERATE_FP8_ENABLE_FSDP_FLOAT8_ALL_GATHER", "True")
     monkeypatch.setenv("ACCELERATE_FP8_MARGIN", "0")
