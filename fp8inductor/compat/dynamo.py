@@ -29,6 +29,11 @@ def untraceable_counts() -> Counter[str]:
     return dynamo_utils.counters["graph_break"] + dynamo_utils.counters["unimplemented"]
 
 
+def given_up_frames() -> list[Any]:
+    """Of the latest compiles, those that failed at a known line of the traced code."""
+    return [x for x in dynamo_utils.get_compilation_metrics() if x.fail_user_frame_filename]
+
+
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 
 
