@@ -113,7 +113,8 @@ def summary(report: Report) -> Iterator[str]:
     )
     yield f"graph breaks: {len(report.graph_breaks)}"
     for found in report.graph_breaks:
-        yield f"  {found.source}: {found.reason}"
+        source = found.source.rpartition(f"site-packages{os.sep}")[2]
+        yield f"  {source}: {found.reason}"
     yield f"linears that never reached the backend: {len(report.unreached)}"
     for name, _, _ in fold((linear.name, None) for linear in report.unreached):
         yield f"  {name or 'the model itself'}"

@@ -246,6 +246,19 @@ def test_graph_breaks_and_linears_that_never_reach_the_backend(no_inductor):
         assert line in [found.source for found in report.graph_breaks]
 
 
+def test_a_break_in_a_loop_has_its_line(no_inductor):
+    def forward(self, x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = self.block(x)
+        return x
+
+    model, x = Lambda(forward, block=Block()), torch.randn(8, 64)
+    for report in (fp8inductor.explain(model, x), captured(model, x)):
+        sources = [found.source for found in report.graph_breaks]
+        assert sources == [f"{__file__}:{forward.__code__.co_firstlineno + 2}"]
+
+
 def test_explain_sees_dynamo_give_up_on_recompiling_a_block():
     def run(self, x):
         torch._dynamo.graph_break()
