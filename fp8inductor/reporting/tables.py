@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import textwrap
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -50,12 +51,25 @@ class Grid(NamedTuple):
     """The headings of the columns that a narrow terminal does without, the first one first."""
 
 
+def _width(cells: Iterable[str]) -> int:
+    return max(map(len, "\n".join(cells).split("\n")))
+
+
+def _broken_at_dots(name: str, width: int) -> str:
+    lines = name.split(".")[:1]
+    for part in name.split(".")[1:]:
+        if len(lines[-1]) + len(part) >= width:
+            lines.append("  ")
+        lines[-1] += f".{part}"
+    return "\n".join(lines)
+
+
 def _fitted(grid: Grid, width: int) -> Iterator[Grid | str]:
-    """Leaves out optional columns until only the last column needs to wrap."""
+    """Leaves out optional columns until only the last column needs to wrap, or else the first."""
     columns = {column[0]: column for column in zip(grid.headings, *grid.rows, strict=True)}
 
     def needed() -> int:
-        *widths, last = (max(map(len, "\n".join(x).split("\n"))) for x in columns.values())
+        *widths, last = map(_width, columns.values())
         return sum(widths) + _GAP * len(widths) + min(last, _WRAPPED_WIDTH)
 
     left_out = []
@@ -63,6 +77,11 @@ def _fitted(grid: Grid, width: int) -> Iterator[Grid | str]:
         if needed() > width:
             left_out.append(heading.partition("\n")[0])
             del columns[heading]
+    first, last = grid.headings[0], next(reversed(columns))
+    room = max(_width(columns[first]) + width - needed(), _WRAPPED_WIDTH)
+    columns[first] = tuple(_broken_at_dots(cell, room) for cell in columns[first])
+    if (room := width - needed()) >= 0 and _width(columns[last]) > _WRAPPED_WIDTH:
+        columns[last] = tuple(textwrap.fill(cell, _WRAPPED_WIDTH + room) for cell in columns[last])
     headings, *rows = map(list, zip(*columns.values(), strict=True))
     yield Grid(headings, rows)
     if left_out:

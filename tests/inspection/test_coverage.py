@@ -249,6 +249,15 @@ def test_rows_fit_a_terminal():
     assert "also shows: source" in lines[2]
 
 
+def test_a_long_name_breaks_at_a_dot():
+    name = "base_model.model.model.language_model.layers.0.self_attn.q_proj.base_layer"
+    site = records.SiteReport(name, False, "a reason of many words " * 3, "?", 9)
+    lines = tables.as_text([records.site_grid(records.Report((site,)))], 80).splitlines()
+    assert max(map(len, lines)) <= 80
+    first, second = (line.split()[0] for line in lines[1:3])
+    assert first + second == name and second.startswith(".")
+
+
 def test_torchs_warnings_stay_out_and_the_models_do_not(cli):
     source = """
         import logging, warnings
