@@ -4,10 +4,11 @@ import dataclasses
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from .tables import Grid, as_text, fold
+from .tables import Grid, alike, as_text, fold
 
 FORMAT_VERSION = 1
 
@@ -77,22 +78,15 @@ def _total_flops(report: Report) -> int:
 
 def site_grid(report: Report) -> Grid:
     """Columns that are empty throughout are left out."""
-    total = _total_flops(report)
-    rows = []
-    for name, count, site in fold((s.name, dataclasses.replace(s, name="")) for s in report.sites):
-        shard = f"{site.placement} {shape_text(site.weight_shape)}" if site.placement else ""
-        rows.append(
-            [
-                name,
-                str(count),
-                site.recipe or "no",
-                shape_text(site.shape),
-                shard,
-                f"{count * site.flops / (total or 1):.1%}",
-                os.path.basename(site.source),
-                site.reason,
-            ]
-        )
+    total = _total_flops(report) or 1
+    adapters = [site for site in report.sites if _is_idle_adapter(site)]
+    sites = [site for site in report.sites if not _is_idle_adapter(site)]
+    rows = [
+        _row(name, [sites[at] for at in members], total)
+        for name, members in alike([(site.name, _cells(site)) for site in sites])
+    ]
+    if adapters:
+        rows.append(_row("*.lora_[AB].*", adapters, total))
     headings = ["site", "n", "FP8", "tokens x in x out", "shard", "FLOPs", "source", "reason"]
     used = [any(column) for column in zip(*rows, strict=True)]
     return Grid(
@@ -100,6 +94,25 @@ def site_grid(report: Report) -> Grid:
         [list(itertools.compress(row, used)) for row in rows],
         optional=("source", "n", "tokens x in x out", "shard"),
     )
+
+
+def _is_idle_adapter(site: SiteReport) -> bool:
+    """PEFT puts two beside every linear."""
+    return not site.converted and bool(re.search(r"\.lora_[AB]\.", site.name))
+
+
+def _cells(site: SiteReport) -> tuple[str, ...]:
+    shard = f"{site.placement} {shape_text(site.weight_shape)}" if site.placement else ""
+    source = os.path.basename(site.source)
+    return site.recipe or "no", shape_text(site.shape), shard, source, site.reason
+
+
+def _row(name: str, sites: Sequence[SiteReport], total_flops: int) -> list[str]:
+    columns = zip(*map(_cells, sites), strict=True)
+    recipe, shape, shard, source, reason = (x[0] if len(set(x)) == 1 else "" for x in columns)
+    share = f"{sum(site.flops for site in sites) / total_flops:.1%}"
+    reason = reason or f"{sites[0].reason}, and other reasons that the JSON lists"
+    return [name, str(len(sites)), recipe, shape, shard, share, source, reason]
 
 
 def shape_text(shape: Sequence[int] | None) -> str:

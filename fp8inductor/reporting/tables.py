@@ -20,18 +20,22 @@ _GAP = 2
 
 def fold(rows: Iterable[tuple[str, K]]) -> list[tuple[str, int, K]]:
     """Join rows that differ only in their layers' numbers: ``layers.[0-3,7].mlp``, with a count."""
-    groups: dict[Hashable, list[list[str]]] = defaultdict(list)
-    details: dict[Hashable, K] = {}
-    for name, detail in rows:
+    rows = list(rows)
+    return [(name, len(members), rows[members[0]][1]) for name, members in alike(rows)]
+
+
+def alike(rows: Sequence[tuple[str, Hashable]]) -> list[tuple[str, list[int]]]:
+    """The name of each row that `fold` gives, and the positions of those that it stands for."""
+    groups: dict[Hashable, dict[int, list[str]]] = defaultdict(dict)
+    for position, (name, detail) in enumerate(rows):
         parts = name.split(".")
         # A trailing number is a Sequential's member, such as `mlp.0`, unless it is the only one.
         last = len(parts) - (sum(map(str.isdecimal, parts)) > 1)
         key = (*(None if p.isdecimal() and at < last else p for at, p in enumerate(parts)), detail)
-        groups[key].append(parts)
-        details[key] = detail
+        groups[key][position] = parts
     return [
-        (".".join(map(_span, zip(*members, strict=True))), len(members), details[key])
-        for key, members in groups.items()
+        (".".join(map(_span, zip(*members.values(), strict=True))), list(members))
+        for members in groups.values()
     ]
 
 

@@ -258,6 +258,23 @@ def test_a_long_name_breaks_at_a_dot():
     assert first + second == name and second.startswith(".")
 
 
+def test_adapters_that_stay_in_high_precision_share_a_row():
+    sites = [
+        records.SiteReport(f"layers.{at}.q.{name}", bool(recipe), "why", "?", flops, 0, recipe)
+        for at in range(2)
+        # The first layer's input needs no gradient.
+        for name, flops, recipe in [
+            ("base_layer", 32 * (1 + at), "rowwise"),
+            ("lora_A.default", 1, None),
+            ("lora_B.default", 1, None),
+        ]
+    ]
+    assert [row[:4] for row in records.site_grid(records.Report(tuple(sites))).rows] == [
+        ["layers.[0-1].q.base_layer", "2", "rowwise", "96.0%"],
+        ["*.lora_[AB].*", "4", "no", "4.0%"],
+    ]
+
+
 def test_torchs_warnings_stay_out_and_the_models_do_not(cli):
     source = """
         import logging, warnings
