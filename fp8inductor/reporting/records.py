@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..planning.heads import is_output_head
 from .tables import Grid, alike, as_text, fold
 
 FORMAT_VERSION = 1
@@ -103,8 +104,10 @@ def _is_idle_adapter(site: SiteReport) -> bool:
 
 def _cells(site: SiteReport) -> tuple[str, ...]:
     shard = f"{site.placement} {shape_text(site.weight_shape)}" if site.placement else ""
-    source = os.path.basename(site.source)
-    return site.recipe or "no", shape_text(site.shape), shard, source, site.reason
+    source, reason = os.path.basename(site.source), site.reason
+    if is_output_head(reason) and not site.converted:
+        reason += ", so it is left alone. See the option `head`"
+    return site.recipe or "no", shape_text(site.shape), shard, source, reason
 
 
 def _row(name: str, sites: Sequence[SiteReport], total_flops: int) -> list[str]:

@@ -275,6 +275,13 @@ def test_adapters_that_stay_in_high_precision_share_a_row():
     ]
 
 
+def test_the_heads_row_names_the_option_and_its_reason_stays():
+    model = Lambda(lambda s, x: s.lm_head(x), lm_head=nn.Linear(64, 64))
+    report = fp8inductor.explain(model, torch.randn(8, 64))
+    assert report.sites[0].reason == "output head: by its name"
+    assert "by its name, so it is left alone. See the option `head`" in str(report)
+
+
 def test_torchs_warnings_stay_out_and_the_models_do_not(cli):
     source = """
         import logging, warnings
