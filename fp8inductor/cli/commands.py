@@ -24,6 +24,8 @@ from .check import command as check
 from .errors import Outcome, UsageError, file_access, first_line
 from .folder import Folder
 
+_NO_FLEX_BACKWARD = "FlexAttention does not support backward on CPU"
+
 
 def run(args: argparse.Namespace) -> Outcome:
     with _as_usage_error():
@@ -45,6 +47,11 @@ def run(args: argparse.Namespace) -> Outcome:
         raise UsageError(first_line(error)) from None
     except Exception as error:
         cause = getattr(error, "inner_exception", error)  # torch wraps what a backend raises
+        if isinstance(cause, NotImplementedError) and _NO_FLEX_BACKWARD in str(cause):
+            raise UsageError(
+                f"{_NO_FLEX_BACKWARD}, and `{args.command}` ran the model there. Use a GPU, a "
+                "model that needs no gradients, or `fp8inductor explain`"
+            ) from None
         if not isinstance(cause, Fp8DidNotRunError):
             raise
         return Outcome("", first_line(cause))

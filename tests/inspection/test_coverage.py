@@ -120,6 +120,22 @@ def test_flex_attention_is_planned_with_gradients():
     assert run.estimate(entries).attention > 0
 
 
+def test_flex_attention_cannot_be_measured_on_a_cpu_and_one_line_says_so(cli):
+    source = """
+        from torch.nn.attention.flex_attention import flex_attention
+
+        class Model(nn.Linear):
+            def forward(self, x):
+                return flex_attention(super().forward(x), x, x)
+
+        def build():
+            return Model(64, 64), (torch.randn(1, 1, 8, 64),)
+    """
+    result = cli("numerics model.py:build", source)
+    assert result.status == 2
+    assert "FlexAttention" in result.err and "Use a GPU" in result.err
+
+
 def test_experts_in_fp32_get_a_report():
     sizes = SIZES | {"num_hidden_layers": 1, "num_key_value_heads": 2, "use_cache": False}
     config = hf.Qwen3MoeConfig(
