@@ -69,7 +69,7 @@ def _broken_at_dots(name: str, width: int) -> str:
 
 
 def _fitted(grid: Grid, width: int) -> Iterator[Grid | str]:
-    """Leaves out optional columns until only the last column needs to wrap, or else the first."""
+    """Leaves out optional columns until only the last needs to wrap. Then more is wrapped."""
     columns = {column[0]: column for column in zip(grid.headings, *grid.rows, strict=True)}
 
     def needed() -> int:
@@ -81,6 +81,10 @@ def _fitted(grid: Grid, width: int) -> Iterator[Grid | str]:
         if needed() > width:
             left_out.append(heading.partition("\n")[0])
             del columns[heading]
+    if needed() > width:
+        for key, (heading, *cells) in columns.items():
+            room = _width([*cells, *heading.split()])
+            columns[key] = (heading if "\n" in heading else textwrap.fill(heading, room), *cells)
     first, last = grid.headings[0], next(reversed(columns))
     room = max(_width(columns[first]) + width - needed(), _WRAPPED_WIDTH)
     columns[first] = tuple(_broken_at_dots(cell, room) for cell in columns[first])

@@ -265,6 +265,12 @@ def test_rows_fit_a_terminal():
     assert "also shows: source" in lines[2]
 
 
+def test_headings_wrap_before_a_name_is_cut():
+    row = ["fp8+cache_weights+head=backward", "1.0", "2.0"]
+    text = tables.as_text([tables.Grid(["run", "other GEMMs", "waiting for the host"], [row])], 50)
+    assert text.splitlines()[-1].split() == row
+
+
 def test_a_long_name_breaks_at_a_dot():
     name = "base_model.model.model.language_model.layers.0.self_attn.q_proj.base_layer"
     site = records.SiteReport(name, False, "a reason of many words " * 3, "?", 9)
