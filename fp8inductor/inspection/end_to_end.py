@@ -77,7 +77,8 @@ def compare(
     progress("compiling and running it in FP8")
     with capture() as reports:
         fp8 = compiled(options)
-    converted = {site.name for report in reports for site in report.sites if site.converted}
+    # The stacks of one layer of experts share their module's name.
+    converted = {(x.name, x.weight_shape) for found in reports for x in found.sites if x.converted}
     return EndToEnd(fp8, bf16, reference.loss, len(converted))
 
 

@@ -53,6 +53,13 @@ def test_the_figures_are_those_of_a_run_by_hand():
     assert found.bf16.output_error < 0.01 < found.fp8.output_error < 0.1
 
 
+def test_two_weights_of_one_module_are_two_sites(no_inductor):
+    weights = {"up": torch.randn(128, 64), "down": torch.randn(64, 128)}
+    mlp = Lambda(lambda s, x: F.linear(F.linear(x, s.up), s.down), **weights)
+    example = Example(nn.Sequential(mlp), (torch.randn(8, 64),), {})
+    assert end_to_end.compare(example, {}, fp8inductor.prepare, print).fp8_sites == 2
+
+
 def test_the_ten_worst_sites_follow_the_verdict(cli, no_inductor):
     text = cli("numerics model.py:build", STACK).out
     assert text.index("12 sites in FP8") < text.index("verdict: ") < text.index("and 2 more")
