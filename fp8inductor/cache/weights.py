@@ -1,7 +1,7 @@
 """Follows the parameters that have FP8 copies, and notices when one changes.
 
 A version counter shows most edits. It misses fused optimisers and writes through ``.data``, so
-every optimiser step and every use of ``.data`` counts as a change too.
+every optimiser step, every use of ``.data`` and every ``state_dict`` counts as a change too.
 """
 
 import functools
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -36,13 +36,21 @@ class Weight:
     calls: int = 0
     """Of graphs that took it, since it was first used with gradients enabled."""
     seen_with_grad: bool = False
+    requires_grad: bool = False
     is_trained: bool = False
     listeners: set[Callable[[bool], None]] = field(default_factory=set)
     """Told of each change, and whether the parameter's memory is gone."""
+    forget: Callable[[], None] = field(init=False)
+    """Runs once: when its memory is freed, or when the parameter has moved to other memory."""
 
     def changed(self, is_gone: bool = False) -> None:
         for listener in list(self.listeners):
             listener(is_gone)
+
+    def used(self) -> None:
+        """By a forward graph, or for a copy, which backward may make after another's step."""
+        if self.requires_grad:
+            _trained.add(self)
 
 
 by_address: dict[int, Weight] = {}
@@ -63,7 +71,9 @@ def watch(parameters: Iterable[Tensor]) -> None:
             weight = _add(parameter, local)
         if weight is None:
             continue
-        if weight.version != (version := dispatch.version_of(parameter)):
+        # A DTensor and its shard count their edits apart.
+        version = dispatch.version_of(parameter) + dispatch.version_of(local)
+        if weight.version != version:
             weight.version = version
             weight.changed()
         if with_grad and not weight.seen_with_grad:  # evaluation said little about its memory
@@ -72,9 +82,21 @@ def watch(parameters: Iterable[Tensor]) -> None:
         if with_grad and parameter.requires_grad and not weight.is_trained:
             weight.is_trained = True
             memory.of(local.device).expect_training(local)
-        if parameter.requires_grad:
-            _trained.add(weight)
+        weight.requires_grad = parameter.requires_grad
+        weight.used()
         weight.calls += 1
+
+
+def watch_state_dicts(model: nn.Module) -> None:
+    """Checkpoint loaders write to the tensors of a `state_dict`, often past the version counter."""
+    for module in model.modules():
+        if list(module.parameters(recurse=False)):
+            module.register_state_dict_pre_hook(_on_state_dict)
+
+
+def _on_state_dict(module: nn.Module, *_: Any) -> None:
+    for parameter in module.parameters(recurse=False):
+        _on_data(parameter)
 
 
 def start_over() -> None:
@@ -90,15 +112,14 @@ def _add(parameter: Tensor, local: Tensor) -> Weight | None:
         return None
     address = local.data_ptr()
     for old in filter(None, (by_address.get(address), _by_id.get(id(parameter)))):
-        old.changed(is_gone=True)
+        old.forget()
     if parameter.is_inference():
         warn_once(_NO_VERSION)
-        by_address.pop(address, None)
         return None
     _hook_optimizers()
     monkeypatches.observe_data(type(parameter), _on_data)
     weight = by_address[address] = _by_id[id(parameter)] = Weight(id(parameter))
-    weakref.finalize(local.untyped_storage(), _forget, address, weight)
+    weight.forget = weakref.finalize(local.untyped_storage(), _forget, address, weight)
     return weight
 
 

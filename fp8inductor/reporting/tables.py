@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import textwrap
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -19,18 +20,22 @@ _GAP = 2
 
 def fold(rows: Iterable[tuple[str, K]]) -> list[tuple[str, int, K]]:
     """Join rows that differ only in their layers' numbers: ``layers.[0-3,7].mlp``, with a count."""
-    groups: dict[Hashable, list[list[str]]] = defaultdict(list)
-    details: dict[Hashable, K] = {}
-    for name, detail in rows:
+    rows = list(rows)
+    return [(name, len(members), rows[members[0]][1]) for name, members in alike(rows)]
+
+
+def alike(rows: Sequence[tuple[str, Hashable]]) -> list[tuple[str, list[int]]]:
+    """The name of each row that `fold` gives, and the positions of those that it stands for."""
+    groups: dict[Hashable, dict[int, list[str]]] = defaultdict(dict)
+    for position, (name, detail) in enumerate(rows):
         parts = name.split(".")
         # A trailing number is a Sequential's member, such as `mlp.0`, unless it is the only one.
         last = len(parts) - (sum(map(str.isdecimal, parts)) > 1)
         key = (*(None if p.isdecimal() and at < last else p for at, p in enumerate(parts)), detail)
-        groups[key].append(parts)
-        details[key] = detail
+        groups[key][position] = parts
     return [
-        (".".join(map(_span, zip(*members, strict=True))), len(members), details[key])
-        for key, members in groups.items()
+        (".".join(map(_span, zip(*members.values(), strict=True))), list(members))
+        for members in groups.values()
     ]
 
 
@@ -50,12 +55,25 @@ class Grid(NamedTuple):
     """The headings of the columns that a narrow terminal does without, the first one first."""
 
 
+def _width(cells: Iterable[str]) -> int:
+    return max(map(len, "\n".join(cells).split("\n")))
+
+
+def _broken_at_dots(name: str, width: int) -> str:
+    lines = name.split(".")[:1]
+    for part in name.split(".")[1:]:
+        if len(lines[-1]) + len(part) >= width:
+            lines.append("  ")
+        lines[-1] += f".{part}"
+    return "\n".join(lines)
+
+
 def _fitted(grid: Grid, width: int) -> Iterator[Grid | str]:
-    """Leaves out optional columns until only the last column needs to wrap."""
+    """Leaves out optional columns until only the last needs to wrap. Then more is wrapped."""
     columns = {column[0]: column for column in zip(grid.headings, *grid.rows, strict=True)}
 
     def needed() -> int:
-        *widths, last = (max(map(len, "\n".join(x).split("\n"))) for x in columns.values())
+        *widths, last = map(_width, columns.values())
         return sum(widths) + _GAP * len(widths) + min(last, _WRAPPED_WIDTH)
 
     left_out = []
@@ -63,6 +81,15 @@ def _fitted(grid: Grid, width: int) -> Iterator[Grid | str]:
         if needed() > width:
             left_out.append(heading.partition("\n")[0])
             del columns[heading]
+    if needed() > width:
+        for key, (heading, *cells) in columns.items():
+            room = _width([*cells, *heading.split()])
+            columns[key] = (heading if "\n" in heading else textwrap.fill(heading, room), *cells)
+    first, last = grid.headings[0], next(reversed(columns))
+    room = max(_width(columns[first]) + width - needed(), _WRAPPED_WIDTH)
+    columns[first] = tuple(_broken_at_dots(cell, room) for cell in columns[first])
+    if (room := width - needed()) >= 0 and _width(columns[last]) > _WRAPPED_WIDTH:
+        columns[last] = tuple(textwrap.fill(cell, _WRAPPED_WIDTH + room) for cell in columns[last])
     headings, *rows = map(list, zip(*columns.values(), strict=True))
     yield Grid(headings, rows)
     if left_out:

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -55,3 +56,22 @@ def test_the_numbers_are_those_without_it(kind):
         assert is_equal
         assert held // (64 * 128) == {"ddp": 4, "tp": 2, "fsdp": 0}[kind]
         assert ["weights that FSDP gathers" in x for x in messages] == [True] * (kind == "fsdp")
+
+
+def _write_to_shards(device, folder):
+    model = _tensor_parallel(mlp())
+    fp8inductor.prepare(model, {"policy": "always", "cache_weights": True})
+    x = torch.randn(32, 64)
+    with torch.no_grad():
+        first = model(x)
+        dcp.save(model.state_dict(), checkpoint_id=folder)
+        model(x)
+        model.down.weight.to_local().mul_(2)
+        edited = model(x)
+        dcp.load(model.state_dict(), checkpoint_id=folder)
+        return [torch.equal(y, first) for y in (edited, model(x))]
+
+
+@pytest.mark.interpreted
+def test_writes_to_a_shard_are_seen(tmp_path):
+    assert ranks.run(_write_to_shards, 2, tmp_path) == 2 * [[False, True]]

@@ -120,6 +120,22 @@ def test_flex_attention_is_planned_with_gradients():
     assert run.estimate(entries).attention > 0
 
 
+def test_flex_attention_cannot_be_measured_on_a_cpu_and_one_line_says_so(cli):
+    source = """
+        from torch.nn.attention.flex_attention import flex_attention
+
+        class Model(nn.Linear):
+            def forward(self, x):
+                return flex_attention(super().forward(x), x, x)
+
+        def build():
+            return Model(64, 64), (torch.randn(1, 1, 8, 64),)
+    """
+    result = cli("numerics model.py:build", source)
+    assert result.status == 2
+    assert "FlexAttention" in result.err and "Use a GPU" in result.err
+
+
 def test_experts_in_fp32_get_a_report():
     sizes = SIZES | {"num_hidden_layers": 1, "num_key_value_heads": 2, "use_cache": False}
     config = hf.Qwen3MoeConfig(
@@ -247,6 +263,45 @@ def test_rows_fit_a_terminal():
     assert max(map(len, lines)) <= 80
     assert lines[1].startswith(name) and lines[1].endswith(reason)
     assert "also shows: source" in lines[2]
+
+
+def test_headings_wrap_before_a_name_is_cut():
+    row = ["fp8+cache_weights+head=backward", "1.0", "2.0"]
+    text = tables.as_text([tables.Grid(["run", "other GEMMs", "waiting for the host"], [row])], 50)
+    assert text.splitlines()[-1].split() == row
+
+
+def test_a_long_name_breaks_at_a_dot():
+    name = "base_model.model.model.language_model.layers.0.self_attn.q_proj.base_layer"
+    site = records.SiteReport(name, False, "a reason of many words " * 3, "?", 9)
+    lines = tables.as_text([records.site_grid(records.Report((site,)))], 80).splitlines()
+    assert max(map(len, lines)) <= 80
+    first, second = (line.split()[0] for line in lines[1:3])
+    assert first + second == name and second.startswith(".")
+
+
+def test_adapters_that_stay_in_high_precision_share_a_row():
+    sites = [
+        records.SiteReport(f"layers.{at}.q.{name}", bool(recipe), "why", "?", flops, 0, recipe)
+        for at in range(2)
+        # The first layer's input needs no gradient.
+        for name, flops, recipe in [
+            ("base_layer", 32 * (1 + at), "rowwise"),
+            ("lora_A.default", 1, None),
+            ("lora_B.default", 1, None),
+        ]
+    ]
+    assert [row[:4] for row in records.site_grid(records.Report(tuple(sites))).rows] == [
+        ["layers.[0-1].q.base_layer", "2", "rowwise", "96.0%"],
+        ["*.lora_[AB].*", "4", "no", "4.0%"],
+    ]
+
+
+def test_the_heads_row_names_the_option_and_its_reason_stays():
+    model = Lambda(lambda s, x: s.lm_head(x), lm_head=nn.Linear(64, 64))
+    report = fp8inductor.explain(model, torch.randn(8, 64))
+    assert report.sites[0].reason == "output head: by its name"
+    assert "by its name, so it is left alone. See the option `head`" in str(report)
 
 
 def test_torchs_warnings_stay_out_and_the_models_do_not(cli):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
 from bench import decode
-from fp8inductor.cache import copies, memory
+from fp8inductor.cache import copies, memory, weights
 from fp8inductor.compat import inductor
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir.nodes import Quantize
@@ -209,6 +209,10 @@ def _edit_data(model):
     model.layers[1].up.weight.data.mul_(2)
 
 
+def _edit_state_dict(model):
+    model.state_dict()["layers.1.up.weight"].data.mul_(2)
+
+
 def _assign_data(model):
     model.layers[0].down.weight.data = torch.randn_like(model.layers[0].down.weight)
 
@@ -238,6 +242,7 @@ def test_every_change_is_seen(mode):
         lambda model: model.load_state_dict(Model().state_dict()),
         _edit,
         _edit_data,
+        _edit_state_dict,
         _through_another_dtype,
         _assign_data,
         fused_step,
@@ -252,6 +257,16 @@ def test_every_change_is_seen(mode):
     torch.compiler.reset()
     gc.collect()
     assert held() == 0
+
+
+def test_master_weights_are_seen_when_another_model_steps_ahead_of_backward():
+    cached, plain = pair(Model().bfloat16())
+    x = batch()
+    loss = cached(x).sum()
+    torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()  # as a GAN's discriminator does
+    loss.backward()
+    _master_weights(cached)
+    assert_same(cached, plain, x)
 
 
 def test_merging_an_adapter_is_seen():
@@ -275,6 +290,16 @@ def test_copies_are_freed_with_their_weights():
     assert held()
     model.float()
     assert held() == 0
+
+
+def test_swapping_averaged_weights_in_and_out_leaves_nothing_behind():
+    model, x = pair(Model().bfloat16())[0], batch()
+    weight, counts = model.layers[0].down.weight, []
+    for data in 2 * [weight.detach().clone(), weight.detach()]:
+        weight.data = data
+        model(x)
+        counts.append(sum(type(found) is weights.Weight for found in gc.get_objects()))
+    assert counts[-1] <= counts[0]
 
 
 def test_expert_stacks_are_cached(device, casts):
