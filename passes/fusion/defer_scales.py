@@ -4,14 +4,14 @@
 
 Without fast accumulation, cuBLAS has few kernels for such scales. They fall behind those for one
 scale as the contraction grows: by about 5% at 8192, and by 60% at 57344. The scales are powers of
-two and bf16 has fp32's range, so the result is the same.
+two and bf16 has fp32's range, so the result is the same. Without `fast_accum` this also applies to
+a forward GEMM, whose scales are exact: its result is then rounded to bf16 twice.
 """
 
 import torch
 from torch import fx
 
 from ... import ops
-from ...core.recipes import FACTORS
 from ..ir import graphs, producers
 from ..ir.context import Context
 from ..ir.graphs import aten, shape, val
@@ -19,7 +19,7 @@ from ..ir.nodes import ScaledMm
 
 
 def defer_scales(graph: fx.Graph, context: Context) -> int:
-    gemms = [gemm for gemm in ScaledMm.ours(graph) if _gains(gemm, context)]
+    gemms = [gemm for gemm in ScaledMm.ours(graph) if _gains(gemm)]
     ones: dict[torch.device, fx.Node] = {}
     for gemm in gemms:
         with graphs.emit_before(gemm.node) as emit:
@@ -33,10 +33,7 @@ def defer_scales(graph: fx.Graph, context: Context) -> int:
     return len(gemms)
 
 
-def _gains(gemm: ScaledMm, context: Context) -> bool:
-    formats = context.site(gemm.node).recipe.formats
-    if not all(formats[gemm.role, x].power_of_two for x in FACTORS[gemm.role]):
-        return False
+def _gains(gemm: ScaledMm) -> bool:
     if gemm.fast_accum or gemm.bias or gemm.out_dtype == torch.float16 or not shape(gemm.scale_a):
         return False
     return gemm.is_slowed_by_scales or _is_fused_away(gemm.node)
