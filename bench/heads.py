@@ -1,8 +1,7 @@
-"""What each value of the option `head` does to a pretrained model's loss and gradients."""
+"""What each value of the option `head` does to a pretrained model's predictions and gradients."""
 
 import argparse
 import copy
-import math
 
 import torch
 import transformers
@@ -10,21 +9,21 @@ from torch import Tensor, nn
 
 import fp8inductor
 
-from .perplexity import MODELS, language_reference, tokenize
+from .perplexity import MODELS, divergence, language_reference, tokenize
 
 CASES = (("backward", False), ("all", False), ("high", True), ("backward", True), ("all", True))
 """A value of `head`, and whether the blocks run in FP8."""
 
 
-def loss_and_gradient(model: nn.Module, windows: Tensor) -> tuple[float, Tensor]:
+def logits_and_gradient(model: nn.Module, windows: Tensor) -> tuple[list[Tensor], Tensor]:
     """The gradient of all parameters is one vector."""
-    losses = []
+    logits = []
     for x in windows.split(1):
-        loss = model(x, labels=x, use_cache=False).loss
-        loss.backward()
-        losses.append(loss.item())
+        output = model(x, labels=x, use_cache=False)
+        output.loss.backward()
+        logits.append(output.logits.detach())
     grads = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
-    return sum(losses) / len(losses), torch.cat(grads)
+    return logits, torch.cat(grads)
 
 
 def main() -> None:
@@ -37,17 +36,18 @@ def main() -> None:
         windows = tokenize(name, language_reference(), args.windows).to(device)
         plain = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         plain.to(device)
-        loss, gradient = loss_and_gradient(copy.deepcopy(plain), windows)
+        logits, gradient = logits_and_gradient(copy.deepcopy(plain), windows)
         print(f"{name}, on {windows.numel()} tokens", flush=True)
         for head, blocks in CASES:
             exclude = [] if blocks else [f"{plain.base_model_prefix}.*"]
             options = {"head": head, "policy": "always", "exclude": exclude}
             model = fp8inductor.prepare(copy.deepcopy(plain), options)
-            our_loss, ours = loss_and_gradient(model, windows)
+            our_logits, ours = logits_and_gradient(model, windows)
+            kl = sum(map(divergence, our_logits, logits)) / len(logits)
             error = (ours - gradient).double().norm() / gradient.double().norm()
             print(
                 f"  head={head:<10}blocks in {'FP8 ' if blocks else 'fp32'}"
-                f"  perplexity {math.expm1(our_loss - loss):+7.2%}  gradient error {error:6.1%}",
+                f"  KL {kl:.4f}  gradient error {error:6.1%}",
                 flush=True,
             )
 

@@ -34,7 +34,12 @@ class Recipe:
     formats: Mapping[tuple[Role, Operand], Format]
     """A GEMM that is not listed stays in high precision."""
     wire: Format
-    """What an all-gather carries. A gradient keeps the element type that its GEMMs take."""
+    """What an all-gather carries. A gradient keeps the element type that its GEMMs take.
+
+    Where the forward GEMM can take it as it is, this is that GEMM's format, so that gathering
+    changes no forward result and an export has the same bytes. Under exact scales, backward then
+    rounds that operand a second time.
+    """
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -65,19 +70,24 @@ def formats(
 
 
 _ROWS = Format(E4M3, (1, ALL))
+_EXACT_ROWS = replace(_ROWS, power_of_two=False)
 _TENSOR = Format(E4M3, (ALL, ALL), power_of_two=False)
 _1X128 = Format(E4M3, (1, 128), transposed_scales=True)  # as cuBLAS reads them
 _MX = Format(E4M3, (1, 32), scale_dtype=E8M0)
 
+# An exact scale does not round a row's largest value, which in a trained model often dominates the
+# row. Backward keeps powers of two, which `defer_scales` and `merge_grad_input_gemms` need.
+_ROWWISE = formats(_ROWS, _ROWS, _ROWS) | formats(_EXACT_ROWS, _EXACT_ROWS, _ROWS, (Role.FORWARD,))
+
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        Recipe("rowwise", formats(_ROWS, _ROWS, _ROWS), wire=_ROWS),
+        Recipe("rowwise", _ROWWISE, wire=_EXACT_ROWS),
         Recipe("tensorwise", formats(_TENSOR, _TENSOR, replace(_TENSOR, dtype=E5M2)), wire=_TENSOR),
         Recipe(
             "rowwise_with_gw_hp",
-            formats(_ROWS, _ROWS, _ROWS, roles=(Role.FORWARD, Role.GRAD_INPUT)),
-            wire=_ROWS,
+            {use: x for use, x in _ROWWISE.items() if use[0] is not Role.GRAD_WEIGHT},
+            wire=_EXACT_ROWS,
         ),
         Recipe("blockwise", formats(_1X128, Format(E4M3, (128, 128)), _1X128), wire=_ROWS),
         Recipe("mxfp8", formats(_MX, _MX, _MX), wire=_ROWS),

@@ -21,7 +21,7 @@ from ...core.formats import Format
 from ...core.recipes import Operand, Role
 from ...kernels.indexing import divides
 from ..ir import graphs, row_moves
-from ..ir.casts import cast_emitter, dequantize, quantize
+from ..ir.casts import cast_emitter, dequantize, keep_mantissas, quantize
 from ..ir.context import Context
 from ..ir.cse import eliminate_repeats
 from ..ir.graphs import ALL_GATHER, WAIT, Emitter, arg, aten, shape, val
@@ -65,10 +65,28 @@ def _casts_fed_by(gather: fx.Node, context: Context) -> list[Quantize]:
     return casts
 
 
+def _wire(wait: fx.Node, casts: list[Quantize], context: Context) -> Format:
+    """A row's scale is exact only if a GEMM that wants such scales takes the rows as they come.
+
+    A gradient, or rows that are joined along the contraction, are cast again. With powers of two
+    on both sides, that rounds nothing.
+    """
+    wire = replace(context.site(casts[0].node).recipe.wire, dtype=casts[0].format.dtype)
+    is_taken = any(
+        row_moves.source_of(cast.x, lambda node: node is wait)
+        for cast in casts
+        if not (cast.format.power_of_two or cast.transpose)
+    )
+    return replace(wire, power_of_two=True) if wire.per_row and not is_taken else wire
+
+
 def _send_fp8(gather: fx.Node, context: Context) -> None:
     (wait,) = gather.users
     casts = _casts_fed_by(gather, context)
-    wire = replace(context.site(casts[0].node).recipe.wire, dtype=casts[0].format.dtype)
+    wire = _wire(wait, casts, context)
+    if wire.power_of_two:
+        for cast in casts:
+            keep_mantissas(cast)
     with graphs.emit_before(gather) as emit:
         data, scale = _cast_and_gather(emit, gather, wire, context)
     datas, scales = {wait: data}, {wait: scale}

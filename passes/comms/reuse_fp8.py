@@ -3,8 +3,8 @@
     quantize(data * scale, amax(data * scale))  ->  data, scale
 
 The other layout, and both if they are scaled by block, is still cast from ``data * scale``, which
-its kernel computes as it reads `data`. That changes no value short of underflow: the scales are
-powers of two, or the scale is the same. Only a stored weight with other scales is rounded again.
+its kernel computes as it reads `data`. That changes no value short of underflow if the scale is
+the same, or if both are powers of two. Values with an exact scale for each row are rounded again.
 """
 
 import torch
@@ -12,6 +12,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..ir import dequantized, graphs
+from ..ir.casts import keep_mantissas
 from ..ir.context import Context
 from ..ir.graphs import Emitter, aten, shape, val
 from ..ir.nodes import Quantize
@@ -24,6 +25,8 @@ def reuse_fp8(graph: fx.Graph, context: Context) -> int:
             continue
         for step in source.steps:  # backward keeps the FP8 data, not a wider copy
             step.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        if source.scale is None and cast.format.per_row:
+            keep_mantissas(cast)
         to, amax, results = cast.format, cast.amax, cast.results
         if cast.amaxes is None:  # its scales are by block, or shared with other parts
             continue

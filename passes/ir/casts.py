@@ -136,6 +136,11 @@ def recast(emit: Emitter, like: Quantize, x: fx.Node, amax: fx.Node | None) -> Q
     return Quantize(node)
 
 
+def keep_mantissas(cast: Quantize) -> None:
+    """Gives it powers of two, which change no FP8 value that has such a scale, or none."""
+    cast.node.update_arg(2, replace(cast.format, power_of_two=True).encode())
+
+
 def join(
     emit: Emitter,
     casts: Sequence[Quantize],

@@ -15,6 +15,7 @@ from tests.training.test_cases import LAYOUTS
 FORMATS = {
     "rowwise": Format(E4M3, (1, ALL)),
     "rowwise-padded": Format(E4M3, (1, ALL), row_alignment=128),
+    "rowwise-forward": Format(E4M3, (1, ALL), power_of_two=False),
     "tensorwise": Format(E4M3, (ALL, ALL), power_of_two=False),
     "tensorwise-gradient": Format(E5M2, (ALL, ALL), power_of_two=False),
 }
