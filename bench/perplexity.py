@@ -1,7 +1,7 @@
 """How far each recipe, and torchao's of that name, moves a pretrained model's predictions.
 
-The measure is the KL divergence from the fp32 model, in nats per token. Rounding can move perplexity
-either way, so that takes far more text to rank recipes.
+The measure is the KL divergence from the fp32 model, in nats per token. Rounding can move
+perplexity either way, so that takes far more text to rank recipes.
 """
 
 import argparse

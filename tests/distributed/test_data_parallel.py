@@ -13,6 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8inductor
+from fp8inductor.core.formats import E4M3
 from tests.distributed import ranks
 from tests.helpers import Lambda, converted, error, fp8, logged_sites
 
@@ -49,12 +50,29 @@ def train(model, compiled, x, grad, steps=2):
     return {"output": y.detach(), "input": x.grad, **gradients}
 
 
-def against_one_rank(device, model, shard, dtype=torch.float32, **options):
-    """Every rank has the same batch. Returns the largest error, all-reduces and gathered bytes."""
+def _rounded_by_row(model):
+    """A copy in fp32, whose weights are the values that `rowwise` gathers."""
+    model = copy.deepcopy(model).float()
+    for weight in (p.data for p in model.parameters() if p.dim() == 2):
+        scale = weight.abs().amax(1, keepdim=True) * (1 / 448)
+        weight.copy_((weight * scale.reciprocal()).to(E4M3).float() * scale)
+    return model
+
+
+def against_one_rank(device, model, shard, dtype=torch.float32, exact_rows=False, **options):
+    """Every rank has the same batch. Returns the largest error, all-reduces and gathered bytes.
+
+    Weights that are gathered with `exact_rows` give one rank's output, and the gradients that one
+    rank gets from the gathered values.
+    """
     alone = copy.deepcopy(model).to(device, dtype)
     x = torch.randn(48, next(model.parameters()).shape[1]).to(device, dtype)
     grad = torch.randn_like(alone(x))
+    rounded = _rounded_by_row(alone)
     expected = train(alone, fp8(alone, **options), x, grad)
+    if exact_rows:
+        results = train(rounded, fp8(rounded, **options), x.float(), grad)
+        expected |= {name: value.to(dtype) for name, value in results.items() if name != "output"}
     with ranks.recorded_calls("all_reduce") as reduces, ranks.recorded_weight_gathers() as gathers:
         actual = train(shard(model), fp8(model, **options), x, grad)
     return max(error(actual[name], expected[name]) for name in expected), len(reduces), gathers
@@ -67,7 +85,8 @@ def _gathers(device, recipe):
     def shard(model):
         return sharded(model, device, options, mp_policy=policy)
 
-    return against_one_rank(device, nn.Linear(64, 128), shard, torch.bfloat16, **options)
+    model, exact_rows = nn.Linear(64, 128), recipe == "rowwise"
+    return against_one_rank(device, model, shard, torch.bfloat16, exact_rows, **options)
 
 
 @pytest.mark.parametrize(
@@ -103,8 +122,10 @@ def _odd_ones(device):
         return sharded(model, device, {}, offload_policy=CPUOffloadPolicy(pin_memory=False))
 
     return [
-        against_one_rank(device, nn.Sequential(nn.Linear(16, 1)), offloaded)[0],
-        against_one_rank(device, mlp(72, 200), lambda model: sharded(model, device, {}))[0],
+        against_one_rank(device, nn.Sequential(nn.Linear(16, 1)), offloaded, exact_rows=True)[0],
+        against_one_rank(
+            device, mlp(72, 200), lambda model: sharded(model, device, {}), exact_rows=True
+        )[0],
     ]
 
 
@@ -116,7 +137,12 @@ def test_an_empty_shard_and_unaligned_sizes():
 
 def _hybrid(device):
     return [
-        against_one_rank(device, mlp(), lambda m: sharded(m, device, options, (2, 2)))  # noqa: B023
+        against_one_rank(
+            device,
+            mlp(),
+            lambda m: sharded(m, device, options, (2, 2)),
+            exact_rows=options is not None,
+        )  # noqa: B023
         for options in (None, {})
     ]
 

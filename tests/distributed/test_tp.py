@@ -179,6 +179,23 @@ def test_the_order_of_rows_that_async_tp_gets_is_right():
     assert scattered == [(96, 64)] * 2
 
 
+def _gathered_and_alone(device):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    model, x = nn.Sequential(nn.Linear(64, 64, bias=False)), torch.randn(48, 64)
+    alone = fp8(copy.deepcopy(model))(x)
+    style = ColwiseParallel(input_layouts=Shard(0), use_local_output=False)
+    parallelize_module(model, mesh, {"0": style}, src_data_rank=None)
+    with ranks.recorded_collectives() as sent:
+        y = fp8(model)(distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None))
+    return error(ranks.whole(y), alone), [dtype for _, dtype, _ in sent]
+
+
+@pytest.mark.interpreted
+def test_gathering_tokens_in_fp8_changes_no_forward_result():
+    for difference, dtypes in ranks.run(_gathered_and_alone, 2):
+        assert difference < 1e-5 and BYTE in dtypes
+
+
 def _gather_of_columns(device):
     def shard_model(model, mesh):
         plan = {

@@ -76,10 +76,13 @@ def test_every_kernel_of_an_expert_layer(device):
 
 
 @pytest.mark.parametrize("shape", [(256, 512), (37, 200)])
-@pytest.mark.interpreted(but="cpu-shape0")
-def test_the_other_layout_of_gathered_fp8(device, shape):
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.interpreted(but="cpu-False-shape0")
+def test_the_other_layout_of_gathered_fp8(device, shape, exact):
     data = (torch.randn(shape, device=device) * 100).clamp(-448, 448).to(E4M3)
     scale = 2.0 ** torch.randint(-3, 3, (shape[0], 1), device=device)
+    if exact:
+        scale *= 1 + torch.rand_like(scale)
 
     def reading_fp8(program):
         builder = Builder(shape)

@@ -78,6 +78,16 @@ def test_random_shapes_strides_dtypes_and_magnitudes(device, seed):
     assert_close(model, tensor(tokens, k), tensor(tokens, n), recipe=pick.choice(RECIPE_NAMES))
 
 
+@pytest.mark.parametrize("recipe", ["rowwise", "rowwise_with_gw_hp"])
+@pytest.mark.interpreted
+def test_the_forward_gemm_keeps_the_value_that_dominates_a_row(device, recipe):
+    """Under powers of two, either operand alone would put the output some 2.5% off."""
+    model, x = nn.Linear(64, 128, bias=False).to(device), torch.randn(96, 64, device=device)
+    for operand in (model.weight.data, x):
+        operand[:, 0] = 100 * (1 + torch.rand(len(operand), device=device))
+    assert error(fp8(model, recipe=recipe, strict=True)(x), model(x)) < 0.005
+
+
 def test_quiet_channels_keep_their_weight_gradient(device):
     """Adam rescales each element, so these rows matter however small they are."""
     model = nn.Linear(64, 128, bias=False).to(device)

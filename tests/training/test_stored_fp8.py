@@ -53,6 +53,14 @@ def test_the_forward_gemm_takes_it_as_it_is(device, form, recipe):
     assert error(actual["input"], expected["input"]) < 0.07
 
 
+@pytest.mark.interpreted
+def test_a_weight_that_must_be_padded_is_not_rounded_again(device):
+    model = stored("to", (96, 72), device)
+    x = torch.randint(-2, 3, (32, 72), device=device).bfloat16()  # exact in FP8
+    with torch.no_grad():
+        assert error(fp8(model, strict=True)(x), model(x)) < 0.005
+
+
 def test_auto_converts_it_for_a_few_tokens(no_inductor):
     with logged_sites() as sites:
         compiled = fp8(
