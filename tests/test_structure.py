@@ -48,6 +48,7 @@ OPTIONS = {
     "fast_casts": [False, True],
     "head": ["high", "backward", "all"],
     "cache_weights": [False, True],
+    "fp8_activations": [False, True],
 }
 """The default first."""
 

@@ -37,6 +37,7 @@ BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
     "target": _one_of("target", "the GPU to plan for", "this machine"),
     "fast_accum": _SWITCH | {"help": "fast accumulation in the forward GEMM"},
     "cache_weights": _SWITCH | {"help": "under prepare, keep FP8 weights until they change"},
+    "fp8_activations": _SWITCH | {"help": "save the inputs of activations in FP8 for backward"},
     "fast_casts": _SWITCH | {"help": "has no effect"},
     "fp8_all_gather": _SWITCH | {"help": "gather FSDP2's weights in FP8"},
     "strict": _SWITCH | {"help": "fail where the backend would warn that FP8 did not run"},

@@ -32,6 +32,7 @@ class Options:
     """Has no effect. Programs that set it keep working."""
     head: str = "high"
     cache_weights: bool = False
+    fp8_activations: bool = False
 
 
 _DEFAULTS = dataclasses.asdict(Options())
