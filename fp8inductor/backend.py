@@ -109,7 +109,7 @@ class Compiler:
         if not used:
             return inductor.run(module, inputs, self.patches)
         cached = _cached_inputs(module, decisions)
-        context = Context.of(self.options, used, marks.mark(module, decisions, self.options.recipe))
+        context = Context.of(self.options, used, marks.mark(module, decisions, self.options))
         patches = runner.install(self.patches, context, self.without)
         patches |= inductor.workarounds(self.patches, any(x.type == "cpu" for x in used))
         with monkeypatches.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):

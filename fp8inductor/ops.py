@@ -60,18 +60,15 @@ def _fake_quantize(
     x: Tensor, amax: Tensor | None, format: str, transpose: bool, pad_rows: bool
 ) -> tuple[Tensor, Tensor]:
     to, (rows, cols) = Format.decode(format), (x.t() if transpose else x).shape
-    scales: tuple[int, ...]
+    padded_rows = aligned(rows, to.multiples[0]) if to.pads_rows(pad_rows) else rows
+    scales: tuple[int, ...] = (padded_rows, 1) if to.per_row else ()
     if to.is_mx:
         scales = shape_of(casts.swizzled((rows, cols), ROW, COL))
-        rows = aligned(rows, to.multiples[0])
     elif to.in_blocks:
-        down, across = block_count(rows, to.block[1]), block_count(cols, to.block[1])
-        rows, scales = down * to.block[1], (down * (to.block[1] // to.block[0]), across)
+        down = block_count(rows, to.block[1]) * (to.block[1] // to.block[0])
+        scales = (down if to.pads_rows(pad_rows) else rows, block_count(cols, to.block[1]))
         scales = scales[::-1] if to.transposed_scales else scales
-    else:
-        rows = aligned(rows) if pad_rows else rows
-        scales = (rows, 1) if to.per_row else ()
-    data = x.new_empty((rows, aligned(cols, to.multiples[1])), dtype=to.dtype)
+    data = x.new_empty((padded_rows, aligned(cols, to.multiples[1])), dtype=to.dtype)
     return data, x.new_empty(scales, dtype=torch.uint8 if to.is_mx else to.scale_dtype)
 
 
@@ -82,7 +79,7 @@ quantize = _define(
 )
 """`x`, or its transpose, as a row-major FP8 matrix with padded rows, and its scale.
 
-`format` is an encoded `Format`. One that is in blocks takes no `amax`, and always pads the rows.
+`format` is an encoded `Format`. One that is in blocks takes no `amax`.
 """
 
 

@@ -24,6 +24,7 @@ from .ir.context import Context
 from .joint.adapters import merge_adapters
 from .joint.add_adapters import add_adapters
 from .joint.fold_batches import fold_batches
+from .joint.fp8_activations import save_activations_in_fp8
 from .joint.grouped import rewrite_grouped_gemms
 from .joint.label import label_gemms
 from .joint.mutations import save_mutated_inputs
@@ -65,6 +66,7 @@ STAGES = {
     # The last word before the partitioner chooses what is saved for backward.
     "joint_custom_post_pass": [
         Pass(save_mutated_inputs),
+        Pass(save_activations_in_fp8, rewrite_gemms),
         Pass(recompute_casts, save_mutated_inputs),
         Pass(refresh_views_again, refresh_views),
     ],

@@ -26,8 +26,11 @@ Case = tuple[Program, list[torch.Tensor]]
 """A program and meta tensors in the layout of its inputs."""
 
 
-def cases_of(block: str, recipe: str) -> list[Case]:
-    kernels = trace(*BLOCKS[block], recipe=recipe, policy="always", target="h100").kernels()
+def cases_of(block: str, variant: str) -> list[Case]:
+    """`variant` is a recipe and the options to switch on, as in ``rowwise+fp8_activations``."""
+    recipe, *switches = variant.split("+")
+    options: dict[str, Any] = {"recipe": recipe} | dict.fromkeys(switches, True)
+    kernels = trace(*BLOCKS[block], policy="always", target="h100", **options).kernels()
     return [
         (
             concrete(program),

@@ -143,6 +143,20 @@ def mutated_inputs(graph: fx.Graph) -> list[fx.Node]:
     return [x for x in inputs if x in overwritten or x.meta.get("desc") in returned]
 
 
+def forward_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """Of a joint graph: all that its outputs and side effects need, but for those of backward."""
+    backward = {x for x in graph.find_nodes(op="placeholder") if "tangents" in str(x.target)}
+    for node in graph.nodes:
+        if not backward.isdisjoint(node.all_input_nodes):
+            backward.add(node)
+    ends = [*graph.output_node().all_input_nodes, *filter(fx.Node.is_impure, graph.nodes)]
+    forward = set(ends) - backward
+    for node in reversed(graph.nodes):
+        if node in forward:
+            forward.update(node.all_input_nodes)
+    return forward | {graph.output_node()}
+
+
 def timed(name: str) -> contextlib.AbstractContextManager[Any]:
     """The time appears in torch's own breakdown of a compile, and in ``TORCH_TRACE``."""
     return dynamo_timed(name)

@@ -70,6 +70,10 @@ class Format:
             return SWIZZLE_TILE, SWIZZLE_TILE
         return (self.block[1],) * 2 if self.in_blocks else (ALIGNMENT, self.row_alignment)
 
+    def pads_rows(self, asked: bool) -> bool:
+        """Square blocks and swizzled scales leave no choice."""
+        return asked or self.is_mx or self.block[0] > 1
+
     def encode(self) -> str:
         """As text, for an op's argument."""
         rounding = "pow2" if self.power_of_two else "exact"

@@ -27,7 +27,7 @@ def amax(shape: Sequence[Size], masked_axis: int | None = None) -> Program:
 def quantize(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool) -> Program:
     """It loads the matrix and, unless the format is in blocks, its amaxes."""
     if to.in_blocks:
-        return _quantize_blocks(shape, to, transpose)
+        return _quantize_blocks(shape, to, transpose, pad_rows)
     builder = Builder(shape)
     rows, cols = matrix_index(shape)
     x = builder.load("x", (rows, cols))
@@ -45,8 +45,7 @@ def quantize(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool)
     return builder.finish(outputs)[0]
 
 
-def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool) -> Program:
-    """Both sides are padded to `to.multiples`."""
+def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool) -> Program:
     builder, cells = Builder(shape), matrix_index(shape)
     outer, inner = (COL, ROW) if transpose else (ROW, COL)
     block, length = _by_axis(*to.block, transpose), to.multiples[1]
@@ -65,9 +64,10 @@ def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool) -> Prog
     scale_dtype = to.scale_dtype
     if to.is_mx:  # Triton has no e8m0
         index, scale_dtype = swizzled(shape, outer, inner), torch.uint8
-    padding = _by_axis(1 if to.block[0] > 1 else length, 1, transpose)
+    down = to.multiples[0] if to.pads_rows(pad_rows) else 1
+    padding = _by_axis(1 if to.block[0] > 1 else down, 1, transpose)
     outputs = [
-        Output(data, to.dtype, (cells[outer], cells[inner]), to.multiples),
+        Output(data, to.dtype, (cells[outer], cells[inner]), _by_axis(down, length, transpose)),
         Output(scale, scale_dtype, index, padding, block),
     ]
     return builder.finish(outputs)[0]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import sympy
 import torch
 
+from ..core.formats import SWIZZLE_TILE
 from . import indexing
 from .indexing import AXES, COL, ROW, Index, Size, contiguous_strides
 from .pointwise import OPS
@@ -32,6 +33,8 @@ _TILE = {ROW: "tile", COL: "col_block"}
 _INT32_MAX = 2**31 - 1
 _CROWDED_WARPS = 16
 """With this many in a block, a thread has at most 128 registers."""
+_SHARED_LOAD = 32
+"""A value that this many adjacent columns share is loaded once for them all."""
 _CAST_OPS = {"load", "amax", "scale", "e8m0", "invert", "invert_power_of_two", "invert_e8m0", "mul"}
 
 # Triton's own cast is not safe. ptxas folds two conversions and a `mov` of their 16-bit results
@@ -148,8 +151,7 @@ class Writer:
         self.tile = f"[{tiling.rows}, {tiling.cols}]"
         self.extent = {ROW: tiling.rows, COL: tiling.cols}
         for axis, side in program.block_sides:
-            # Only MX is padded to whole tiles, so that a tile can have several blocks in a row.
-            assert self.extent[axis] == side or (program.is_mx and axis == COL)
+            assert self.extent[axis] == side or (axis == COL and self.extent[axis] % side == 0)
         self.narrow: dict[int, int] = {}
         """The values with a column for each of several blocks, and the length of those blocks."""
         widest = [max(program.outputs, key=lambda x: x.multiples[axis]) for axis in AXES]
@@ -247,14 +249,14 @@ class Writer:
         return aligned(size, output.multiples[axis]) if output and axis in output.padded else size
 
     def inside(
-        self, axes: frozenset[int], output: Output | None = None, row: str = "r"
+        self, axes: frozenset[int], output: Output | None = None, row: str = "r", col: str = "c"
     ) -> list[str]:
         """The conditions for a cell to lie in the matrix, or in an output's padding."""
         conditions = []
         for axis in sorted(axes):
             bound = self.bound(axis, output)
             if bound != self.tiles[axis] * self.extent[axis]:
-                conditions.append(f"({row if axis == ROW else 'c'} < {self.size(bound)})")
+                conditions.append(f"({row if axis == ROW else col} < {self.size(bound)})")
         return conditions
 
     def zero_outside(self, name: str, axes: frozenset[int]) -> str:
@@ -262,7 +264,12 @@ class Writer:
         return f"tl.where({' & '.join(conditions)}, {name}, 0.0)" if conditions else name
 
     def address(
-        self, base: str, index: Index, strides: Strides, block: Sequence[int] = (1, 1)
+        self,
+        base: str,
+        index: Index,
+        strides: Strides,
+        block: Sequence[int] = (1, 1),
+        col: str = "c",
     ) -> str:
         parts = [base]
         for axis in AXES:
@@ -274,7 +281,7 @@ class Writer:
             wide = not (reach.is_number and reach <= _INT32_MAX)
             offsets = []
             for digit, stride in terms:
-                text = _COORDINATE[axis]
+                text = col if axis == COL else "r"
                 if digit.step != 1:
                     text = f"({text} // {self.size(digit.step)})"
                 if digit != terms[-1][0] or digit.step * digit.size != self.program.shape[axis]:
@@ -305,10 +312,28 @@ class Writer:
         """The tile's shape, with its columns cut into blocks."""
         return f"[{self.tiling.rows}, {self.tiling.cols // side}, {side}]"
 
+    def block_starts(self, side: int) -> str:
+        """The first column of each block of this length in the tile."""
+        cols = self.tiling.cols
+        return f"(col_block * {cols} + tl.arange(0, {max(cols // side, 1)})[None, :] * {side})"
+
+    def spread(self, name: str, side: int) -> str:
+        """Makes a tile of a value that has a column for each block."""
+        if side >= self.tiling.cols:
+            return f"tl.broadcast_to({name}, {self.tile})"
+        return f"tl.broadcast_to({name}[:, :, None], {self.in_blocks(side)}).reshape({self.tile})"
+
+    def load(self, source: int, index: Index, span: frozenset[int]) -> str:
+        """Triton would load a value that a block shares, such as its scale, for each element."""
+        side = indexing.shared_columns(index) if len(span) == len(AXES) else 1
+        col = self.block_starts(side) if side >= _SHARED_LOAD else "c"
+        address = self.address(f"in{source}", index, self.input_strides[source], col=col)
+        text = f"tl.load({address}{_mask(self.inside(span, col=col))}).to(tl.float32)"
+        return text if col == "c" else self.spread(text, side)
+
     def operand(self, position: int, user: int) -> str:
         if position in self.narrow and user not in self.narrow:
-            shape = self.in_blocks(self.narrow[position])
-            return f"tl.broadcast_to(v{position}[:, :, None], {shape}).reshape({self.tile})"
+            return self.spread(f"v{position}", self.narrow[position])
         spans = self.program.spans
         if spans[position] != {COL} or ROW not in spans[user]:
             return f"v{position}"
@@ -330,14 +355,14 @@ class Writer:
             self.reduce(name, op, args[0], attr)
             return
         if op == "load":
-            address = self.address(f"in{attr[0]}", attr[1], self.input_strides[attr[0]])
-            mask = _mask(self.inside(self.program.spans[position]))
-            text = f"tl.load({address}{mask}).to(tl.float32)"
+            text = self.load(attr[0], attr[1], self.program.spans[position])
         elif op == "const":
             number = attr if math.isfinite(float(attr)) else f'float("{attr}")'
             text = f"tl.full([1, 1], {number}, tl.float32)"
         elif op == "block_amax":
-            inside = self.zero_outside(args[0], frozenset(AXES))
+            length = self.program.shape[COL]
+            is_whole = attr[COL] > 1 and indexing.divides(max(attr[COL], SWIZZLE_TILE), length)
+            inside = self.zero_outside(args[0], frozenset({ROW} if is_whole else AXES))
             text = f"magnitude(tl.broadcast_to({inside}, {self.tile}))"
             for axis in (axis for axis in reversed(AXES) if attr[axis] > 1):
                 if attr[axis] == self.extent[axis]:
@@ -383,8 +408,11 @@ class Writer:
         implicit = self.program.spans[output.value] - indexing.axes_of(output.indices)
         axes = indexing.axes_of(output.indices) | implicit
         spread = "".join(f" + 0 * {_COORDINATE[axis]}" for axis in sorted(implicit))
-        name = self.zero_outside(f"v{output.value}", frozenset(output.padded))
+        padded = frozenset(x for x in AXES if self.bound(x, output) != self.program.shape[x])
+        name = self.zero_outside(f"v{output.value}", padded)
         conditions = self.inside(axes - set(output.blocked), output)
+        if 1 < output.block[COL] < self.extent[COL] and not self.program.is_mx:  # MX fills its tiles
+            conditions += self.inside(frozenset({COL}), col=self.block_starts(output.block[COL]))
         lines = self.after if ROW in reduced else self.loop if ROW in axes else self.before
         # Every block along a broadcast axis holds the same value, so the first one writes it.
         for axis, block in ((ROW, "row_block"), (COL, "col_block")):

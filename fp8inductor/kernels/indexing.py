@@ -60,6 +60,13 @@ def axes_of(index: Index) -> frozenset[int]:
     return frozenset(digit.axis for digits in index for digit in digits)
 
 
+def shared_columns(index: Index) -> int:
+    """The largest power of two such that each block of that many columns has one element."""
+    steps = [sympy.sympify(d.step) for digits in index for d in digits if d.axis == COL]
+    common = math.gcd(*(int(step) if step.is_number else 1 for step in steps))
+    return common & -common
+
+
 def without_units(index: Index) -> Index:
     return tuple(tuple(digit for digit in digits if digit.size != 1) for digits in index)
 

@@ -7,10 +7,12 @@ import torch
 from torch import fx
 
 from ..core import tags
+from ..core.options import Options
 from ..core.recipes import Recipe
-from . import probe, shards
+from . import probe, saving, shards
 from .plan import Decision
 from .provenance import Provenance, value_of
+from .saving import Saving
 
 
 class SitePlan(NamedTuple):
@@ -20,12 +22,12 @@ class SitePlan(NamedTuple):
     recipe: Recipe
     same_on_all_ranks: bool
     """Whether every rank converts and traces it alike, so that its collectives may be changed."""
-    has_parameters: bool
-    """False if its weight is computed from buffers or data alone."""
-    is_cached: bool = False
+    saving: Saving
 
 
-def mark(module: fx.GraphModule, decisions: Sequence[Decision], recipe: str) -> dict[str, SitePlan]:
+def mark(
+    module: fx.GraphModule, decisions: Sequence[Decision], options: Options
+) -> dict[str, SitePlan]:
     """Returns each converted site's plan, by its tag."""
     # A site that is left alone counts too: where its shard is empty, it no longer reads its input.
     weighted = [x.site for x in decisions if x.site.weight_position is not None]
@@ -35,10 +37,9 @@ def mark(module: fx.GraphModule, decisions: Sequence[Decision], recipe: str) -> 
     plans = {
         tag: SitePlan(
             site.label,
-            site.recipe(recipe),
+            site.recipe(options.recipe),
             same_on_all_ranks=alike and shards.is_distributed(site),
-            has_parameters=bool(site.parameters(provenance)),
-            is_cached=decisions[int(tag)].is_cached,
+            saving=saving.choose(decisions[int(tag)], options, provenance),
         )
         for tag, site in converted.items()
     }

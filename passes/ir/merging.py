@@ -4,7 +4,8 @@ from torch import fx
 
 from ... import ops
 from ...kernels import tiling
-from ...kernels.program import Builder, Program
+from ...kernels.indexing import COL
+from ...kernels.program import REDUCTIONS, Builder, Program
 from . import graphs
 from .kernel_nodes import (
     emit_kernel,
@@ -24,12 +25,13 @@ def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
     """One kernel in the place of `second` that does the work of both, if there can be one."""
     if len(first.users) + len(second.users) > _MAX_OUTPUTS:
         return None
-    if bool(program_of(first).blocked) != bool(program_of(second).blocked):
-        return None
     builder = Builder(program_of(first).shape)
     results = replay(first, builder)
     results += replay(second, builder, forwarding(builder, results))
     program, inputs = builder.finish([output for output, _ in results])
+    is_mixed = bool(program_of(first).blocked) != bool(program_of(second).blocked)
+    if is_mixed and not _can_mix(program):
+        return None
     if program.needs_whole_rows and (program.transposes or not _holds_whole_rows(program)):
         return None
     if len(program.block_sides) > len(program.blocked):  # no tile fits both sizes of block
@@ -44,6 +46,13 @@ def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
         return None
     graphs.move_before(delayed, second.next)
     return emit_kernel(second, builder, results)
+
+
+def _can_mix(program: Program) -> bool:
+    """Whether the tile that its other casts need also holds whole blocks."""
+    if program.blocked != {COL} or program.is_mx or program.transposes:
+        return False
+    return program.needs_whole_rows or not any(x.op in REDUCTIONS for x in program.values)
 
 
 def _most_blocks(program: Program) -> int:

@@ -22,7 +22,7 @@ def mark_inputs(graph: fx.Graph, context: Context) -> None:
     cached = [
         cast.x
         for cast in Quantize.all(graph)
-        if cast.operand is Operand.WEIGHT and context.site(cast.node).is_cached
+        if cast.operand is Operand.WEIGHT and context.site(cast.node).saving.cached_weight
     ]
     inputs = {node for node in ancestors(cached) if node.op == "placeholder"}
     for node in inputs - set(inductor.mutated_inputs(graph)):

@@ -40,7 +40,7 @@ def recompute_casts(graph: fx.Graph, context: Context) -> int:
     for cast in casts:
         source, is_weight = cast.x, cast.operand is Operand.WEIGHT
         again = [cast.node, *cast.node.users]
-        if not is_weight or context.site(cast.node).has_parameters:
+        if not (is_weight and context.site(cast.node).saving.computed_weight):
             with graphs.emit_before(cast.node) as emit:
                 cast.x = emit(aten.clone.default, source)
                 again.append(cast.x)

@@ -60,6 +60,7 @@ class Settings:
     emulate_precision_casts: bool = False
     async_tp: bool = False
     cache_weights: bool = False
+    fp8_activations: bool = False
 
 
 class Step(NamedTuple):
@@ -107,6 +108,7 @@ def generate(seed):
         emulate_precision_casts=rng.random() < 0.1,
         async_tp=rng.random() < 0.5,
         cache_weights=seed % 5 == 4,
+        fp8_activations=seed % 7 in (1, 4),
     )
     # Consecutive seeds go through all kinds of step, so that a short run has each of them.
     names = [list(STEPS)[seed % len(STEPS)], *rng.choices(list(STEPS), k=rng.randint(0, 3))]
@@ -201,7 +203,8 @@ class Writer:
         s = self.settings
         outputs = [*((str(value), True) for value in self._unread), *self.outputs]
         options = {"recipe": s.recipe, "policy": "always", "exclude": ["excluded*"]}
-        for name in ("head", "fast_accum", "cache_weights", "emulate_precision_casts"):
+        switches = ("fast_accum", "cache_weights", "fp8_activations", "emulate_precision_casts")
+        for name in ("head", *switches):
             if getattr(s, name) != getattr(Settings(), name):
                 options[name] = getattr(s, name)
         if s.epilogues:

@@ -14,8 +14,9 @@ from fp8inductor.passes.ir import casts, graphs
 from fp8inductor.passes.ir.context import Context
 from fp8inductor.passes.ir.nodes import ScaledMm
 from fp8inductor.planning.marks import SitePlan
+from fp8inductor.planning.saving import Saving
 
-CONTEXT = Context.of(Options(), [], {"0": SitePlan("a", RECIPES["rowwise"], False, True)})
+CONTEXT = Context.of(Options(), [], {"0": SitePlan("a", RECIPES["rowwise"], False, Saving())})
 
 
 @contextlib.contextmanager

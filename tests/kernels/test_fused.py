@@ -53,6 +53,44 @@ def test_every_kernel_of_a_block(device, block, recipe):
             assert_within_one_step(actual, expected)
 
 
+@pytest.mark.parametrize(
+    ("hidden", "recipe"),
+    [(384, "rowwise"), (1152, "rowwise"), (200, "rowwise"), (384, "tensorwise"), (384, "blockwise")],
+)
+@pytest.mark.interpreted
+def test_the_kernels_that_write_and_read_fp8_activations(device, hidden, recipe):
+    def build():
+        return LlamaBlock(64, hidden, 4, 2, 64)
+
+    traced = trace(build, (1, 37, 64), policy="always", recipe=recipe, fp8_activations=True)
+    kernels = {x: inputs for x, inputs in traced.kernels() if x.shape == (37, hidden)}
+    assert any(x.dtype == E4M3 for inputs in kernels.values() for x in inputs)
+    for program, inputs in kernels.items():
+        inputs = [random_like(x, device) for x in inputs]
+        for actual, expected in kernel_and_reference(concrete(program), inputs):
+            assert_within_one_step(actual, expected)
+
+
+@pytest.mark.parametrize("head", [32, 96, 128, 512])
+@pytest.mark.interpreted
+def test_a_factor_that_adjacent_columns_share(device, head):
+    """It is loaded once for each of a tile's blocks."""
+
+    def build():
+        def scaled(s, x):
+            return s.a((x.unflatten(-1, (3, head)) * s.factors).flatten(1))
+
+        return Lambda(scaled, a=nn.Linear(3 * head, 16), factors=torch.empty(37, 3, 1))
+
+    kernels = trace(build, (37, 3 * head), policy="always").kernels()
+    sharing = [x for x in kernels if any(y.shape == (37, 3, 1) for y in x[1])]
+    assert len(sharing) >= 2
+    for program, inputs in sharing:
+        inputs = [random_like(x, device) for x in inputs]
+        for actual, expected in kernel_and_reference(concrete(program), inputs):
+            assert_within_one_step(actual, expected)
+
+
 @pytest.mark.parametrize("width", [16500, 32768])
 @pytest.mark.interpreted(but="cpu-16500")
 def test_a_very_wide_row_is_cast_in_one_pass(device, width):
