@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from .blocks import speeds
 
-_STYLE: Any = {
+STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "",  # the ids are otherwise random
     "text.parse_math": False,
@@ -24,7 +24,7 @@ _STYLE: Any = {
 }
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def draw(title: str, groups: Mapping[str, Mapping[str, float]]) -> str:
     """`groups` holds speeds over bf16, by block and then by contender."""
     names = list(dict.fromkeys(name for bars in groups.values() for name in bars))

@@ -1,116 +1,166 @@
-"""Trains one model in bf16 and under each recipe, never on the same text twice.
+"""Measures how much loss FP8 costs, and how much speed is left at equal loss.
 
-The runs share the GPU, so that they compile side by side. Their speeds therefore do not compare.
+Each seed trains a trunk in bf16. Every arm then branches from it, on the same batches. Runs that
+the folder already holds are skipped. Training may share the GPU, but timing needs it alone.
+
+python -m bench.convergence --out DIR
+python -m bench.convergence --stages time --out DIR
 """
 
 import argparse
 import functools
 import hashlib
 import json
-import sysconfig
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
-import matplotlib
 import torch
-from matplotlib.figure import Figure
 
-import fp8inductor
-from fp8inductor.inspection import measure
+from . import convergence_data, convergence_runs, convergence_summary, processes
+from .convergence_arms import BASE, FP8_ARMS, SHORT, TINY, Setup
+from .convergence_runs import TRUNK, Folder, Job
 
-from . import processes
-from .train import SETUPS, Outcome, Setup, train
-
-# The GPU's model has 103M parameters. With a context of 512 its loss has one sudden drop, where
-# the runs part. The short context avoids that.
-_SETUPS = {
-    "cuda": Setup(8, 1024, 2816, 8, 64, 256, steps=1000, learning_rate=4e-4, held_out_batches=64),
-    "cpu": SETUPS["cpu"]._replace(steps=1000, held_out_batches=64),
-}
-_RUNS = ("bf16", "rowwise", "blockwise", "tensorwise", "bf16:1", "bf16:2")
-_SMOOTHING = 20
+_STAGES = ("train", "time")
 _GIB = 9
 _DAY = 24 * 3600
 
 
-def installed_source(size: int) -> bytes:
-    """Distinct Python files of this environment, shuffled, up to `size` bytes."""
-    roots = {sysconfig.get_path(name) for name in ("stdlib", "purelib")}
-    texts = {file.read_bytes() for root in roots for file in Path(root).rglob("*.py")}
-    return b"".join(sorted(texts, key=lambda text: hashlib.sha256(text).digest()))[:size]
+class Experiment:
+    """The results in a folder, which are written whenever they change."""
+
+    def __init__(self, setup: Setup, folder: Folder) -> None:
+        self.setup, self.folder = setup, folder
+        self.errors: dict[str, str] = {}
+        self.report: dict[str, Any] = {"setup": setup._asdict(), "runs": {}, "ms": {}}
+        if folder.report.exists():
+            self.report = json.loads(folder.report.read_text())
+        theirs = self.report.get("setup", {})
+        for name, value in setup._asdict().items():
+            if theirs.get(name) != value:
+                raise ValueError(
+                    f"{folder.path} was made with {name}={theirs.get(name)}, not {value}. "
+                    "Use its settings, or another folder"
+                )
+        folder.path.mkdir(parents=True, exist_ok=True)
+
+    def write(self) -> convergence_summary.Summary:
+        summary = convergence_summary.summarize(self.setup, self.report["runs"], self.report["ms"])
+        self.report["summary"] = {
+            arm: {name: x._asdict() for name, x in row.items()} for arm, row in summary.items()
+        }
+        partial = self.folder.report.with_suffix(".partial")
+        partial.write_text(json.dumps(self.report))
+        partial.replace(self.folder.report)
+        return summary
+
+    def prepare_text(self, source: Sequence[Path]) -> None:
+        is_cached = self.folder.tokens.exists()
+        if is_cached:
+            tokens = torch.load(self.folder.tokens)
+        else:
+            tokens = convergence_data.tokenize(source, self.setup.vocabulary, self.setup.tokens)
+        digest = hashlib.sha256(tokens.numpy().tobytes()).hexdigest()
+        if self.report.setdefault("text", digest) != digest:
+            raise ValueError(f"{self.folder.path} was made with another text. Use another folder")
+        self.write()
+        if not is_cached:
+            convergence_runs.save(tokens, self.folder.tokens)
+
+    def jobs(self, arms: Sequence[str], seeds: int) -> list[Job]:
+        """What is left to train. A trunk that is trained again differs in its rounding, so the
+        branches of a lost one are trained again too.
+        """
+        runs = self.report["runs"]
+
+        def left(arm: str) -> list[int]:
+            return [seed for seed in range(seeds) if str(seed) not in runs.get(arm, {})]
+
+        unfinished = sorted({seed for arm in arms for seed in left(arm)})
+        trunks = [seed for seed in unfinished if not self.folder.trunk(seed).exists()]
+        for by_seed in runs.values():
+            for seed in trunks:
+                by_seed.pop(str(seed), None)
+        jobs = [Job(TRUNK, trunks), *(Job(arm, left(arm)) for arm in arms)]
+        return [job for job in jobs if job.seeds]
+
+    def train(self, jobs: Sequence[Job]) -> None:
+        self.write()
+        function = functools.partial(convergence_runs.train, self.setup, self.folder)
+        for job, result, error in processes.run(
+            function, jobs, gib=lambda _: _GIB, cache=self.folder.cache, patience=_DAY
+        ):
+            if error:
+                self.errors[job.arm] = error
+                continue
+            seed, run = result
+            self.report["runs"].setdefault(job.arm, {})[str(seed)] = run | processes.machine()
+            self.write()
+            print(f"seed {seed} {job.arm}: held-out loss {fmean(run['held_out']):.4f}", flush=True)
+
+    def time(self, arms: Sequence[str]) -> None:
+        cache = self.folder.cache
+        if not cache.exists():  # a failure comes up again below
+            function = functools.partial(convergence_runs.precompile, self.setup)
+            list(processes.run(function, arms, gib=lambda _: _GIB, cache=cache))
+        timing = functools.partial(convergence_runs.time_steps, self.setup)
+        for _, times, error in processes.run(timing, [arms], cache=cache, patience=_DAY):
+            if error:
+                self.errors["timing"] = error
+            else:
+                self.report |= {"ms": times, "timed_on": processes.machine()}
+                self.write()
 
 
-def run(data: bytes, setup: Setup, name: str) -> Outcome:
-    processes.compile_serially()
-    text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(measure.device())
-    recipe, _, seed = name.partition(":")
-    options = None if recipe == "bf16" else {"recipe": recipe, "policy": "always", "strict": True}
-    with fp8inductor.capture() as reports:
-        outcome = train(name, text, setup, options, int(seed or 0))
-    if options and [x.name for x in reports[0].sites if not x.converted] != ["lm_head"]:
-        raise RuntimeError(f"not every block linear was converted:\n{reports[0]}")
-    return outcome
-
-
-def draw(outcomes: Mapping[str, Outcome], path: Path) -> None:
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    loss, gap = figure.subplots(1, 2)
-    curves = {
-        name: torch.tensor(outcome.curve).unfold(0, _SMOOTHING, 1).mean(1)
-        for name, outcome in outcomes.items()
-    }
-    first = next(iter(curves))
-    for name, curve in curves.items():
-        steps = range(_SMOOTHING, _SMOOTHING + len(curve))
-        loss.plot(steps, curve, label=name)
-        gap.plot(steps, 100 * (curve / curves[first] - 1))
-    loss.set(xlabel="step", ylabel=f"training loss, mean of {_SMOOTHING} steps")
-    gap.set(xlabel="step", ylabel=f"% above {first}")
-    loss.legend()
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path)
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stages", nargs="*", choices=_STAGES, default=_STAGES)
+    parser.add_argument("--arms", nargs="+", choices=FP8_ARMS, default=FP8_ARMS, help="beside bf16")
+    parser.add_argument("--seeds", type=int, default=3, help="how many; more can be added later")
+    parser.add_argument("--trunk-steps", type=int)
+    parser.add_argument("--branch-steps", type=int)
+    parser.add_argument("--learning-rate", type=float)
+    parser.add_argument(
+        "--source",
+        nargs="+",
+        type=Path,
+        default=convergence_data.installed_source(),
+        help="folders of Python files, read once for each --out; default: this environment's",
+    )
+    parser.add_argument("--tiny", action="store_true", help="shrink the model, to try it on a CPU")
+    parser.add_argument("--out", type=Path, required=True, help="for results and checkpoints")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="*", default=_RUNS, help="bf16 or a recipe, then :SEED")
-    parser.add_argument("--text", type=Path, help="default: this environment's Python source")
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--context", type=int, help="a batch keeps its number of tokens")
-    parser.add_argument("--learning-rate", type=float)
-    parser.add_argument("--out", type=Path, required=True, help="a folder for results and curves")
+    parser = _parser()
     args = parser.parse_args()
-    if args.steps < _SMOOTHING:
-        parser.error(f"--steps must be at least {_SMOOTHING}")
-    setup = _SETUPS[measure.device()]._replace(steps=args.steps)
-    context, tokens = args.context or setup.context, setup.batch * setup.context
-    if not 0 < context <= tokens:
-        parser.error(f"--context must be from 1 to {tokens}")
-    rate = args.learning_rate or setup.learning_rate
-    setup = setup._replace(context=context, batch=tokens // context, learning_rate=rate)
-    needed = (setup.steps + 1) * setup.batch * setup.context * 10 // 9  # a tenth is held out
-    data = args.text.read_bytes() if args.text else installed_source(needed)
-    if len(data) < needed:
-        parser.error(f"the text has {len(data):,} bytes, and not repeating it takes {needed:,}")
-    args.out.mkdir(parents=True, exist_ok=True)
-    done: dict[str, Outcome] = {}
-    errors = {}
-    for name, outcome, error in processes.run(
-        functools.partial(run, data, setup), args.runs, gib=lambda _: _GIB, patience=_DAY
-    ):
-        if error:
-            errors[name] = error
-            continue
-        done[name] = outcome
-        done = {key: done[key] for key in args.runs if key in done}
-        runs = {key: x._asdict() for key, x in done.items()}
-        results = {"device": processes.machine()["card"], "setup": setup._asdict(), "runs": runs}
-        (args.out / "convergence.json").write_text(json.dumps(results))
-        draw(done, args.out / "convergence.svg")
-    losses = {name: outcome.held_out_loss for name, outcome in done.items()}
-    for name, loss in losses.items():
-        print(f"{name:<12} held-out loss {loss:.4f} {loss / next(iter(losses.values())) - 1:+.2%}")
-    processes.exit_if_any(errors)
+    setup = TINY if args.tiny else Setup()
+    setup = setup._replace(
+        **{k: v for k, v in vars(args).items() if k in Setup._fields and v is not None}
+    )
+    if not (min(args.seeds, setup.trunk_steps, setup.steps_of(SHORT), setup.learning_rate) > 0):
+        parser.error("seeds, steps and the rate must be positive, and a branch at least 2 steps")
+    if args.stages and not args.tiny and processes.machine()["card"] == "cpu":
+        parser.error("this benchmark needs a CUDA GPU, except with --tiny")
+    arms = list(dict.fromkeys(args.arms))
+    try:
+        experiment = Experiment(setup, Folder(args.out))
+        jobs = experiment.jobs([BASE, SHORT, *arms], args.seeds) if "train" in args.stages else []
+        if jobs:
+            experiment.prepare_text(args.source)
+    except (OSError, ValueError) as problem:
+        parser.error(str(problem))
+    if jobs:
+        experiment.train(jobs)
+    if "time" in args.stages:
+        experiment.time([BASE, *(arm for arm in arms if arm not in experiment.errors)])
+    summary = experiment.write()
+    print(convergence_summary.as_text(summary, experiment.report["ms"]), flush=True)
+    if summary.keys() & FP8_ARMS:
+        (args.out / "convergence.svg").write_text(convergence_summary.draw(summary))
+    processes.exit_if_any(experiment.errors)
 
 
 if __name__ == "__main__":
