@@ -109,6 +109,7 @@ def _room() -> int:
 def _one_graph_for_all_lengths() -> None:
     """What ``dynamic=True`` does, which `prepare` has no argument for."""
     torch._dynamo.config.assume_static_by_default = False
+    torch._dynamo.config.specialize_float = True  # or a norm's epsilon would become an input
 
 
 def _precompile(spec: Spec, name: str) -> float:
@@ -123,11 +124,13 @@ def _search_each(spec: Spec, lengths: Lengths, names: list[str]) -> Iterator[dic
     shared = job_steps.Shared(spec)
     shared.allocate_optimizer_state()
     for name in names:
+        counters.clear()
         try:
             contender = shared.contender(name)
             _, sites = measure.first_step(contender.step)
             row = search(functools.partial(_peak, contender), lengths, _room())
             row["fp8_sites"] = sum(sites.values()) + contender.torchao_linears
+            row["cache_misses"] = counters["inductor"]["fxgraph_cache_miss"]
         except Exception as error:
             row = {"error": processes.describe(error)}
         yield {name: row}
