@@ -23,7 +23,7 @@ from .convergence_arms import BASE, FP8_ARMS, SHORT, TINY, Setup
 from .convergence_runs import TRUNK, Folder, Job
 
 _STAGES = ("train", "time")
-_GIB = 9
+_GIB = 8
 _DAY = 24 * 3600
 
 
