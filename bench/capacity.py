@@ -174,7 +174,7 @@ def main() -> None:
     if (report["card"] == "cpu") != args.tiny:
         parser.error("this benchmark needs either a CUDA GPU, or --tiny and no GPU")
 
-    errors = {}
+    errors: dict[str, str] = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         cache = args.cache or Path(scratch)
         cache.mkdir(parents=True, exist_ok=True)
