@@ -56,6 +56,16 @@ class Recipe:
         return replace(self, formats=backward)
 
     @property
+    def for_heads(self) -> "Recipe":
+        """A softmax ignores what all rows of a head's weight have in common, which can be large.
+        Powers of two round that part alike in each row. Exact scales turn it into noise.
+        """
+        use = (Role.FORWARD, Operand.WEIGHT)
+        if self.formats[use] != _EXACT_ROWS:
+            return self
+        return replace(self, formats={**self.formats, use: _ROWS})
+
+    @property
     def for_groups(self) -> "Recipe":
         """What grouped GEMMs run under: they take only a scale for each row."""
         return self if all(x.per_row for x in self.formats.values()) else RECIPES["rowwise"]

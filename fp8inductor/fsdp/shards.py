@@ -166,10 +166,12 @@ class _AllGather:
         a single rank makes must not change which collectives that rank runs.
         """
         if shard is next(x for x in self.shards if x.in_fp8):
-            shards = [x for x in self.shards if x.in_fp8]
+            self._waiting = {}
             dtype = self._group.mp_policy.param_dtype
-            casts = cast_shards([x.on_device() for x in shards], dtype, shard.format, shard.group)
-            self._waiting = dict(zip(shards, casts, strict=True))
+            for to in dict.fromkeys(x.format for x in self.shards if x.in_fp8):
+                shards = [x for x in self.shards if x.in_fp8 and x.format == to]
+                casts = cast_shards([x.on_device() for x in shards], dtype, to, shard.group)
+                self._waiting |= zip(shards, casts, strict=True)
         return self._waiting.pop(shard)
 
     def padding_after(self, shard: Shard) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -54,7 +55,10 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
         fp8_did_not_run(message, strict=settings.strict)
 
     for shard, reason in reasons.items():
-        shard.gather_in(None if reason else recipe.wire)
+        wire = recipe.wire
+        if wire.per_row and any(_why_head(x, names, vocabularies) for x, _ in shard.owners):
+            wire = replace(wire, power_of_two=True)  # see `Recipe.for_heads`
+        shard.gather_in(None if reason else wire)
         if shard.parameter.dim() == 2 and logs(logging.INFO):
             module, attribute = shard.owners[0]
             name = join(names.get(module, ""), attribute)
@@ -78,20 +82,29 @@ def _why_not(
     for module, attribute in shard.owners:
         if not isinstance(module, nn.Linear) or attribute != "weight":
             return f"it belongs to a {type(module).__name__}"
-        name = names.get(module, "")
-        excluded, included, head = rules.by_name(name or attribute, options)
+        excluded, included, _ = rules.by_name(names.get(module) or attribute, options)
         if excluded:
             return f"excluded by {excluded!r}"
         if shard.parameter.dtype == torch.float64 or 0 in shard.parameter.shape:
             return "it is float64 or empty"
         if included:
             continue
-        if head:
+        if head := _why_head(module, names, vocabularies):
             return head
-        if module.out_features in vocabularies and name.count(".") == 0:
-            return "output head: it is as wide as an embedding is long"
-        if name.endswith(".gate") and f"{name.removesuffix('gate')}experts" in names.values():
-            return "router: it is the gate of some experts"
         if options.policy == "auto" and min(shard.parameter.shape) < plan.MIN_WEIGHT:
             return f"it is smaller than {plan.MIN_WEIGHT} by {plan.MIN_WEIGHT}"
+    return None
+
+
+def _why_head(
+    module: nn.Module, names: Mapping[nn.Module, str], vocabularies: set[int]
+) -> str | None:
+    """Or a router."""
+    name = names.get(module, "")
+    if head := rules.by_name(name, Options()).head:
+        return head
+    if getattr(module, "out_features", None) in vocabularies and name.count(".") == 0:
+        return "output head: it is as wide as an embedding is long"
+    if name.endswith(".gate") and f"{name.removesuffix('gate')}experts" in names.values():
+        return "router: it is the gate of some experts"
     return None

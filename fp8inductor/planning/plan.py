@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import fx
@@ -73,6 +74,8 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
     ruled = []
     for at, site in enumerate(found):
         rule = _rule_for(site, heads, provenance, options, setting.stamped)
+        if rule.head:
+            found[at] = site = replace(site, is_head=True)
         if rule.is_wanted_head(options):
             found[at], rule = _under_head_option(site, rule, options)
         ruled.append(_by_rule(found[at], rule, provenance, options))
@@ -144,7 +147,7 @@ def _sibling_key(site: Site) -> Hashable:
     # Under a TP plan, each of q, k and v may wrap the one input in a DTensor of its own.
     is_wrapped = op_name(site.input) in ("from_local", "prim from_local")  # the latter in 2.11
     shared = site.input.args[0] if is_wrapped else site.input
-    return (shared, site.tokens, site.in_features, site.stack, type(site))
+    return (shared, site.tokens, site.in_features, site.stack, type(site), site.is_head)
 
 
 def _rule_for(

@@ -70,6 +70,8 @@ class Site:
     """Whether the obstacle is a limit of this backend, so that the user should be warned."""
     hidden_weight: fx.Node | None = None
     """The weight, if the matmul is inside a call that dynamo does not trace into."""
+    is_head: bool = False
+    """Or a router. The plan finds that out."""
 
     @property
     def weight(self) -> fx.Node:
@@ -125,7 +127,9 @@ class Site:
 
     def recipe(self, name: str) -> Recipe:
         """The recipe that this site uses when the user asks for the one called `name`."""
-        return RECIPES[name].for_groups if self.is_grouped else RECIPES[name]
+        if self.is_grouped:
+            return RECIPES[name].for_groups
+        return RECIPES[name].for_heads if self.is_head else RECIPES[name]
 
     @property
     def label(self) -> str:

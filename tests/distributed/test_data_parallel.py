@@ -240,3 +240,17 @@ def test_ddp_converts_the_same_sites_though_it_splits_the_graph():
     assert ddp_sites == sites
     assert converted(sites) == {"body", "again", "skipped"}
     assert max(map(error, actual, expected)) < 0.02
+
+
+def _included_head(device):
+    layers = {"body": nn.Linear(64, 64, False), "lm_head": nn.Linear(64, 128, False)}
+    model = Lambda(lambda s, x: s.lm_head(s.body(x)), **layers)
+    options, x = {"include": ["lm_head"]}, torch.randn(48, 64)
+    alone = fp8(copy.deepcopy(model), **options)(x)
+    fp8inductor.enable_fp8_all_gather(fully_shard(model), options)
+    return error(fp8(model, **options)(x), alone)
+
+
+@pytest.mark.interpreted
+def test_a_head_is_gathered_with_the_scales_of_its_own_gemm():
+    assert max(ranks.run(_included_head, 2)) < 1e-5

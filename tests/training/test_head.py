@@ -219,3 +219,13 @@ def _with_loss_parallel(device):
 def test_under_prepare_with_loss_parallel():
     for loss, gradient in ranks.run(_with_loss_parallel, 2):
         assert loss < 0.002 and 0.005 < gradient < 0.1
+
+
+@pytest.mark.parametrize("options", [{"head": "all"}, {"include": ["lm_head"]}])
+def test_what_a_heads_rows_have_in_common_does_not_reach_the_softmax(options):
+    """GPT-2's embedding has such a column, which meets a feature in the hundreds."""
+    model = Lambda(lambda s, x: s.lm_head(x).log_softmax(-1), lm_head=nn.Linear(64, 200, False))
+    x = torch.randn(48, 64)
+    model.lm_head.weight.data[:, 0], x[:, 0] = 0.1, 200
+    with torch.no_grad():
+        assert 1e-3 < (fp8(model, **options)(x) - model(x)).abs().mean() < 0.05

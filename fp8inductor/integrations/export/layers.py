@@ -42,9 +42,8 @@ def choose(state: State, options: Options) -> Choice:
         elif problem := _obstacle(key, state, kinds, options):
             refused.setdefault(problem, []).append(name)
         else:
-            choice.formats[key] = (
-                recipe.for_groups if kinds.is_stack(key) else recipe
-            ).weight_format
+            own = recipe.for_heads if kinds.is_head(name) else recipe
+            choice.formats[key] = (own.for_groups if kinds.is_stack(key) else own).weight_format
             choice.heads.extend([key] if kinds.is_head(name) else [])
     for problem, names in refused.items():
         raise CannotExportError(f"{listed(names)}: {problem}")
