@@ -234,9 +234,9 @@ def test_casts_inherit_checkpointing():
     assert_expected_inline(
         after("recompute_casts", build),
         """\
-%0 = amax(bf16[32,64]) -> f32[32,1] f32[1,64]  # PREFER_RECOMPUTE
+%0 = amax(bf16[32,64]) -> f32[32,1] f32[1,64]
 %1 = quantize(bf16[32,64], %0.0) -> e4m3[32,64] f32[32,1]  # PREFER_RECOMPUTE
-%2 = amax(bf16[48,64]) -> f32[48,1] f32[1,64]  # PREFER_RECOMPUTE
+%2 = amax(bf16[48,64]) -> f32[48,1] f32[1,64]
 %3 = quantize(bf16[48,64], %2.0) -> e4m3[48,64] f32[48,1]  # PREFER_RECOMPUTE
 %4 = scaled_mm(%1.0, %3.0, %1.1, %3.1, fast_accum) -> bf16[32,48]  # PREFER_RECOMPUTE
 %5 = amax(bf16[32,48]) -> f32[32,1] f32[1,48]

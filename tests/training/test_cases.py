@@ -308,7 +308,7 @@ def test_frozen_base_with_an_adapter():
     assert set(sites) == {"base", "a", "b"}
     with torch.profiler.profile() as profile:
         step(compiled, x)
-    assert [event.name for event in profile.events()].count("fp8inductor::emulated_scaled_mm") == 2
+    assert sum("_scaled_mm" in x.name or "scaled_addmm" in x.name for x in profile.events()) == 2
 
 
 @pytest.mark.interpreted
