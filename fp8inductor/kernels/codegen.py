@@ -338,7 +338,7 @@ class Writer:
         if spans[position] != {COL} or ROW not in spans[user]:
             return f"v{position}"
         # With no matrix to take a layout from, Triton would give every thread the whole vector.
-        if not self.program.matrix_loads or self.program.values[user].op in REDUCTIONS:
+        if user in self.program.without_matrix or self.program.values[user].op in REDUCTIONS:
             return f"v{position}"
         # Through one dimension, or Triton gives the tile the layout in which it loaded the vector.
         flat = f"v{position}.reshape({self.tiling.cols})"

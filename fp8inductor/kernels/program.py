@@ -114,6 +114,22 @@ class Program:
         ]
 
     @cached_property
+    def without_matrix(self) -> frozenset[int]:
+        """The values that are reduced or stored before they meet any of `matrix_loads`."""
+        from_matrix: set[int] = set()
+        for position, (op, args, _) in enumerate(self.values):
+            is_matrix = len(self.spans[position]) == len(AXES)
+            if is_matrix and (op == "load" or not from_matrix.isdisjoint(args)):
+                from_matrix.add(position)
+        ends = {output.value for output in self.outputs}
+        ends |= {x.args[0] for x in self.values if x.op in (*REDUCTIONS, "block_amax")}
+        found = {x for x in ends if len(self.spans[x]) == len(AXES)} - from_matrix
+        for position in reversed(range(len(self.values))):
+            if position in found:
+                found.update(self.values[position].args)
+        return frozenset(found)
+
+    @cached_property
     def reduces_rows(self) -> bool:
         return any(value.reduces_rows for value in self.values)
 

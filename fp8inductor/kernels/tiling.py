@@ -9,7 +9,7 @@ import torch
 
 from ..core.devices import TARGETS
 from ..core.formats import SWIZZLE_TILE
-from .indexing import COL, ROW
+from .indexing import COL, ROW, shared_columns
 from .program import Program
 
 MAX_ROW_LENGTH = 16384
@@ -82,11 +82,15 @@ def choose(
     width = _power_of_two_above(max(cols, 16))
     loaded = [dtypes[position].itemsize for position, _ in program.matrix_loads]
     warps_per_sm = 32
+    reads_fp8_activations = 1 in loaded and any(shared_columns(x) > 1 for _, x in program.matrix_loads)
     if program.needs_whole_rows:
-        tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), 32))
+        most = 16 if program.blocked else 32  # with 32 warps, a thread has too few registers
+        tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), most))
         warps_per_sm = 8 if len(loaded) > 2 else 16  # as many as have registers
     elif program.blocked:
         tile = _for_blocks(program)
+    elif reads_fp8_activations:
+        tile, warps_per_sm = Tiling(64, 64, vector=8) if program.transposes else Tiling(8, 256), 16
     elif program.transposes:
         tile = Tiling(32 if len(loaded) > 1 else 64, 128, vector=8)
     else:

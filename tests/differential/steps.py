@@ -12,7 +12,7 @@ FAVOURABLE = {
     "mlp": _STATIC_BF16 | {"recipe": "tensorwise", "epilogues": True, "fast_accum": True},
     "adapters": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
     "gate": _STATIC_BF16 | {"recipe": "rowwise"},
-    "fused_gate": {"fp8_activations": True, "trains": True},
+    "fused_gate": _STATIC_BF16 | {"recipe": "rowwise", "fp8_activations": True},
     "nested_region": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
     "tensor_parallel": _STATIC_BF16 | {"tokens": (2, 24), "async_tp": True},
 }

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 import triton
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -38,6 +39,7 @@ MODELS = {
     "weight-first": (lambda: Lambda(lambda s, x: s.w @ x.mT, w=torch.empty(40, 72)), (3, 37, 72)),
 }
 _TRITON_TYPES = {
+    torch.int64: "i64",
     torch.float32: "fp32",
     torch.uint8: "u8",
     torch.bool: "u1",
@@ -172,6 +174,21 @@ def test_the_largest_kernels_stay_in_registers():
     largest = [kernel for kernel in kernels.items() if len(kernel[0].matrix_loads) > 2]
     assert len(largest) >= 2
     assert not any(spills(compile_for(H100, *kernel)) for kernel in largest)
+
+
+@pytest.mark.timeout(120, method="thread")
+def test_a_row_sum_of_one_hot_labels_is_spread_over_the_threads():
+    """It reads no matrix. With the whole row in each thread, it does not finish compiling."""
+
+    def build():
+        def loss(s, x):
+            return F.cross_entropy(s.lm_head(x).float(), s.labels.long())
+
+        return Lambda(loss, lm_head=nn.Linear(256, 2048, bias=False), labels=torch.empty(4096))
+
+    kernels = trace(build, (4096, 256), policy="always", target="h100", head="backward").kernels()
+    (summing,) = (x for x in kernels if any(value.op == "sum" for value in x[0].values))
+    assert compile_for(H100, *summing).asm["ptx"].count(";\n") < 2000
 
 
 @pytest.mark.parametrize("activation", ["gelu", "checkpointed"])

@@ -16,10 +16,11 @@ EXPERTS = ("mixtral", "fine-grained")
 ALLOWED = {"fp8_gemm_groups_of_k": 1}
 """Triton 3.6 keeps one of its scalars in memory, and reads it once for each group."""
 CASES = [
-    (block, recipe)
+    (block, recipe, saving)
     for block in BLOCKS
     for recipe in ("rowwise", "tensorwise", "blockwise", "mxfp8")
-    if recipe == "rowwise" or block not in EXPERTS
+    for saving in (False, True)
+    if recipe == "rowwise" or not (saving or block in EXPERTS)
 ]
 
 
@@ -40,10 +41,10 @@ def _gemms(graph):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("block", "recipe"), CASES)
-def test_no_kernel_spills(block, recipe):
-    target = "b200" if recipe == "mxfp8" else "h100"
-    traced = trace(*BLOCKS[block], policy="always", target=target, recipe=recipe)
+@pytest.mark.parametrize(("block", "recipe", "saving"), CASES)
+def test_no_kernel_spills(block, recipe, saving):
+    options = {"target": "b200" if recipe == "mxfp8" else "h100", "fp8_activations": saving}
+    traced = trace(*BLOCKS[block], policy="always", recipe=recipe, **options)
     compiled = [compile_for(H100, *kernel) for kernel in dict(traced.kernels()).items()]
     compiled += [kernel for graph in traced.graphs for kernel in _gemms(graph)]
     assert compiled
