@@ -411,7 +411,9 @@ class Writer:
         padded = frozenset(x for x in AXES if self.bound(x, output) != self.program.shape[x])
         name = self.zero_outside(f"v{output.value}", padded)
         conditions = self.inside(axes - set(output.blocked), output)
-        if 1 < output.block[COL] < self.extent[COL] and not self.program.is_mx:  # MX fills its tiles
+        if (
+            1 < output.block[COL] < self.extent[COL] and not self.program.is_mx
+        ):  # MX fills its tiles
             conditions += self.inside(frozenset({COL}), col=self.block_starts(output.block[COL]))
         lines = self.after if ROW in reduced else self.loop if ROW in axes else self.before
         # Every block along a broadcast axis holds the same value, so the first one writes it.

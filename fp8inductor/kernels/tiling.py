@@ -82,7 +82,9 @@ def choose(
     width = _power_of_two_above(max(cols, 16))
     loaded = [dtypes[position].itemsize for position, _ in program.matrix_loads]
     warps_per_sm = 32
-    reads_fp8_activations = 1 in loaded and any(shared_columns(x) > 1 for _, x in program.matrix_loads)
+    reads_fp8_activations = 1 in loaded and any(
+        shared_columns(x) > 1 for _, x in program.matrix_loads
+    )
     if program.needs_whole_rows:
         most = 16 if program.blocked else 32  # with 32 warps, a thread has too few registers
         tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), most))

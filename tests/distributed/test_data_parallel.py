@@ -136,15 +136,13 @@ def test_an_empty_shard_and_unaligned_sizes():
 
 
 def _hybrid(device):
-    return [
-        against_one_rank(
-            device,
-            mlp(),
-            lambda m: sharded(m, device, options, (2, 2)),
-            exact_rows=options is not None,
-        )  # noqa: B023
-        for options in (None, {})
-    ]
+    def run(options):
+        def shard(model):
+            return sharded(model, device, options, (2, 2))
+
+        return against_one_rank(device, mlp(), shard, exact_rows=options is not None)
+
+    return [run(None), run({})]
 
 
 @pytest.mark.interpreted

@@ -55,7 +55,13 @@ def test_every_kernel_of_a_block(device, block, recipe):
 
 @pytest.mark.parametrize(
     ("hidden", "recipe"),
-    [(384, "rowwise"), (1152, "rowwise"), (200, "rowwise"), (384, "tensorwise"), (384, "blockwise")],
+    [
+        (384, "rowwise"),
+        (1152, "rowwise"),
+        (200, "rowwise"),
+        (384, "tensorwise"),
+        (384, "blockwise"),
+    ],
 )
 @pytest.mark.interpreted
 def test_the_kernels_that_write_and_read_fp8_activations(device, hidden, recipe):
