@@ -99,7 +99,7 @@ def configure_dynamo_for_blocks(count: int) -> Callable[[], None]:
 @functools.cache
 @dynamo.untraced
 def _patcher(limit: int, accumulated_limit: int) -> Callable[[], Callable[[], None]]:
-    return torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
+    return torch._dynamo.config._make_closure_patcher(
         recompile_limit=limit,
         accumulated_recompile_limit=accumulated_limit,
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
