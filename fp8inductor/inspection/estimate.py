@@ -1,7 +1,7 @@
 """Estimates a whole step's time on a GPU, in bf16 and in FP8, from a run on fake tensors.
 
 The GEMMs take their roofline time, divided by the cost model's speedup where they are converted.
-Everything else takes as long in FP8 as in bf16.
+Everything else takes as long in FP8 as in bf16, but for the sums of adapters, which join a GEMM.
 """
 
 from collections import defaultdict
@@ -74,6 +74,7 @@ def of_step(
 ) -> Estimate:
     """Each matmul comes with its speedup, if it is converted. `parameters` are those trained."""
     converted = other = saved = moved = 0.0
+    follows_fp8 = False
     for matmul, speedup in matmuls:
         activations = 2 * matmul.activation_elements
         memory_seconds = (activations + 2 * matmul.weight_elements) / gpu.bandwidth
@@ -84,8 +85,13 @@ def of_step(
             saved += seconds - seconds / speedup
         else:
             other += seconds
-        moved += activations * _POINTWISE_PASSES["forward"] * (1 + matmul.recomputed)
-        moved += activations * _POINTWISE_PASSES["backward"] * (matmul.gemms > 1)
+        passes = _POINTWISE_PASSES["forward"] * (1 + matmul.recomputed)
+        passes += _POINTWISE_PASSES["backward"] * (matmul.gemms > 1)
+        moved += activations * passes
+        if not any("lora_" in name for name in matmul.weights):
+            follows_fp8 = bool(speedup)
+        elif follows_fp8 and any("lora_B" in name for name in matmul.weights):
+            saved += activations * passes / gpu.bandwidth
     flops = sum(
         x.forward_flops * (1 + x.recomputed + x.has_backward * _ATTENTION_BACKWARD)
         for x in attention
