@@ -35,7 +35,10 @@ _DONE = "fp8_saved"
 """In a value's metadata. A nested compile region comes here twice."""
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.neg.default, graphs.CONVERT, *producers.VIEWS)
-_SLICES = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, operator.getitem)
+_SLICES = (
+    *(aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, operator.getitem),
+    aten.as_strided.default,  # drops the padding behind a data-dependent number of rows
+)
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 

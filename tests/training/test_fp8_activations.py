@@ -114,6 +114,17 @@ def test_one_graph_serves_every_length(device, hidden):
         assert 0.01 < max(found.values()) < 0.09
 
 
+@pytest.mark.parametrize("hidden", [256, 200])
+@pytest.mark.interpreted
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_data_dependent_number_of_tokens(device, hidden):
+    model = _mlp(lambda m, x: _swiglu(m, x[x[:, 0] > 0]), hidden).to(device)
+    x = torch.randn(96, 64, device=device)
+    plain, saving = (fp8(model, fp8_activations=on) for on in (False, True))
+    assert max(errors(model, saving, x).values()) < 0.09
+    assert saved_bytes(saving, x.requires_grad_()) < 0.6 * saved_bytes(plain, x)
+
+
 @pytest.mark.interpreted
 def test_a_token_stays_independent_in_backward(device):
     compiled = fp8(_mlp().to(device), fp8_activations=True)
