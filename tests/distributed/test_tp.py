@@ -23,6 +23,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.utils.checkpoint import checkpoint
 
+from fp8inductor.passes import runner
 from tests.distributed import ranks
 from tests.helpers import Lambda, error, fp8, step
 
@@ -107,6 +108,20 @@ DATA, ROW_SCALES, AMAX = (BYTE, (48, 64)), ("float", (48, 1)), ("float", (1,))
 def test_sequence_parallel(device, recipe, prepare, checkpointing, gathers):
     results = ranks.run(_sequence_parallel, 2, recipe, prepare, checkpointing, device=device)
     assert assert_close(results, 0.13 if recipe == "tensorwise" else 0.1) == gathers
+
+
+def _saving_activations(device, hidden):
+    matches = {}
+    shard_model = functools.partial(shard, local=False)
+    with runner.observing(lambda name, count, _: matches.update({name: count})):
+        result = compare(device, build(hidden), shard_model, fp8_activations=True)
+    assert matches["save_activations_in_fp8"] == 2
+    return result
+
+
+@pytest.mark.interpreted
+def test_fp8_activations_on_shards_of_which_one_is_no_whole_block():
+    assert assert_close(ranks.run(_saving_activations, 2, 255)) == [ROW_SCALES, DATA] * 2
 
 
 def _uneven(device, hidden, tokens, forward=_plain):
