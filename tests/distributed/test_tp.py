@@ -110,6 +110,7 @@ def test_sequence_parallel(device, recipe, prepare, checkpointing, gathers):
     assert assert_close(results, 0.13 if recipe == "tensorwise" else 0.1) == gathers
 
 
+@torch.compiler.config.patch(force_disable_caches=True)
 def _saving_activations(device, hidden):
     matches = {}
     shard_model = functools.partial(shard, local=False)
