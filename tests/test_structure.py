@@ -69,25 +69,29 @@ FLAGS = {
         "--head --help --include --json --min-coverage --mode --no-fast-accum --no-fast-casts "
         "--no-fp8-all-gather --no-strict --policy --rank --recipe --seq-len --strict "
         "--target --tp --checkpointing --inference --lora --prepare "
-        "--cache-weights --no-cache-weights"
+        "--cache-weights --no-cache-weights "
+        "--fp8-activations --no-fp8-activations"
     ),
     "bench": (
         "--batch-size --checkpointing --compare --config --exclude --fast-accum --fast-casts "
         "--fp8-all-gather --head --help --include --inference --json --layers --lora --mode "
         "--no-fast-accum --no-fast-casts --no-fp8-all-gather --no-strict --policy --recipe "
-        "--seq-len --strict --target --cache-weights --no-cache-weights"
+        "--seq-len --strict --target --cache-weights --no-cache-weights "
+        "--fp8-activations --no-fp8-activations"
     ),
     "dump": (
         "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
         "--head --help --include --mode --no-fast-accum --no-fast-casts --no-fp8-all-gather "
         "--no-strict --out --policy --rank --recipe --seq-len --strict --target --tp "
-        "--cache-weights --no-cache-weights"
+        "--cache-weights --no-cache-weights "
+        "--fp8-activations --no-fp8-activations"
     ),
     "numerics": (
         "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
         "--head --help --include --json --mode --no-fast-accum --no-fast-casts "
         "--no-fp8-all-gather --no-strict --policy --recipe --seq-len --strict --target "
-        "--text --all --cache-weights --no-cache-weights"
+        "--text --all --cache-weights --no-cache-weights "
+        "--fp8-activations --no-fp8-activations"
     ),
     "check": "--help --timeout",
     "export": (

@@ -118,7 +118,7 @@ def gate(w):
 
 @pure
 def fused_gate(w):
-    n = w.choose(64, 128, 128, 40)
+    n = w.choose(40, 64, 128, 128)
     halves = w.let(f"{_project(w, w.read(), 2 * n, bias=w.chance(0.2))}.chunk(2, -1)", None)
     _gated(w, f"{halves}[0]", f"{halves}[1]", n)
 

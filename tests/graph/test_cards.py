@@ -113,6 +113,10 @@ def test_a_faster_card_needs_more_tokens_to_gain():
     [
         ("llama-8b", "rowwise", torch.bfloat16),
         pytest.param("vit-l", "tensorwise", torch.float16, marks=pytest.mark.slow),
+        *(
+            pytest.param(block, "rowwise", torch.bfloat16, marks=pytest.mark.slow)
+            for block in ("llama-70b", "llama-1b", "dit")
+        ),
     ],
 )
 @pytest.mark.parametrize("target", OTHER_GENERATIONS)
