@@ -8,6 +8,7 @@ from collections.abc import Callable
 from torch import fx
 
 from .comms.async_tp import adjoin_collectives, trace_fused_collectives
+from .comms.dispatch_in_fp8 import dispatch_in_fp8
 from .comms.gather_in_fp8 import gather_in_fp8
 from .comms.reuse_fp8 import reuse_fp8
 from .fusion.absorb import absorb_producers
@@ -49,9 +50,10 @@ STAGES = {
     "joint_custom_pre_pass": [
         Pass(label_gemms),
         Pass(fold_batches, label_gemms),
-        Pass(rewrite_grouped_gemms, label_gemms),
+        Pass(rewrite_grouped_gemms, fold_batches),
         Pass(rewrite_gemms, fold_batches, rewrite_grouped_gemms),
         Pass(gather_in_fp8, rewrite_gemms),
+        Pass(dispatch_in_fp8, rewrite_gemms),
         Pass(split_gradients, rewrite_gemms),
         Pass(share_casts, rewrite_gemms),
         Pass(merge_forward_gemms, rewrite_gemms),

@@ -58,6 +58,8 @@ class Work(NamedTuple):
     """The GEMMs whose weight is already in FP8, in the layout that they take."""
     is_widened: bool = False
     """Whether the weight is stored in FP8, so that a GEMM in bf16 has to convert it first."""
+    loop_itemsize: int = 0
+    """If set, the comparison is not with bf16, but with a loop over the experts in such a dtype."""
 
 
 def predict(
@@ -158,6 +160,8 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
     if recipe.weight_format.is_mx:  # tensor cores apply these scales, at the data sheet's full rate
         rates = {}
     bf16_gemm = _roofline(m, k, n, 2, gpu.bf16_flops, gpu)
+    if work.loop_itemsize:
+        traffic = traffic * (work.loop_itemsize + 1) // _CAST
     fp8 = traffic / gpu.bandwidth + len(roles - converted) * bf16_gemm
     for role in filter(converted.__contains__, Role):
         fp8 += _roofline(m, k, n, 1, rates.get(role, 1) * gpu.fp8_flops, gpu)
@@ -169,4 +173,7 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
     launches = len(roles) + casts
     launches = launches + _GROUPED_LAUNCHES if site.is_grouped else launches * site.stack
     bf16 = len(roles) * (bf16_gemm + work.is_widened * k * n * _CAST / gpu.bandwidth)
+    if work.loop_itemsize and m > 1:  # with fewer tokens it may skip most experts
+        # At best, fp32 runs as TF32, at half of bf16's rate.
+        return step(bf16 * work.loop_itemsize / 2, site.stack * len(roles)) / step(fp8, launches)
     return step(bf16, len(siblings) * len(roles)) / step(fp8, launches)

@@ -9,7 +9,7 @@ from torch import fx
 from ..core import tags
 from ..core.options import Options
 from ..core.recipes import Recipe
-from . import probe, saving, shards
+from . import expert_loop, probe, saving, shards
 from .plan import Decision
 from .provenance import Provenance, value_of
 from .saving import Saving
@@ -23,6 +23,7 @@ class SitePlan(NamedTuple):
     same_on_all_ranks: bool
     """Whether every rank converts and traces it alike, so that its collectives may be changed."""
     saving: Saving
+    batch_as_groups: bool = False
 
 
 def mark(
@@ -38,8 +39,9 @@ def mark(
         tag: SitePlan(
             site.label,
             site.recipe(options.recipe),
-            same_on_all_ranks=alike and shards.is_distributed(site),
+            same_on_all_ranks=alike and (shards.is_distributed(site) or site.is_dispatched),
             saving=saving.choose(decisions[int(tag)], options, provenance),
+            batch_as_groups=site.batch_as_groups,
         )
         for tag, site in converted.items()
     }
@@ -51,6 +53,8 @@ def mark(
         tags.put(alias, tags.WEIGHT, tag)
         tags.put(site.node, tags.MATMUL, tag)
         probe.replace_argument(site.node, site.weight_position, alias)
+        if site.is_loop:
+            expert_loop.spell_out(site.node)
     for graph_module in module.modules():
         if isinstance(graph_module, fx.GraphModule):
             graph_module.recompile()

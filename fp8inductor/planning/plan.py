@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from ..compat import dynamo
+from ..compat import dynamo, symbolic
 from ..core import devices
 from ..core.diagnostics import warn_once
 from ..core.options import Options
@@ -16,7 +16,7 @@ from ..fsdp.gathered import GatheredWeight
 from . import buckets, cost, rules, shards, sites, stored, torchao_layers
 from .heads import BackwardOnlySite, Heads, HeadSite
 from .host_time import Copies, HostTime
-from .provenance import Provenance, op_name
+from .provenance import Provenance, op_name, value_of
 from .sites import Site
 
 MIN_WEIGHT = 32
@@ -67,7 +67,7 @@ def decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[D
 
 def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[Decision]:
     provenance = Provenance(module)
-    found = list(sites.find(provenance))
+    found = shards.with_dispatch(list(sites.find(provenance)), provenance)
     if any(site.obstacle == torchao_layers.REASON for site in found):
         return [Decision(site, False, torchao_layers.REASON, "foreign") for site in found]
     heads = Heads(provenance, found)
@@ -76,6 +76,8 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
         rule = _rule_for(site, heads, provenance, options, setting.stamped)
         if rule.head:
             found[at] = site = replace(site, is_head=True)
+        elif _can_group_batch(site, options):
+            found[at] = replace(site, batch_as_groups=True)
         if rule.is_wanted_head(options):
             found[at], rule = _under_head_option(site, rule, options)
         ruled.append(_by_rule(found[at], rule, provenance, options))
@@ -94,6 +96,16 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
             decision = _with_cache(decision, provenance, options, setting)
         decisions.append(_with_recipe_note(decision, options))
     return decisions
+
+
+def _can_group_batch(site: Site, options: Options) -> bool:
+    """Otherwise each matrix gets a GEMM of its own, which any card and recipe has."""
+    if site.stack == 1 or site.obstacle or site.is_grouped or devices.why_no_fp8(site.device):
+        return False
+    recipe = RECIPES[options.recipe]
+    is_static = all(symbolic.expression(size).is_number for size in value_of(site.weight).shape)
+    has_gemm = devices.gemms(site.device, options.target).triton
+    return is_static and has_gemm and recipe.for_groups is recipe
 
 
 def _work(
@@ -225,11 +237,16 @@ def _by_size(
     large = min(site.in_features, site.out_features) >= MIN_WEIGHT
     if large and (gpu := devices.planning_target(site.device, options.target)):
         devices.warn_if_unlisted(site.device, options.target)
-        share = host_time.share_of(siblings)
+        share = cost.HostShare(0, 0) if site.is_dispatched else host_time.share_of(siblings)
         siblings = [shards.largest_shard(x) for x in siblings if x.out_features >= MIN_WEIGHT]
-        speedup = cost.predict(siblings, share, site.recipe(options.recipe), gpu, cuda_graphs, work)
+        setting = (siblings, share, site.recipe(options.recipe), gpu, cuda_graphs)
+        gain = speedup = cost.predict(*setting, work)
         reason = f"predicted {speedup:.2f}x on {gpu.name}"
-        worthwhile = speedup >= cost.MIN_SPEEDUP
+        if site.is_loop:
+            itemsize = value_of(site.weight).itemsize
+            gain = cost.predict(*setting, work._replace(loop_itemsize=itemsize))
+            reason += f", and {gain:.2f}x over the loop that it replaces"
+        worthwhile = gain >= cost.MIN_SPEEDUP
         return Decision(site, worthwhile, reason, "" if worthwhile else "policy", speedup)
     comparison = "at least" if large else "smaller than"
     reason = f"the weight is {comparison} {MIN_WEIGHT} by {MIN_WEIGHT}"

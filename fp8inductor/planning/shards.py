@@ -10,6 +10,9 @@ from ..fsdp.gathered import GatheredWeight
 from .provenance import Provenance, op_name, value_of
 from .sites import Site
 
+DISPATCHED_TOKENS = 4096
+"""For each expert. It stands in for what a rank receives, however many experts that rank holds."""
+
 
 def _splits(tensor: Any) -> Iterator[tuple[int, int, int]]:
     """For each sharded placement of a DTensor: mesh dimension, tensor dimension, shard count."""
@@ -20,6 +23,18 @@ def _splits(tensor: Any) -> Iterator[tuple[int, int, int]]:
 
 def is_distributed(site: Site) -> bool:
     return hasattr(value_of(site.weight), "placements")
+
+
+def with_dispatch(sites: list[Site], provenance: Provenance) -> list[Site]:
+    """Marks the experts that an all-to-all may feed. No local size has a say in their plan."""
+    if not any(op_name(node) == "all_to_all_single" for node in provenance.enclosing):
+        return sites
+
+    def is_dispatched(site: Site) -> bool:
+        sizes = value_of(site.input).shape if site.is_grouped and site.input else ()
+        return any(map(symbolic.is_data_dependent, sizes))
+
+    return [replace(site, is_dispatched=is_dispatched(site)) for site in sites]
 
 
 def gathered_in_fp8(site: Site, provenance: Provenance) -> GatheredWeight | None:
@@ -50,6 +65,8 @@ def cuts_blocks(site: Site, of: Format) -> bool:
 
 def largest_shard(site: Site) -> Site:
     """The site with the sizes of its largest shard."""
+    if site.is_dispatched:
+        return replace(site, tokens=DISPATCHED_TOKENS, stack=1)
     weight = value_of(site.weight)
     rank = weight.dim()
     has_rows_out = op_name(site.node) == "linear" or site.weight_position == 0

@@ -14,7 +14,7 @@ from ..compat.dispatch import tensors_in
 from ..core.formats import E4M3
 from ..core.recipes import RECIPES, Recipe, Role
 from ..fsdp.gathered import GatheredWeight
-from . import opaque, probe, torchao_layers
+from . import expert_loop, opaque, probe, torchao_layers
 from .provenance import Provenance, dotted_name, is_torch_op, module_name, op_name, value_of
 
 _MATMULS = {
@@ -72,6 +72,10 @@ class Site:
     """The weight, if the matmul is inside a call that dynamo does not trace into."""
     is_head: bool = False
     """Or a router. The plan finds that out."""
+    batch_as_groups: bool = False
+    """Whether its batched GEMMs against a stack of weights run as grouped ones."""
+    is_dispatched: bool = False
+    """Whether it is a rank's experts, with as many tokens as an all-to-all happens to bring."""
 
     @property
     def weight(self) -> fx.Node:
@@ -86,7 +90,12 @@ class Site:
 
     @property
     def is_grouped(self) -> bool:
-        return op_name(self.node) in _GROUPED
+        return self.batch_as_groups or op_name(self.node) in _GROUPED or self.is_loop
+
+    @property
+    def is_loop(self) -> bool:
+        """Whether it runs one GEMM after another if it is not converted."""
+        return expert_loop.is_one(self.node)
 
     @property
     def symbolic_tokens(self) -> int | torch.SymInt:
@@ -161,13 +170,13 @@ def find(provenance: Provenance) -> Iterator[Site]:
             if name in _FAST_PATHS:
                 obstacle += "; call torch.backends.mha.set_fastpath_enabled(False) to avoid it"
             yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
-        elif "grouped_mm" in name and not is_torch_op(node):
-            obstacle = f"{name} is a custom op. Hugging Face calls it unless its experts are bf16"
-            yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
-        elif name in _CONVERTIBLE and is_torch_op(node):
+        elif (name in _CONVERTIBLE and is_torch_op(node)) or expert_loop.is_one(node):
             for site in _sites_of(node, provenance):
                 limit = "" if site.obstacle else _why_unsupported(site, enclosing)
                 yield replace(site, obstacle=limit, unsupported=True) if limit else site
+        elif "grouped_mm" in name and not is_torch_op(node):
+            obstacle = f"{name} is a custom op"
+            yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
         elif kind := opaque.kind_of(node):
             yield from _hidden_sites(node, kind, provenance)
 

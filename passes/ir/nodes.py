@@ -72,6 +72,8 @@ class Gemm(View):
     weight = _Note("weight_side")
     """Which factor is the weight, if either is."""
     gradient = _Note("gradient_side")
+    is_full = _Note("is_full")
+    """Whether a grouped GEMM's last group is known to end with the last row."""
 
     @classmethod
     def all(cls, graph: fx.Graph) -> list["Gemm"]:

@@ -1,13 +1,17 @@
-"""Turns a converted site's batched GEMMs into plain ones, since FP8 has no batched GEMM.
+"""Turns a converted site's batched GEMMs into plain or grouped ones, since FP8 has no batched GEMM.
 
 bmm(x, expand(w))           ->  view(mm(view(x), w))
 sum(bmm(x.mT, grad), dim=0) ->  mm(view(x).T, view(grad))
-bmm(x, stacked_w)           ->  cat([mm(x[0], stacked_w[0]), ...])
+bmm(x, stacked_w)           ->  view(_grouped_mm(view(x), stacked_w, ends))
+
+Where the plan has no grouped GEMM, the last is ``cat([mm(x[0], stacked_w[0]), ...])``.
 """
 
+import torch
 from torch import fx
 
 from ..ir import graphs
+from ..ir.casts import under_transposes
 from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
 from ..ir.nodes import Gemm
@@ -30,15 +34,21 @@ def fold_batches(graph: fx.Graph, context: Context) -> int:
                 graphs.replace(total, emit.view(product, _sum_sizes(emit, total, product)))
             continue
         with graphs.emit_before(node) as emit:
-            product = _shared_weight(emit, gemm, a, b) or _unrolled(emit, gemm, a, b)
+            in_groups = context.site(node).batch_as_groups and shape(a)[0] != 1
+            stacked = _grouped if in_groups else _unrolled
+            product = _shared_weight(emit, gemm, a, b) or stacked(emit, gemm, a, b)
             result = graphs.add_bias(emit, emit.convert(product, val(node).dtype), node)
         graphs.replace(node, result)
     return len(batched)
 
 
 def _mm(emit: Emitter, like: Gemm, a: fx.Node, b: fx.Node, swapped: bool = False) -> fx.Node:
+    return _labelled(emit(aten.mm.default, a, b), like, swapped)
+
+
+def _labelled(node: fx.Node, like: Gemm, swapped: bool) -> fx.Node:
     sides = (side if side is None else side ^ swapped for side in (like.weight, like.gradient))
-    Gemm(node := emit(aten.mm.default, a, b)).label(like.role, *sides)
+    Gemm(node).label(like.role, *sides)
     return node
 
 
@@ -69,6 +79,38 @@ def _shared_weight(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node
     product = _mm(emit, gemm, _fold(emit, x), emit(aten.select.int, weight, 0, 0), weight_first)
     product = emit.view(product, [emit.size(x, 0), emit.size(x, 1), emit.size(weight, 2)])
     return emit.contiguous(emit.transpose(product)) if weight_first else product
+
+
+def _grouped(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node:
+    def rows(x: fx.Node, transpose: bool) -> fx.Node:
+        """Spelled alike in all three GEMMs, so that they share its amaxes."""
+        x, flipped = under_transposes(x)
+        return _fold(emit, emit.transpose(x) if flipped != transpose else x)
+
+    groups = int(val(a).shape[0])
+    if gemm.weight is None:
+        factors = (emit.transpose(rows(a, True)), rows(b, False))
+        return _grouped_mm(emit, gemm, *factors, groups, emit.size(b, 1))
+    weight_first = gemm.weight == 0
+    x, stack = (b, emit.transpose(a)) if weight_first else (a, b)
+    tokens = emit.size(x, 2 if weight_first else 1)
+    product = _grouped_mm(emit, gemm, rows(x, weight_first), stack, groups, tokens)
+    product = emit.view(product, [groups, tokens, emit.size(stack, 2)])
+    return emit.contiguous(emit.transpose(product)) if weight_first else product
+
+
+def _grouped_mm(
+    emit: Emitter, like: Gemm, a: fx.Node, b: fx.Node, groups: int, tokens: int | fx.Node
+) -> fx.Node:
+    settings = {"start": 1, "step": 1, "dtype": torch.int32, "requires_grad": False}
+    counts = emit(torch.ops.prims.iota.default, groups, device=val(a).device, **settings)
+    ends = emit(aten.mul.Tensor, counts, tokens)
+    # torch's own rule for the result refuses dtypes and sizes that our GEMM, put here next, takes.
+    sizes = (*[groups] * (like.weight is None), val(a).shape[0], val(b).shape[-1])
+    node = emit.graph.call_function(aten._grouped_mm.default, (a, b, ends))
+    node.meta = emit.meta | {"val": val(like.node).new_empty(sizes)}
+    Gemm(node).is_full = True
+    return _labelled(node, like, swapped=like.weight == 0)
 
 
 def _unrolled(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node:

@@ -27,6 +27,8 @@ def rewrite_grouped_gemms(graph: fx.Graph, context: Context) -> int:
 
     def tokens(gemm: Gemm, side: int, x: fx.Node, transpose: bool) -> Cast:
         """`x` has a row for each token."""
+        if gemm.is_full:
+            return cast_operand(gemm, side, x, transpose, context)
         emit, key = cast_emitter(Emitter(gemm.node)), (_ends(gemm), shape(x)[0])
         if key not in masks:
             masks[key] = _rows_in_groups(emit, x, _ends(gemm))

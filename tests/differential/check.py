@@ -78,6 +78,8 @@ def _compiled(reference, name, options, codegen):
         enter(torch._inductor.config.patch(fx_graph_cache=False, fallback_random=True))
         enter(torch._functorch.config.patch(enable_autograd_cache=False))
         enter(mock.patch.object(runner, "always_verify", True))
+        if program.EXPERT_PARALLEL:
+            enter(torch._dynamo.config.patch(capture_scalar_outputs=True))
         if not codegen:
             enter(monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()))
         if program.EPILOGUES:
@@ -98,6 +100,8 @@ def _run(program, device, compile=lambda model: model):
     """Every step's outputs and input gradient, then the buffers and the accumulated gradients."""
     torch.manual_seed(0)
     model = program.Model().to(device, program.DTYPE)
+    if program.EXPERT_PARALLEL:
+        _mesh(device)
     if program.TP_PLAN:
         parallelize_module(model, _mesh(device), program.TP_PLAN, src_data_rank=None)
     call, results = compile(model), {}
@@ -125,6 +129,7 @@ def _run(program, device, compile=lambda model: model):
 
 @functools.cache
 def _mesh(device):
+    parallel.override_collective("all_to_all_single", lambda x, *_: x.clone(), device)
     return parallel.fake_mesh(_RANKS, device)
 
 

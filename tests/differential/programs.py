@@ -17,8 +17,10 @@ _TEMPLATE = """\
 import functools
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -28,7 +30,7 @@ SHAPES = {shapes}  # of the input, in each step
 DTYPE, AUTOCAST, DYNAMIC = torch.{s.dtype}, {s.autocast}, {s.dynamic}
 TRAINS, INPUT_REQUIRES_GRAD, EPILOGUES = {s.trains}, {s.input_requires_grad}, {s.epilogues}
 UNUSED_OUTPUTS = {unused}
-TP_PLAN = {{{plan}}}
+TP_PLAN, EXPERT_PARALLEL = {{{plan}}}, {exchanges}
 
 
 class Model(nn.Module):
@@ -138,6 +140,7 @@ class Writer:
         self.outputs = []
         """Expressions that are returned as well, each with whether it gets a gradient."""
         self.linears = []
+        self.exchanges = False
         self.depth = 0
         self._unread, self._count = {}, 0
 
@@ -219,6 +222,7 @@ class Writer:
             shapes=[(*tokens, s.width) for tokens in (s.tokens, later)],
             unused=[at for at, (_, used) in enumerate(outputs) if not used],
             plan=", ".join(self.plan),
+            exchanges=self.exchanges,
             members=textwrap.indent("\n".join(self.members), " " * 8),
             body=textwrap.indent("\n".join(body), " " * 8),
         )

@@ -14,6 +14,7 @@ FAVOURABLE = {
     "gate": _STATIC_BF16 | {"recipe": "rowwise"},
     "fused_gate": _STATIC_BF16 | {"recipe": "rowwise", "fp8_activations": True},
     "nested_region": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
+    "expert_parallel": _STATIC_BF16 | {"recipe": "rowwise"},
     "tensor_parallel": _STATIC_BF16 | {"tokens": (2, 24), "async_tp": True},
 }
 """Settings that a step's passes need, and that would seldom come together by chance."""
@@ -393,6 +394,28 @@ def experts(w):
     if w.chance(0.5):
         y = product(_activation(w, y) + ".bfloat16()", n, 32)
     w.result(f"{y}.type_as({x}).unflatten(0, {x}.shape[:-1])", y.width)
+
+
+@step
+def expert_parallel(w):
+    """The first of two ranks, which holds all the experts and learns at run time what it gets."""
+    w.exchanges = True
+    x, n = _project(w, w.read(), 64), w.choose(64, 48, 40)
+    rows = w.let(f"{x}.flatten(0, -2).bfloat16()", 64)
+    quarters = w.buffer("torch.tensor([1, 4])")
+    ends = w.let(f"({quarters} * {rows}.shape[0] // 4).int()", None)
+    sent, received = f"[{rows}.shape[0], 0]", f"[{w.let(f'{ends}[1].item()', None)}, 0]"
+
+    def exchange(x, *splits):
+        call = f"all_to_all_single_autograd({x}, {', '.join(splits)}, dist.group.WORLD)"
+        return w.let(call, x.width)
+
+    tokens = exchange(rows, received, sent)
+    order = w.let(f"torch.arange({tokens}.shape[0], device=x.device).flip(0)", None)
+    index = f"[{order}]" if w.chance(0.6) else ""
+    weight = f"{_parameter(w, 2, n, 64)}.mT.bfloat16()"
+    y = w.let(f"torch._grouped_mm({tokens}{index}, {weight}, offs={ends}){index}", n)
+    w.result(f"({exchange(y, sent, received)} * 1).type_as({x}).unflatten(0, {x}.shape[:-1])", n)
 
 
 @step

@@ -39,7 +39,7 @@ def test_it_finds_a_fault_whose_fix_is_taken_out(monkeypatch, fault):
     sources = (
         program.source
         for program in map(programs.generate, itertools.count())
-        if step in dict(program.steps) and "tensor_parallel" not in dict(program.steps)
+        if step in dict(program.steps) and not any("_parallel" in x for x, _ in program.steps)
     )
     failing = (x for x in itertools.islice(sources, 20) if check(x, codegen=False)[0] == "failed")
     source = next(failing)

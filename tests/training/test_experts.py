@@ -1,6 +1,8 @@
 """Mixture-of-experts layers, whose GEMMs are grouped."""
 
+import collections
 import copy
+import importlib
 import itertools
 
 import pytest
@@ -10,7 +12,9 @@ import transformers as hf
 from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
-from tests.helpers import Lambda, error, fp8, our_warnings, step
+from fp8inductor import ops
+from fp8inductor.passes import runner
+from tests.helpers import Lambda, assert_close, error, fp8, step
 from tests.trainers.models import SIZES, tokens
 
 interpreted = pytest.mark.interpreted
@@ -151,7 +155,95 @@ def test_hugging_face_models_train(device, family):
     assert model(x, labels=x).loss < 0.9 * first
 
 
-def test_hugging_faces_fallback_for_fp32_experts_is_not_silent(no_inductor):
-    with our_warnings() as said:
-        fp8inductor.prepare(_moe("mixtral"), {"policy": "always"})(tokens())
-    assert "experts are bf16" in said[0]
+@interpreted
+@pytest.mark.parametrize("family", ["mixtral", "qwen3"])
+def test_fp32_experts_convert_under_autocast(device, family):
+    plain, x = _moe(family).to(device), tokens().to(device)
+    # Without attention's rounding, the first layer routes its tokens as the plain model does.
+    options = {"policy": "always", "strict": True, "exclude": ["*.self_attn.*"]}
+    model = fp8inductor.prepare(copy.deepcopy(plain), options)
+    with fp8inductor.capture() as reports, torch.autocast(device, torch.bfloat16):
+        losses = [each(x, labels=x).loss for each in (model, plain)]
+    assert [site.converted for site in reports[0].sites if "experts" in site.name] == [True] * 4
+    torch.autograd.backward(losses)
+    for (name, actual), expected in zip(model.named_parameters(), plain.parameters(), strict=True):
+        if ".0.mlp.experts" in name:
+            assert actual.grad.dtype == torch.float32
+            assert 0.01 < error(actual.grad, expected.grad) < 0.15, name
+
+
+def _loop(self, x):
+    return torch.ops.transformers.grouped_mm_fallback(x, self.w.mT, offs=self.ends.long())
+
+
+@interpreted(but="cpu-dtype0-shape0")
+@pytest.mark.parametrize(("dtype", "shape"), [(torch.float32, (48, 64)), (torch.float16, (37, 45))])
+def test_hugging_faces_loop_takes_any_shape_and_keeps_its_zeros(device, dtype, shape):
+    importlib.import_module("transformers.integrations.moe")
+    model = experts([0, 5, 44, 15], device, shape=shape).to(dtype)
+    model.function = _loop
+    compiled = fp8(model, dynamic=True, strict=True)
+    check(model, compiled, 80)
+    actual, _ = step(compiled, torch.randn(70, shape[1]).to(model.w))
+    assert actual["output"].dtype == dtype
+    assert not actual["output"][64:].any()
+    assert not actual["input"][64:].any()
+
+
+@pytest.mark.parametrize(("rows", "converted"), [(8 * 8192, True), (8, False)])
+def test_auto_weighs_the_loop_as_the_fp32_that_it_is(rows, converted):
+    importlib.import_module("transformers.integrations.moe")
+    with torch.device("meta"):
+        model = experts([1] * 128, "meta", shape=(768, 2048)).float()
+        x = torch.empty(rows, 2048, requires_grad=True)
+    model.function = _loop
+    (site,) = fp8inductor.explain(model, x, options={"target": "h100"}).sites
+    assert (site.converted, site.speedup < 1) == (converted, True)
+
+
+BATCHES = {
+    "bmm": lambda s, x: torch.bmm(x, s.w.mT),
+    "in-by-out": lambda s, x: torch.bmm(x, s.w.mT.contiguous()),
+    "weight-first": lambda s, x: torch.bmm(s.w, x.mT).mT,
+    "biased": lambda s, x: torch.baddbmm(s.w[:, None, :, 0], x, s.w.mT),
+    "einsum": lambda s, x: torch.einsum("etk,enk->etn", x, s.w),
+    "broadcast": lambda s, x: (torch.stack([x, x.flip(1)]) @ s.w.mT).sum(0),
+}
+
+
+def _gemms(model, x, **options):
+    """The FP8 GEMMs of a checked step, by op."""
+    found = collections.Counter()
+
+    def count(name, _, graph):
+        if name == "rewrite_gemms":
+            found.update(node.target for node in graph.nodes if node.target in ops.FP8_GEMMS)
+
+    with runner.observing(count):
+        assert_close(model, x, **options)
+    return found
+
+
+@interpreted(but="cpu-bmm")
+@pytest.mark.parametrize("form", BATCHES)
+def test_a_batch_against_a_stack_is_one_grouped_gemm(device, uncached, form):
+    model = Lambda(BATCHES[form], w=torch.randn(5, 43, 72)).to(device)
+    assert _gemms(model, torch.randn(5, 21, 72).to(device)) == {ops.grouped_scaled_mm: 3}
+
+
+@interpreted
+def test_a_batch_of_any_length_takes_one_graph(device):
+    model = Lambda(BATCHES["bmm"], w=torch.randn(5, 48, 64)).to(device, torch.bfloat16)
+    compiled = fp8(model, dynamic=True)
+    assert_close(model, torch.randn(5, 21, 64).to(model.w), compiled=compiled)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(model, torch.randn(5, 130, 64).to(model.w), compiled=compiled)
+
+
+@interpreted
+@pytest.mark.parametrize("options", [{"recipe": "tensorwise"}, {"target": "l40s"}])
+def test_a_batch_keeps_its_recipe_and_fp8_where_there_is_no_grouped_gemm(uncached, options):
+    model = Lambda(BATCHES["bmm"], w=torch.randn(3, 48, 64))
+    assert _gemms(model, torch.randn(3, 21, 64), **options) == {
+        torch.ops.aten._scaled_mm.default: 9
+    }

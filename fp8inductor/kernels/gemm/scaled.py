@@ -95,6 +95,9 @@ def grouped_reference(
 def grouped(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, fast_accum: bool
 ) -> Tensor:
+    if not a.numel():  # a rank that received no tokens, which TMA cannot describe
+        stack = (len(ends),) if b.dim() == 2 else ()
+        return a.new_zeros((*stack, len(a), b.shape[-2]), dtype=torch.bfloat16)
     if not a.is_cuda:
         return grouped_reference(a, b, scale_a, scale_b, ends)
     from . import grouped

@@ -1,0 +1,48 @@
+"""The custom op that Hugging Face compiles for experts that are not bf16: a loop over the groups.
+
+A converted one is spelled out in torch's own ops, so that the passes see its three GEMMs.
+
+    grouped_mm_fallback(x, w, ends)  ->  _grouped_mm(x.bfloat16(), w.bfloat16(), ends).to(x.dtype)
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+from torch.fx.proxy import GraphAppendingTracer
+
+from ..compat import schemas, symbolic
+from .provenance import value_of
+
+_ARGUMENTS = ("input", "weight", "offs")
+_ALIGNMENT = 8
+"""``_grouped_mm`` takes rows of a multiple of 16 bytes."""
+
+
+def is_one(node: fx.Node) -> bool:
+    return schemas.custom_op_name(node.target) == "transformers::grouped_mm_fallback"
+
+
+def spell_out(node: fx.Node) -> None:
+    """The new nodes get its tags, as the ops behind any other matmul do."""
+    tracer, previous = GraphAppendingTracer(node.graph), node.prev
+    arguments = dict(zip(_ARGUMENTS, node.args, strict=False)) | node.kwargs
+    x, stack, ends = (fx.Proxy(arguments[name], tracer) for name in _ARGUMENTS)
+    weight = value_of(stack.node)
+    k, n = map(symbolic.hint, weight.shape[1:])
+    with node.graph.inserting_before(node):
+        rows = tracer.create_proxy(
+            "call_function", torch.arange, (x.size(0),), {"device": weight.device}
+        )
+        # The loop leaves zeros after the last group, in its result and in the input's gradient.
+        counted = (rows < ends[-1]).unsqueeze(1)
+        x, stack = torch.where(counted, x, 0).bfloat16(), stack.bfloat16()
+        if k % _ALIGNMENT or n % _ALIGNMENT or 1 not in map(symbolic.hint, weight.stride()[1:]):
+            x = F.pad(x, (0, -k % _ALIGNMENT))
+            stack = F.pad(stack, (0, -n % _ALIGNMENT, 0, -k % _ALIGNMENT)).contiguous()
+        product = torch._grouped_mm(x.contiguous(), stack, ends.int())[:, :n]
+        result = torch.where(counted, product, 0).to(value_of(node).dtype)
+    while (previous := previous.next) is not node:
+        previous.meta = {key: x for key, x in node.meta.items() if key != "example_value"}
+    result.node.meta = dict(node.meta)
+    node.replace_all_uses_with(result.node)
+    node.graph.erase_node(node)
