@@ -5,9 +5,11 @@ A converted one is spelled out in torch's own ops, so that the passes see its th
     grouped_mm_fallback(x, w, ends)  ->  _grouped_mm(x.bfloat16(), w.bfloat16(), ends).to(x.dtype)
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
-from torch import fx
+from torch import Tensor, fx
 from torch.fx.proxy import GraphAppendingTracer
 
 from ..compat import schemas, symbolic
@@ -24,25 +26,27 @@ def is_one(node: fx.Node) -> bool:
 
 def spell_out(node: fx.Node) -> None:
     """The new nodes get its tags, as the ops behind any other matmul do."""
-    tracer, previous = GraphAppendingTracer(node.graph), node.prev
-    arguments = dict(zip(_ARGUMENTS, node.args, strict=False)) | node.kwargs
-    x, stack, ends = (fx.Proxy(arguments[name], tracer) for name in _ARGUMENTS)
-    weight = value_of(stack.node)
-    k, n = map(symbolic.hint, weight.shape[1:])
+    tracer, new = GraphAppendingTracer(node.graph), node.prev
+    named: dict[str, Any] = dict(zip(_ARGUMENTS, node.args, strict=False)) | node.kwargs
+    proxies: list[Any] = [fx.Proxy(named[name], tracer) for name in _ARGUMENTS]
+    x, stack, ends = proxies
     with node.graph.inserting_before(node):
-        rows = tracer.create_proxy(
-            "call_function", torch.arange, (x.size(0),), {"device": weight.device}
-        )
-        # The loop leaves zeros after the last group, in its result and in the input's gradient.
-        counted = (rows < ends[-1]).unsqueeze(1)
-        x, stack = torch.where(counted, x, 0).bfloat16(), stack.bfloat16()
-        if k % _ALIGNMENT or n % _ALIGNMENT or 1 not in map(symbolic.hint, weight.stride()[1:]):
-            x = F.pad(x, (0, -k % _ALIGNMENT))
-            stack = F.pad(stack, (0, -n % _ALIGNMENT, 0, -k % _ALIGNMENT)).contiguous()
-        product = torch._grouped_mm(x.contiguous(), stack, ends.int())[:, :n]
-        result = torch.where(counted, product, 0).to(value_of(node).dtype)
-    while (previous := previous.next) is not node:
-        previous.meta = {key: x for key, x in node.meta.items() if key != "example_value"}
+        result: Any = _product(x, stack, ends, like=value_of(named["weight"]))
+    while (new := new.next) is not node:
+        new.meta = {key: value for key, value in node.meta.items() if key != "example_value"}
     result.node.meta = dict(node.meta)
     node.replace_all_uses_with(result.node)
     node.graph.erase_node(node)
+
+
+def _product(x: Tensor, stack: Tensor, ends: Tensor, *, like: Tensor) -> Tensor:
+    """`like` is the stack's example value."""
+    k, n = map(symbolic.hint, like.shape[1:])
+    # The loop leaves zeros after the last group, in its result and in the input's gradient.
+    counted = (torch.arange(x.size(0), device=like.device) < ends[-1]).unsqueeze(1)
+    x, stack = torch.where(counted, x, 0).bfloat16(), stack.bfloat16()
+    if k % _ALIGNMENT or n % _ALIGNMENT or 1 not in map(symbolic.hint, like.stride()[1:]):
+        x = F.pad(x, (0, -k % _ALIGNMENT))
+        stack = F.pad(stack, (0, -n % _ALIGNMENT, 0, -k % _ALIGNMENT)).contiguous()
+    product = torch._grouped_mm(x.contiguous(), stack, ends.int())[:, :n]
+    return torch.where(counted, product, 0).to(like.dtype)

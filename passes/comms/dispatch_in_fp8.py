@@ -20,7 +20,7 @@ from ...core.recipes import Operand, Role
 from ..ir import graphs, row_moves
 from ..ir.casts import cast_emitter, dequantize, quantize
 from ..ir.context import Context
-from ..ir.graphs import WAIT, aten, shape, val
+from ..ir.graphs import WAIT, arg, aten, shape, val
 from ..ir.nodes import Quantize
 
 ALL_TO_ALL = torch.ops._c10d_functional.all_to_all_single.default
@@ -70,7 +70,7 @@ def _casts_fed_by(exchange: fx.Node, context: Context) -> list[Quantize]:
 
 
 def _send_fp8(exchange: fx.Node, like: Quantize, context: Context) -> None:
-    x, *splits_and_group = exchange.args
+    x, splits_and_group = arg(exchange, 0), exchange.args[1:]
     wire = context.site(like.node).recipe.wire
     if like.operand is Operand.GRAD_OUTPUT:  # casting it again then rounds nothing
         wire = replace(wire, power_of_two=True)

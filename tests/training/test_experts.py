@@ -15,6 +15,7 @@ import fp8inductor
 from fp8inductor import ops
 from fp8inductor.passes import runner
 from tests.helpers import Lambda, assert_close, error, fp8, step
+from tests.interpreter import inductor_launches_triton
 from tests.trainers.models import SIZES, tokens
 
 interpreted = pytest.mark.interpreted
@@ -99,6 +100,23 @@ def test_a_data_dependent_token_count(device):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         actual, _ = step(fp8(chosen), x, grad)
     assert all(0.01 < error(actual[name], expected[name]) < 0.06 for name in actual)
+
+
+def test_generated_kernels_take_a_call_that_brings_no_tokens():
+    model = experts([3, 20], "cpu")
+    chosen = Lambda(lambda s, x: s.inner(x[x[:, 0].isfinite()]), inner=model)
+    compiled = fp8(chosen)
+    with (
+        torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True),
+        inductor_launches_triton() as launched,
+    ):
+        assert step(compiled, torch.randn(23, 64).bfloat16())[0]["inner.w"].any()
+        model.ends.zero_()
+        launched.clear()
+        results, _ = step(compiled, torch.full((23, 64), torch.nan).bfloat16())
+    assert launched
+    assert results["output"].shape == (0, 48)
+    assert not results["inner.w"].any()
 
 
 @interpreted
