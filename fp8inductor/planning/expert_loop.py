@@ -45,8 +45,11 @@ def _product(x: Tensor, stack: Tensor, ends: Tensor, *, like: Tensor) -> Tensor:
     # The loop leaves zeros after the last group, in its result and in the input's gradient.
     counted = (torch.arange(x.size(0), device=like.device) < ends[-1]).unsqueeze(1)
     x, stack = torch.where(counted, x, 0).bfloat16(), stack.bfloat16()
-    if k % _ALIGNMENT or n % _ALIGNMENT or 1 not in map(symbolic.hint, like.stride()[1:]):
+    inner, outer = sorted(map(symbolic.hint, like.stride()[1:]))
+    lengths = (k, n, outer, symbolic.hint(like.stride(0)))
+    if inner != 1 or any(length % _ALIGNMENT for length in lengths):
         x = F.pad(x, (0, -k % _ALIGNMENT))
         stack = F.pad(stack, (0, -n % _ALIGNMENT, 0, -k % _ALIGNMENT)).contiguous()
-    product = torch._grouped_mm(x.contiguous(), stack, ends.int())[:, :n]
-    return torch.where(counted, product, 0).to(like.dtype)
+    product = torch._grouped_mm(x.contiguous(), stack, ends.int())
+    product = product.flatten().view_as(product)  # so that its gradient is contiguous too
+    return torch.where(counted, product[:, :n], 0).to(like.dtype)

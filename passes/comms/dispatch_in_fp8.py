@@ -5,8 +5,8 @@
 The same goes for the gradient that the combine's backward sends. The experts' own casts then find
 each row's scale and bytes again, so a forward result is the one that a single GPU computes.
 
-Every rank must come to the same answer. So the number of rows received has to be data-dependent:
-a rank that knew it might trace other code, such as a branch for having no tokens.
+Every rank must come to the same answer, which takes that all run the same code. So the number of
+rows received has to be data-dependent: a rank that knew it might take a branch for having none.
 """
 
 from dataclasses import replace
@@ -47,7 +47,8 @@ def _is_wide(x: torch.Tensor) -> bool:
 
 def _passes_on(node: fx.Node) -> bool:
     """Indices that travel beside the tokens must arrive as they were."""
-    return _is_wide(val(node)) if node.target is graphs.CONVERT else node.target in _PASSES_ON
+    converts = node.target in (graphs.CONVERT, aten.copy.default)
+    return _is_wide(val(node)) if converts else node.target in _PASSES_ON
 
 
 def _casts_fed_by(exchange: fx.Node, context: Context) -> list[Quantize]:
@@ -65,6 +66,9 @@ def _casts_fed_by(exchange: fx.Node, context: Context) -> list[Quantize]:
         if not Quantize.of(cast.node) or not context.site(cast.node).same_on_all_ranks:
             return []
         if cast.operand is Operand.WEIGHT or not cast.format.per_row:
+            return []
+        # A GEMM in high precision would be missing on a rank whose experts are frozen.
+        if len(context.site(cast.node).recipe.roles) < len(Role):
             return []
     return casts
 

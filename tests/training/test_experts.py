@@ -208,6 +208,17 @@ def test_hugging_faces_loop_takes_any_shape_and_keeps_its_zeros(device, dtype, s
     assert not actual["input"][64:].any()
 
 
+@interpreted
+def test_the_loop_takes_a_sliced_stack_and_a_transposed_gradient():
+    def forward(s, x):
+        return torch.ops.transformers.grouped_mm_fallback(x, s.w[..., :48], ends).T.contiguous()
+
+    importlib.import_module("transformers.integrations.moe")
+    ends = torch.tensor([4, 9], dtype=torch.int32)
+    model = Lambda(forward, w=torch.randn(2, 64, 50)).bfloat16()
+    assert_close(model, torch.randn(9, 64).bfloat16())
+
+
 @pytest.mark.parametrize(("rows", "converted"), [(8 * 8192, True), (8, False)])
 def test_auto_weighs_the_loop_as_the_fp32_that_it_is(rows, converted):
     importlib.import_module("transformers.integrations.moe")
