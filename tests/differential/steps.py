@@ -66,7 +66,10 @@ def _parameter(w, *shape):
 
 @pure
 def linear(w):
-    w.result(y := _project(w, w.read()), y.width)
+    if w.settings.recipe == "blockwise" and w.chance(0.6):  # a view of a product with padded rows
+        w.result(_project(w, w.read(), 128, bias=False), 128)
+    else:
+        w.result(y := _project(w, w.read()), y.width)
 
 
 @pure

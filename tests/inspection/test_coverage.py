@@ -145,7 +145,7 @@ def test_experts_in_fp32_get_a_report():
     report = fp8inductor.explain(model, tokens())
     experts = [site for site in report.sites if "experts" in site.name]
     assert [site.flops for site in experts] == [6 * 64 * 64 * 64, 6 * 64 * 64 * 32]
-    assert "unless its experts are bf16" in experts[0].reason and not report.unreached
+    assert all(site.converted for site in experts) and not report.unreached
 
 
 _TEXT = SIZES | {"num_hidden_layers": 1, "num_key_value_heads": 2}
