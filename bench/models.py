@@ -182,7 +182,7 @@ BLOCKS = {
     "vit-l": Block(lambda: VitBlock(1024, 4096, 16), (128, 256, 1024)),
     "dit": Block(lambda: DitBlock(3072, 12288, 24), (8, 1024, 3072)),
     "mixtral": Block(lambda: ExpertLayer(4096, 14336, 8, 2), (4, 2048, 4096)),
-    "fine-grained": Block(lambda: ExpertLayer(2048, 768, 128, 8), (4, 2048, 2048)),
+    "fine-grained": Block(lambda: ExpertLayer(2048, 768, 128, 8), (4, 4096, 2048)),
 }
 DENSE = ["llama-8b", "llama-70b", "llama-1b", "vit-l"]
 

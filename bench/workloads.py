@@ -18,7 +18,7 @@ VARIANTS = ("ragged", "dynamic", "forward", "stacked", "graphed", "BATCHxSEQUENC
 _SIZE, _RANKS = r"([1-9]\d*)x([1-9]\d*)", r"tp([1-9]\d*)"
 
 _STACK = 4
-_GIB = {"llama-70b": 14, "mixtral": 15, "fine-grained": 8, "vit-l": 3, "hf-llama-8b": 25}
+_GIB = {"llama-70b": 14, "mixtral": 15, "fine-grained": 10, "vit-l": 3, "hf-llama-8b": 25}
 _USUAL_GIB = 5
 
 

@@ -145,7 +145,7 @@ def _fake_grouped(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
 
 grouped_scaled_mm = _define(
     "grouped_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor ends,"
-    " bool fast_accum) -> Tensor",
+    " str accumulation) -> Tensor",
     _fake_grouped,
 )
 """``_grouped_mm(a, b.mT, ends)`` with a scale for each row of `a` and of `b`."""
@@ -154,12 +154,12 @@ _library.impl("grouped_scaled_mm", scaled.grouped, _EVERYWHERE)
 
 def _fake_gemm_kernel(a: Tensor, b: Tensor, *rest: Any) -> list[Tensor]:
     *_, program, _, _, keeps_result = rest
-    result = a.new_empty((a.shape[0], b.shape[0]), dtype=torch.bfloat16)
+    result = a.new_empty((a.shape[0], b.shape[-2]), dtype=torch.bfloat16)
     return _fake_kernel(program, [a], ()) + [result] * keeps_result
 
 
 def _run_gemm_kernel(*args: Any) -> list[Tensor]:
-    gemm, (program, *rest) = epilogue.Operands(*args[:5]), args[5:]
+    gemm, (program, *rest) = epilogue.Operands(*args[:6]), args[6:]
     if not gemm.a.is_cuda:
         return epilogue.run_reference(gemm, _decode(program, ()), *rest)
     with torch.cuda.device(gemm.a.device):
@@ -167,8 +167,8 @@ def _run_gemm_kernel(*args: Any) -> list[Tensor]:
 
 
 gemm_kernel = _define(
-    "gemm_kernel(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, str program,"
-    " Tensor[] inputs, int parts, bool keeps_result) -> Tensor[]",
+    "gemm_kernel(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? ends,"
+    " str program, Tensor[] inputs, int parts, bool keeps_result) -> Tensor[]",
     _fake_gemm_kernel,
 )
 """An `epilogue.Operands`, and an encoded `Program` of its result."""
@@ -198,6 +198,14 @@ may then have no memory, so a backward graph can only return it.
 """
 _library.impl("weight_gradient", accumulating.weight_gradient, _EVERYWHERE)
 
+grouped_weight_gradient = _define(
+    "grouped_weight_gradient(Tensor weight, Tensor a, Tensor b, Tensor scale_a, Tensor scale_b,"
+    " Tensor ends, str accumulation) -> Tensor",
+    lambda weight, *_: weight.new_empty(weight.shape),
+)
+"""Likewise of `grouped_scaled_mm`, in the weight's dtype."""
+_library.impl("grouped_weight_gradient", accumulating.grouped_weight_gradient, _EVERYWHERE)
+
 GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 FP8_GEMMS = (
     aten._scaled_mm.default,
@@ -205,4 +213,5 @@ FP8_GEMMS = (
     grouped_scaled_mm,
     scaled_addmm,
     weight_gradient,
+    grouped_weight_gradient,
 )

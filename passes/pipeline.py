@@ -24,14 +24,17 @@ from .fusion.write_producers import write_producers
 from .ir.context import Context
 from .joint.adapters import merge_adapters
 from .joint.add_adapters import add_adapters
+from .joint.dispatch import cast_before_dispatch
 from .joint.fold_batches import fold_batches
 from .joint.fp8_activations import save_activations_in_fp8
+from .joint.gathers import invert_scatters, sink_gathers
 from .joint.grouped import rewrite_grouped_gemms
 from .joint.label import label_gemms
 from .joint.mutations import save_mutated_inputs
 from .joint.recompute import recompute_casts
 from .joint.refresh_views import refresh_views, refresh_views_again
 from .joint.rewrite import rewrite_gemms
+from .joint.row_masks import split_row_masks
 from .joint.share_casts import share_casts
 from .joint.siblings import merge_forward_gemms, merge_grad_input_gemms, merge_grad_weight_gemms
 from .joint.split_gradients import split_gradients
@@ -50,12 +53,16 @@ STAGES = {
     "joint_custom_pre_pass": [
         Pass(label_gemms),
         Pass(fold_batches, label_gemms),
+        Pass(invert_scatters, label_gemms),
+        Pass(sink_gathers, label_gemms),
+        Pass(split_row_masks, label_gemms),
         Pass(rewrite_grouped_gemms, fold_batches),
         Pass(rewrite_gemms, fold_batches, rewrite_grouped_gemms),
         Pass(gather_in_fp8, rewrite_gemms),
         Pass(dispatch_in_fp8, rewrite_gemms),
         Pass(split_gradients, rewrite_gemms),
         Pass(share_casts, rewrite_gemms),
+        Pass(cast_before_dispatch, rewrite_gemms),
         Pass(merge_forward_gemms, rewrite_gemms),
         Pass(merge_grad_input_gemms, rewrite_gemms),
         Pass(merge_grad_weight_gemms, rewrite_gemms),

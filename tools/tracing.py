@@ -90,6 +90,16 @@ def concrete(program: Program) -> Program:
     return Program.decode(program.encode()[0], ())
 
 
+def random_inputs(
+    program: Program, like: Sequence[torch.Tensor], device: str
+) -> list[torch.Tensor]:
+    """Row numbers name each row about equally often, in no order."""
+    inputs = [random_like(x, device) for x in like]
+    for position, _, rows in (value.attr for value in program.values if value.op == "index"):
+        inputs[position].copy_(torch.randperm(len(like[position])) % rows)
+    return inputs
+
+
 def random_like(x: torch.Tensor, device: str) -> torch.Tensor:
     """Data in the layout of a fake input. Small fp32 inputs are statistics, hence positive."""
     length = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))

@@ -20,7 +20,7 @@ from fp8inductor.kernels.indexing import AXES
 from fp8inductor.kernels.program import Program
 from fp8inductor.kernels.tiling import Tiling
 
-from .tracing import concrete, random_like, trace
+from .tracing import concrete, random_inputs, trace
 
 Case = tuple[Program, list[torch.Tensor]]
 """A program and meta tensors in the layout of its inputs."""
@@ -72,6 +72,7 @@ def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
         sizes += [(64, 128, 8), (128, 64, 8), (128, 128, 8), (32, 64, 4)]
         others = [Tiling(r, c, warps=w, vector=v) for r, c, w in sizes for v in (4, 8)]
         others.append(chosen._replace(vector=0))
+        others += [tiles._replace(down_first=True) for tiles in others]
     else:
         sizes = [(8, 256, 4), (16, 128, 4), (4, 512, 4), (2, 1024, 4), (16, 256, 4)]
         reduces = any(value.op == "amax" for value in program.values)
@@ -86,7 +87,7 @@ def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
 
 def _compile(case: Case, tiles: Tiling) -> bool:
     """Fill Triton's cache. False if the tiling needs more shared memory than there is."""
-    inputs = [torch.empty_like(x, device="cuda") for x in case[1]]
+    inputs = [torch.zeros_like(x, device="cuda") for x in case[1]]
     try:
         launch.prepare(case[0], inputs, tiles)[0]()
     except triton.OutOfResources:
@@ -99,7 +100,7 @@ def _microseconds(start: Callable[[], object]) -> float:
 
 
 def _measure(case: Case, tilings: list[Tiling]) -> dict[str, Any]:
-    program, inputs = case[0], [random_like(x, "cuda") for x in case[1]]
+    program, inputs = case[0], random_inputs(*case, "cuda")
     times = {t: _microseconds(launch.prepare(program, inputs, t)[0]) for t in tilings}
     moved = sum(x.nbytes for x in [*inputs, *launch.run(program, inputs)])
     source = torch.empty(moved // 8, device="cuda").normal_()

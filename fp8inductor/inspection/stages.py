@@ -98,8 +98,8 @@ class _Recorder:
 
 def _gemm_source(node: fx.Node) -> str:
     arguments: Any = fx.map_arg(node.args, graphs.val)
-    text, *rest = arguments[5:]
-    kernel = epilogue.generate(epilogue.Operands(*arguments[:5]), Program.decode(text, ()), *rest)
+    text, *rest = arguments[6:]
+    kernel = epilogue.generate(epilogue.Operands(*arguments[:6]), Program.decode(text, ()), *rest)
     return f"# {node_line(node)}\n{kernel.source}"
 
 

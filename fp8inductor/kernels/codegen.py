@@ -17,15 +17,15 @@ from ..core.formats import SWIZZLE_TILE
 from . import indexing
 from .indexing import AXES, COL, ROW, Index, Size, contiguous_strides
 from .pointwise import OPS
-from .program import REDUCTIONS, Builder, Output, Program, Value, aligned
+from .program import LOADS, REDUCTIONS, Builder, Output, Program, Value, aligned
 from .tiling import Tiling
 
-_HEADER = """\
+HEADER = """\
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from fp8inductor.kernels.device_functions import exact_scale, power_of_two_scale, place_tile
+from fp8inductor.kernels.device_functions import exact_scale, power_of_two_scale, checked_rows
 from fp8inductor.kernels.device_functions import magnitude, one_plus_erf, sigmoid, tanh, four_rows
 """
 _COORDINATE = {ROW: "r", COL: "c"}
@@ -35,7 +35,7 @@ _CROWDED_WARPS = 16
 """With this many in a block, a thread has at most 128 registers."""
 _SHARED_LOAD = 32
 """A value that this many adjacent columns share is loaded once for them all."""
-_CAST_OPS = {"load", "amax", "scale", "e8m0", "invert", "invert_power_of_two", "invert_e8m0", "mul"}
+_CAST_OPS = {*LOADS, "amax", "scale", "e8m0", "invert", "invert_power_of_two", "invert_e8m0", "mul"}
 
 # Triton's own cast is not safe. ptxas folds two conversions and a `mov` of their 16-bit results
 # into one register, and any other use of those results then reads garbage: a value stored in both
@@ -85,7 +85,7 @@ def generate(
     return Writer(program, input_strides, tiling).kernel(output_strides or {})
 
 
-def _function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
+def function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
     return "\n".join(
         ["\n\n@triton.jit", f"def {name}({', '.join(parameters)}):", *indented(*body), ""]
     )
@@ -102,7 +102,7 @@ def _in_slabs(
     """
     whole, slabs = Writer(program, input_strides, tiling), tiling.slabs
     across = whole.size(whole.blocks[COL])
-    source = _HEADER
+    source = HEADER
     buffers: dict[int, Buffer] = {}
     body = [
         f"square, slab = tl.program_id(0) // {2 * slabs}, tl.program_id(0) % {2 * slabs}",
@@ -121,10 +121,10 @@ def _in_slabs(
         strides = {at: output_strides[i] for at, i in enumerate(chosen) if i in output_strides}
         buffers |= zip(chosen, writer.write(strides), strict=True)
         lines, name = writer.body(), f"blocks_{_COORDINATE[axis]}"
-        source += _function(name, ["block", *writer.parameters()], lines)
+        source += function(name, ["block", *writer.parameters()], lines)
         args = [*(f"in{i}" for i in inputs), *(f"out{i}" for i in chosen), *whole.sizes.values()]
         body += [test, *indented(f"{name}({block}, {', '.join(args)})")]
-    source += _function(whole.name(), whole.parameters(), body)
+    source += function(whole.name(), whole.parameters(), body)
     blocks = 2 * slabs * whole.blocks[ROW] * whole.blocks[COL]
     in_order = tuple(buffers[i] for i in sorted(buffers))
     return Kernel(whole.name(), source, tiling, blocks, in_order, tuple(whole.sizes))
@@ -165,10 +165,13 @@ class Writer:
             self.blocks[ROW] = tiling.row_blocks
 
     def kernel(self, output_strides: Mapping[int, Strides]) -> Kernel:
-        buffers, body = self.write(output_strides), self.body()
-        source = _HEADER + _function(self.name(), self.parameters(), body)
+        buffers, source = self.write(output_strides), self.source()
         blocks = self.blocks[ROW] * self.blocks[COL]
         return Kernel(self.name(), source, self.tiling, blocks, buffers, tuple(self.sizes))
+
+    def source(self) -> str:
+        body = self.body()  # it may name more sizes
+        return HEADER + function(self.name(), self.parameters(), body)
 
     def write(self, output_strides: Mapping[int, Strides]) -> tuple[Buffer, ...]:
         buffers = {}
@@ -193,13 +196,14 @@ class Writer:
             if position in first:
                 first.update(values[position].args)
         if first:
-            first |= {i for i, x in enumerate(values) if x.op == "load"}
+            first |= {i for i, x in enumerate(values) if x.op in LOADS}
         return sorted(range(len(values)), key=lambda position: position not in first)
 
     def name(self) -> str:
         """A name that tells kernels apart in a profile."""
         ops = {value.op.removeprefix("block_") for value in self.program.values}
         parts = {
+            "gather": "gather" in ops,
             "fused": bool(ops - _CAST_OPS),
             "sum": "sum" in ops,
             "amax": "amax" in ops,
@@ -232,6 +236,9 @@ class Writer:
             f"col_block = {self.block} % {self.size(self.blocks[COL])}",
             *self.coordinates(),
         ]
+        if self.tiling.down_first:
+            down = self.size(self.blocks[ROW])
+            start[:2] = f"row_block = {self.block} % {down}", f"col_block = {self.block} // {down}"
         if self.blocks[ROW] == self.tiles[ROW]:
             # No load is moved past a barrier, and spreading a vector over the tile takes one.
             return [*start, "tile = row_block", *self.loads, *self.before, *self.loop, *self.after]
@@ -331,6 +338,16 @@ class Writer:
         text = f"tl.load({address}{_mask(self.inside(span, col=col))}).to(tl.float32)"
         return text if col == "c" else self.spread(text, side)
 
+    def row_numbers(self, source: int, index: Index, count: Size) -> str:
+        address = self.address(f"in{source}", index, self.input_strides[source])
+        mask = _mask(self.inside(indexing.axes_of(index)))
+        return f"checked_rows({address}, {self.size(count)}{mask})"
+
+    def gather(self, source: int, index: Index, numbers: str) -> str:
+        first, *strides = self.input_strides[source]
+        address = self.address(f"in{source} + {numbers} * {self.size(first)}", index[1:], strides)
+        return f"tl.load({address}{_mask(self.inside(indexing.axes_of(index)))}).to(tl.float32)"
+
     def operand(self, position: int, user: int) -> str:
         if position in self.narrow and user not in self.narrow:
             return self.spread(f"v{position}", self.narrow[position])
@@ -356,6 +373,10 @@ class Writer:
             return
         if op == "load":
             text = self.load(attr[0], attr[1], self.program.spans[position])
+        elif op == "index":
+            text = self.row_numbers(*attr)
+        elif op == "gather":
+            text = self.gather(attr[0], attr[1], f"v{value.args[0]}")
         elif op == "const":
             number = attr if math.isfinite(float(attr)) else f'float("{attr}")'
             text = f"tl.full([1, 1], {number}, tl.float32)"
@@ -379,7 +400,7 @@ class Writer:
                 text = f"exact_scale({args[0]}, {1 / limit!r})"
         else:
             text = OPS[op].triton.format(*args)
-        per_tile = self.loads if op == "load" else self.loop
+        per_tile = self.loads if op in LOADS else self.loop
         (per_tile if ROW in self.program.spans[position] else self.before).append(
             f"{name} = {text}"
         )

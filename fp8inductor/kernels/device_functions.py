@@ -59,6 +59,15 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def checked_rows(address: tl.tensor, count: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
+    # As in torch, a negative number counts from the end. Inductor compiles the assertion in.
+    number = tl.load(address, mask=mask).to(tl.int64)
+    number = tl.where(number < 0, number + count, number)
+    tl.device_assert((number >= 0) & (number < count), "index out of bounds", mask=mask)
+    return number
+
+
+@triton.jit
 def four_rows(x: tl.tensor, lanes: tl.constexpr) -> tl.tuple:
     # The four rows that each thread holds (`Tiling.vector`), as four tiles. No data moves.
     quarter: tl.constexpr = (x.shape[0] // 4, x.shape[1])
@@ -72,12 +81,3 @@ def four_rows(x: tl.tensor, lanes: tl.constexpr) -> tl.tuple:
         third.reshape(quarter),
         fourth.reshape(quarter),
     )
-
-
-@triton.jit
-def place_tile(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
-    # A GEMM's tiles are numbered down bands of about 16, so that a wave shares its operands in L2.
-    height = tl.cdiv(down, tl.maximum((down + 8) // 16, 1))
-    top, within = number // (height * across) * height, number % (height * across)
-    height = tl.minimum(down - top, height)
-    return top + within % height, within // height

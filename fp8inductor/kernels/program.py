@@ -1,7 +1,7 @@
 """The kernel IR: loads, pointwise ops and reductions over one matrix, and the tensors they fill.
 
-Every value is fp32, and a boolean is 0 or 1. A value varies along the rows, the columns, both or
-neither, and broadcasts along the rest.
+Every value but an index is fp32, and a boolean is 0 or 1. A value varies along the rows, the
+columns, both or neither, and broadcasts along the rest.
 """
 
 import json
@@ -19,6 +19,7 @@ from . import indexing
 from .indexing import AXES, Digit, Index, Size
 
 REDUCTIONS = ("amax", "sum")
+LOADS = ("load", "index", "gather")
 
 
 class Value(NamedTuple):
@@ -27,6 +28,9 @@ class Value(NamedTuple):
     ``load``: (input position, Index). ``const``: the number as text. ``amax`` (of absolute
     values) and ``sum``: the axes reduced. ``block_amax``: the rows and columns that share
     their amax. ``scale``: (FP8 dtype, power of two). The ops of `pointwise.OPS`: None.
+
+    ``index`` loads a vector of row numbers, and ``gather`` takes one to load ``input[numbers]``.
+    Both have an input position and an Index, and ``index`` also the count of rows to choose from.
     """
 
     op: str
@@ -94,7 +98,7 @@ class Program:
         """For each value, the axes along which it varies."""
         spans: list[frozenset[int]] = []
         for op, args, attr in self.values:
-            if op == "load":
+            if op in LOADS:
                 spans.append(indexing.axes_of(attr[1]))
             elif op == "block_amax":
                 spans.append(frozenset(AXES))
@@ -110,7 +114,7 @@ class Program:
         return [
             value.attr
             for value, span in zip(self.values, self.spans, strict=True)
-            if value.op == "load" and len(span) == len(AXES)
+            if value.op in LOADS and len(span) == len(AXES)
         ]
 
     @cached_property
@@ -119,7 +123,7 @@ class Program:
         from_matrix: set[int] = set()
         for position, (op, args, _) in enumerate(self.values):
             is_matrix = len(self.spans[position]) == len(AXES)
-            if is_matrix and (op == "load" or not from_matrix.isdisjoint(args)):
+            if is_matrix and (op in LOADS or not from_matrix.isdisjoint(args)):
                 from_matrix.add(position)
         ends = {output.value for output in self.outputs}
         ends |= {x.args[0] for x in self.values if x.op in (*REDUCTIONS, "block_amax")}
@@ -181,8 +185,9 @@ class Program:
         """The same computation with rows and columns swapped."""
 
         def swap(value: Value) -> Value:
-            if value.op == "load":
-                return value._replace(attr=(value.attr[0], indexing.swap_axes(value.attr[1])))
+            if value.op in LOADS:
+                source, index, *rest = value.attr
+                return value._replace(attr=(source, indexing.swap_axes(index), *rest))
             if value.op == "block_amax":
                 return value._replace(attr=value.attr[::-1])
             if value.op in REDUCTIONS:
@@ -227,7 +232,7 @@ class Program:
         return Program(
             shape,
             tuple(
-                Value(op, args, (attr[0], index(attr[1])) if op == "load" else attr)
+                Value(op, args, (attr[0], index(attr[1]), *attr[2:]) if op in LOADS else attr)
                 for op, args, attr in values
             ),
             tuple(
@@ -256,6 +261,12 @@ class Builder:
     def load(self, source: Any, index: Index) -> int:
         return self.add("load", attr=(source, indexing.without_units(index)))
 
+    def gather(self, source: Any, rows: Size, numbers: Any, index: Index) -> int:
+        """``source[numbers]``, of a source with that many rows."""
+        index = indexing.without_units(index)
+        chosen = self.add("index", attr=(numbers, index[:1], rows))
+        return self.add("gather", chosen, attr=(source, index))
+
     def sigmoid_of_inverse(self, position: int) -> int | None:
         """``sigmoid(x)``, if the value is ``exp(-x) + 1``, as torch decomposes SiLU."""
         values = list(self._positions)
@@ -281,8 +292,10 @@ class Builder:
         for op, args, attr in program.values:
             if op == "load":
                 new.append(load(inputs[attr[0]], attr[1]))
-            else:
-                new.append(self.add(op, *(new[arg] for arg in args), attr=attr))
+                continue
+            if op in LOADS:
+                attr = (inputs[attr[0]], *attr[1:])
+            new.append(self.add(op, *(new[arg] for arg in args), attr=attr))
         return [output._replace(value=new[output.value]) for output in program.outputs]
 
     def finish(self, outputs: Sequence[Output]) -> tuple[Program, list[Any]]:
@@ -296,8 +309,8 @@ class Builder:
         inputs: dict[Any, int] = {}
         kept = []
         for op, args, attr in map(values.__getitem__, new):
-            if op == "load":
-                attr = (inputs.setdefault(attr[0], len(inputs)), attr[1])
+            if op in LOADS:
+                attr = (inputs.setdefault(attr[0], len(inputs)), *attr[1:])
             kept.append(Value(op, tuple(new[arg] for arg in args), attr))
         renumbered = tuple(output._replace(value=new[output.value]) for output in outputs)
         return Program(self.shape, tuple(kept), renumbered), list(inputs)

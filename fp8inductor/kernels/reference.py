@@ -38,6 +38,10 @@ def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
         args = [values[arg] for arg in arg_positions]
         if op == "load":
             result = _load(inputs[attr[0]], attr[1], program.shape)
+        elif op == "index":
+            result = inputs[attr[0]]
+        elif op == "gather":
+            result = _load(inputs[attr[0]][args[0]], attr[1], program.shape)
         elif op == "const":
             result = inputs[0].new_full((1, 1), float(attr), dtype=torch.float32)
         elif op == "amax":

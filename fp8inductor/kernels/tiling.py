@@ -36,6 +36,8 @@ class Tiling(NamedTuple):
     """If not 0, a thread holds this many columns of four adjacent rows, to transpose them."""
     slabs: int = 0
     """If not 0, a tile is cut into this many slabs of rows, and again into as many of columns."""
+    down_first: bool = False
+    """Whether blocks are numbered down the columns. Rows that repeat then stay in the L2 cache."""
 
     def slab(self, whole_axis: int) -> "Tiling":
         if whole_axis == COL:
@@ -81,22 +83,25 @@ def choose(
     """Pick tiles from the program's structure. For a symbolic width, `cols` is a hint."""
     width = _power_of_two_above(max(cols, 16))
     loaded = [dtypes[position].itemsize for position, _ in program.matrix_loads]
-    warps_per_sm = 32
+    warps_per_sm, is_narrow = 32, cols < width <= 1024
     reads_fp8_activations = 1 in loaded and any(
         shared_columns(x) > 1 for _, x in program.matrix_loads
     )
     if program.needs_whole_rows:
         most = 16 if program.blocked else 32  # with 32 warps, a thread has too few registers
         tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), most))
+        if is_narrow and len(loaded) <= 2:  # idle lanes load nothing, so it takes more rows
+            tile = tile._replace(rows=4096 // width)
         warps_per_sm = 8 if len(loaded) > 2 else 16  # as many as have registers
     elif program.blocked:
         tile = _for_blocks(program)
     elif reads_fp8_activations:
         tile, warps_per_sm = Tiling(64, 64, vector=8) if program.transposes else Tiling(8, 256), 16
     elif program.transposes:
-        tile = Tiling(32 if len(loaded) > 1 else 64, 128, vector=8)
+        gathers = any(value.op == "gather" for value in program.values)
+        tile = Tiling(32 if len(loaded) > 1 else 64, 128, vector=8, down_first=gathers)
     else:
-        width = min(width, 1024 if program.reduces_rows else 256)
+        width = min(width, 1024 if program.reduces_rows and not is_narrow else 256)
         tile = Tiling(2048 // width, width)
     if not program.reduces_rows:
         return tile

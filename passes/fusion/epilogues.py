@@ -1,6 +1,6 @@
 """Runs a kernel on a forward GEMM's result before that leaves the registers.
 
-    kernel(_scaled_mm(a, b))  ->  gemm_kernel(a, b)
+    kernel(_scaled_mm(a, b))  ->  gemm_kernel(a, b), and likewise of a grouped GEMM
 
 That saves reading the result, and writing it unless something else needs it. But the Triton GEMM is
 slower than cuBLAS, and its tensor cores wait for the epilogue, so the cost model weighs the two.
@@ -16,14 +16,14 @@ from ...compat import symbolic
 from ...core import devices
 from ...kernels import indexing
 from ...kernels.gemm import epilogue
-from ...kernels.indexing import AXES, Index
+from ...kernels.indexing import AXES, ROW, Index
 from ...kernels.program import Builder
 from ...planning import cost
 from ..ir import graphs
 from ..ir.context import Context
 from ..ir.graphs import aten, shape, val
 from ..ir.kernel_nodes import drop_unused_outputs, kernel, program_of, replay
-from ..ir.nodes import ScaledMm
+from ..ir.nodes import GroupedMm, ScaledMm
 
 _VIEWS = (*graphs.RESHAPES, aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default)
 
@@ -31,7 +31,7 @@ _VIEWS = (*graphs.RESHAPES, aten.slice.Tensor, aten.split.Tensor, aten.split_wit
 def fuse_epilogues(graph: fx.Graph, context: Context) -> int:
     drop_unused_outputs(graph)
     fused = 0
-    for gemm in filter(_is_plain, ScaledMm.ours(graph)):
+    for gemm in filter(_is_plain, [*ScaledMm.ours(graph), *GroupedMm.all(graph)]):
         gpu, offered = context.target(gemm.node)
         views, readers = graphs.downstream(gemm.node, graphs.one_of(*_VIEWS, operator.getitem))
         first = next((node for node in readers if node.target is kernel), None)
@@ -40,9 +40,18 @@ def fuse_epilogues(graph: fx.Graph, context: Context) -> int:
     return fused
 
 
-def _is_plain(gemm: ScaledMm) -> bool:
-    is_static = all(size.is_number for size in (*shape(gemm.node), *shape(gemm.a)))
-    return gemm.fast_accum and gemm.out_dtype == torch.bfloat16 and is_static
+def _is_plain(gemm: ScaledMm | GroupedMm) -> bool:
+    if not all(size.is_number for size in (*shape(gemm.node), *shape(gemm.a))):
+        return False
+    if isinstance(gemm, GroupedMm):
+        return gemm.accumulation == "fast" and graphs.is_contiguous(gemm.b)
+    return gemm.fast_accum and gemm.out_dtype == torch.bfloat16
+
+
+def _operands(emit: graphs.Emitter, gemm: ScaledMm | GroupedMm) -> tuple[fx.Node | None, ...]:
+    if isinstance(gemm, GroupedMm):
+        return gemm.a, gemm.b, gemm.scale_a, gemm.scale_b, None, gemm.ends
+    return gemm.a, emit.transpose(gemm.b), gemm.scale_a, gemm.scale_b, gemm.bias, None
 
 
 def _part(view: fx.Node, index: Index, gemm: fx.Node, width: int) -> int | None:
@@ -54,12 +63,16 @@ def _part(view: fx.Node, index: Index, gemm: fx.Node, width: int) -> int | None:
     return int(part) if found == [[(1, rows, cols)], [(1, width, 1)]] and not rest else None
 
 
-def _fuse(mm: ScaledMm, views: list[fx.Node], node: fx.Node, kept: bool, gpu: devices.Gpu) -> bool:
+def _fuse(
+    mm: ScaledMm | GroupedMm, views: list[fx.Node], node: fx.Node, kept: bool, gpu: devices.Gpu
+) -> bool:
     gemm, program, (rows, cols) = mm.node, program_of(node), shape(mm.node)
     parts = next((n for n in (1, 2) if program.shape == (rows, cols / n)), None)
     if parts is None or program.encode()[1] or not epilogue.fits(program, parts):
         return False
     if not graphs.is_aligned(program.shape[1]) or _feeds_concat(node):
+        return False
+    if isinstance(mm, GroupedMm) and any(ROW in output.padded for output in program.outputs):
         return False
     if not cost.epilogue_pays(int(shape(mm.a)[1]), int(cols), program, kept, gpu):
         return False
@@ -78,7 +91,7 @@ def _fuse(mm: ScaledMm, views: list[fx.Node], node: fx.Node, kept: bool, gpu: de
         return False
     graphs.move_before(delayed, node.next)
     with graphs.emit_before(node) as emit:
-        operands = (mm.a, emit.transpose(mm.b), mm.scale_a, mm.scale_b, mm.bias)
+        operands = _operands(emit, mm)
         new = emit(ops.gemm_kernel, *operands, fused.encode()[0], inputs[parts:], parts, kept)
         new.meta["fp8_program"] = fused
         replaced = [old for _, old in results] + [gemm] * kept

@@ -10,7 +10,7 @@ from torch import fx
 
 from ...kernels import indexing
 from ...kernels.indexing import COL, Index
-from ...kernels.program import Builder, Output
+from ...kernels.program import LOADS, Builder, Output
 from ..ir import graphs, producers
 from ..ir.context import Context
 from ..ir.graphs import val
@@ -53,12 +53,11 @@ def _fuse(node: fx.Node, inlined: set[fx.Node]) -> bool:
         if not inputs:  # the amax of a constant
             return False
         latest = max(inputs)
-        loads = [
-            v.attr[1] for v in program.values if v.op == "load" and inputs[v.attr[0]] is latest
-        ]
-        if len(fused) == _MAX_FUSED or loads != [_computable_at(latest, shape)]:
+        reads = [v for v in program.values if v.op in LOADS and inputs[v.attr[0]] is latest]
+        loads = [(v.op, v.attr[1]) for v in reads]
+        if len(fused) == _MAX_FUSED or loads != [("load", _computable_at(latest, shape))]:
             break
-        fused[latest] = loads[0]
+        fused[latest] = loads[0][1]
     if not (fused and program.needs_whole_rows):
         return False
 

@@ -5,6 +5,7 @@
 
 `weight_gradient` decides as it runs. If the weight has a ``.grad`` already, and no hook wants to
 see the new gradient, the GEMM adds to that, and autograd is left to add zeros that take no kernel.
+`grouped_weight_gradient` does both for a stack of experts.
 """
 
 import torch
@@ -17,7 +18,7 @@ from ...planning import cost
 from ..ir import graphs
 from ..ir.context import Context
 from ..ir.graphs import arg, aten, shape, val
-from ..ir.nodes import ScaledMm
+from ..ir.nodes import GroupedMm, ScaledMm
 
 _VIEWS = (*graphs.RESHAPES, aten.permute.default)
 _RUN_WITHOUT_PYTHON = ("triton.cudagraphs", "cpp_wrapper", "fx_wrapper")
@@ -69,20 +70,48 @@ def accumulate_gradients(graph: fx.Graph, context: Context) -> int:
     results, fused = arg(graph.output_node(), 0), 0
     for position, weight in autograd.gradients_of_inputs(graph).items():
         result = results[position]
-        gemm = ScaledMm.of(graphs.base(result)) if isinstance(result, fx.Node) else None
-        if not gemm or gemm.role is not Role.GRAD_WEIGHT or gemm.in_blocks or gemm.bias:
+        if not isinstance(result, fx.Node) or list(results).count(result) > 1:
             continue
-        gpu, offered = context.target(gemm.node)
-        if not (offered.accumulating and cost.accumulating_pays(graphs.stored_bytes(weight), gpu)):
-            continue
-        views = graphs.downstream(gemm.node, graphs.is_view)[0]
-        is_unshared = all(len(x.users) == 1 for x in views) and list(results).count(result) == 1
-        types = {(shape(x), val(x).dtype) for x in (gemm.node, result, weight)}
-        if not (is_unshared and len(types) == 1 and graphs.is_contiguous(result)):
-            continue
-        with graphs.emit_before(gemm.node) as emit:
-            operands = (gemm.a, emit.transpose(gemm.b), gemm.scale_a, gemm.scale_b)
-            gradient = emit(ops.weight_gradient, weight, *operands)
-        graphs.replace(result, gradient)
-        fused += 1
+        if graphs.is_contiguous(result) and _is_like(result, weight):
+            fused += _accumulate(result, weight, context) or _accumulate_stack(result, weight)
     return fused
+
+
+def _is_like(x: fx.Node, weight: fx.Node) -> bool:
+    return shape(x) == shape(weight) and val(x).dtype == val(weight).dtype
+
+
+def _is_unshared(node: fx.Node) -> bool:
+    return all(len(x.users) == 1 for x in graphs.downstream(node, graphs.is_view)[0])
+
+
+def _accumulate(result: fx.Node, weight: fx.Node, context: Context) -> bool:
+    gemm = ScaledMm.of(graphs.base(result))
+    if not gemm or gemm.role is not Role.GRAD_WEIGHT or gemm.in_blocks or gemm.bias:
+        return False
+    gpu, offered = context.target(gemm.node)
+    if not (offered.accumulating and cost.accumulating_pays(graphs.stored_bytes(weight), gpu)):
+        return False
+    if not (_is_unshared(gemm.node) and _is_like(gemm.node, weight)):
+        return False
+    with graphs.emit_before(gemm.node) as emit:
+        operands = (gemm.a, emit.transpose(gemm.b), gemm.scale_a, gemm.scale_b)
+        gradient = emit(ops.weight_gradient, weight, *operands)
+    graphs.replace(result, gradient)
+    return True
+
+
+def _accumulate_stack(result: fx.Node, weight: fx.Node) -> bool:
+    """A grouped GEMM is launched from Python anyway, so this pays at any size."""
+    product = graphs.base(result)
+    if _only_widens(product) and _is_unshared(product):
+        product = graphs.base(arg(product, 0))
+    gemm = GroupedMm.of(product)
+    if not gemm or val(gemm.b).dim() != 2 or not _is_unshared(product):
+        return False
+    if shape(product) != shape(weight):
+        return False
+    with graphs.emit_before(product) as emit:
+        gradient = emit(ops.grouped_weight_gradient, weight, *product.args)
+    graphs.replace(result, gradient)
+    return True

@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from ...compat import schemas
-from . import graphs, producers
-from .graphs import arg, aten, numel, stored_bytes
+from . import graphs, producers, routing
+from .graphs import arg, aten, numel, stored_bytes, val
 from .kernel_nodes import kernel
 
 _MAX_LOADS = 8
@@ -49,13 +49,19 @@ def _is_fusible(node: fx.Node) -> bool:
     )
 
 
+def _is_gather_of_rows(node: fx.Node) -> bool:
+    return routing.is_gather(node) and val(node).is_floating_point() and val(node).dim() > 1
+
+
 def choose_inlined(graph: fx.Graph) -> set[fx.Node]:
-    """The pointwise nodes that a kernel should compute rather than load."""
-    pointwise = dict.fromkeys(filter(producers.is_pointwise, graph.nodes))
+    """The pointwise nodes and the gathers that a kernel should compute rather than load."""
+    gathers = set(filter(_is_gather_of_rows, graph.nodes))
+    pointwise = dict.fromkeys(x for x in graph.nodes if x in gathers or producers.is_pointwise(x))
     only_for_kernels: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         if (node in pointwise or node.target in producers.VIEWS) and all(
-            user.target is kernel or user in only_for_kernels for user in node.users
+            user.target is kernel or (user in only_for_kernels and user not in gathers)
+            for user in node.users
         ):
             only_for_kernels.add(node)
 
@@ -65,6 +71,8 @@ def choose_inlined(graph: fx.Graph) -> set[fx.Node]:
         size = stored_bytes(node)
         sources = [_base(x) for x in node.all_input_nodes if graphs.is_tensor(x)]
         needed = set[fx.Node]().union(*(loads.get(x, {x}) for x in sources))
+        if node in gathers:  # it takes its rows from memory
+            needed = set(sources)
         large = [x for x in needed if numel(x) * _BROADCAST_RATIO > numel(node)]
         levels = 1 + max((depth.get(x, 0) for x in sources), default=0)
         if node in only_for_kernels:

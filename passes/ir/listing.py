@@ -85,7 +85,7 @@ def node_line(node: fx.Node) -> str:
     if node.target is ops.kernel:
         del args[0]  # the whole encoded program
     elif node.target is ops.gemm_kernel:
-        del args[5]
+        del args[6]
     call = f"{target_name(node)}({', '.join(args)})" if node.op.startswith("call") else node.op
     policy = node.meta.get("recompute")
     note = f"  # {policy.name}" if policy else ""

@@ -175,3 +175,12 @@ class ScaledMm(View):
         new = ScaledMm(emit(aten._scaled_mm.default, *arguments.values()))
         new.role = self.role
         return new.node
+
+
+class GroupedMm(View):
+    """A grouped FP8 GEMM. Its `b` is a stack of matrices, except in grad-weight."""
+
+    targets = (ops.grouped_scaled_mm,)
+    a, b, ends = _Argument("a"), _Argument("b"), _Argument("ends")
+    scale_a, scale_b = _Argument("scale_a"), _Argument("scale_b")
+    accumulation = _Argument("accumulation")

@@ -1,4 +1,4 @@
-"""Translates ATen views, pointwise ops and reductions along a row into the kernel IR."""
+"""Translates ATen views, pointwise ops, gathers and reductions along a row into the kernel IR."""
 
 import math
 import operator
@@ -15,6 +15,7 @@ from ...kernels.pointwise import OPS
 from ...kernels.program import Builder
 from . import graphs
 from .graphs import arg, aten, val
+from .routing import is_gather
 
 VIEWS = (*graphs.RESHAPES, aten.permute.default, aten.expand.default, aten.clone.default)
 
@@ -159,12 +160,21 @@ class Translator:
             return (yield arg(node, 0), source)
         if node.target in VIEWS or not self.inline(node):
             return self.load(node, index)
+        if is_gather(node):
+            return self._gather(node, index)
         value, dtype = (yield from self._compute(node, index)), val(node).dtype
         if dtype == torch.bool:
             return _truth(self.builder, value)
         if self._rounds and dtype in _ROUNDING:
             return self.builder.add(_ROUNDING[dtype], value)
         return value
+
+    def _gather(self, node: fx.Node, index: Index) -> int:
+        """The row numbers must vary along one axis, and the rest of the index along the other."""
+        if indexing.axes_of(index[:1]) & indexing.axes_of(index[1:]) or len(index[0]) != 1:
+            return self.load(node, index)
+        x, (numbers, *_) = arg(node, 0), arg(node, 1)
+        return self.builder.gather(x, graphs.shape(x)[0], numbers, index)
 
     def _compute(self, node: fx.Node, index: Index) -> _Step:
         builder, name = self.builder, _name(node)

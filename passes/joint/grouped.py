@@ -8,13 +8,12 @@ dense matrix is, so a column has one scale for all experts. The rows after the l
 anything, and count towards no scale. No group's size is read on the host.
 """
 
-import torch
 from torch import fx
 
 from ... import ops
 from ...core.recipes import Role
 from ...kernels.program import aligned
-from ..ir import graphs
+from ..ir import graphs, routing
 from ..ir.casts import Cast, cast_emitter, cast_operand, under_transposes
 from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
@@ -37,15 +36,14 @@ def rewrite_grouped_gemms(graph: fx.Graph, context: Context) -> int:
     for gemm in gemms:
         with graphs.emit_before(gemm.node) as emit:
             left, right = gemm.factors
-            views, fast_accum = cast_emitter(emit), False
+            views = cast_emitter(emit)
             if gemm.weight is None:
                 a, b = tokens(gemm, 0, views.transpose(left), True), tokens(gemm, 1, right, True)
             else:
-                fast_accum = context.options.fast_accum and gemm.role is Role.FORWARD
                 x, stack = (left, views.transpose(right))[:: 1 if gemm.weight else -1]
                 a = tokens(gemm, 1 - gemm.weight, x, False)
                 b = _cast_stack(views, gemm, stack, context)
-            args = (a.data, b.data, a.scale, b.scale, _ends(gemm), fast_accum)
+            args = (a.data, b.data, a.scale, b.scale, _ends(gemm), _accumulation(gemm, context))
             result = emit(ops.grouped_scaled_mm, *args)
             if gemm.weight is not None and shape(result)[0] != shape(x)[0]:
                 result = emit.leading(result, 0, x)
@@ -55,13 +53,18 @@ def rewrite_grouped_gemms(graph: fx.Graph, context: Context) -> int:
     return len(gemms)
 
 
+def _accumulation(gemm: Gemm, context: Context) -> str:
+    if not context.options.fast_accum:
+        return "promoted"
+    return "fast" if gemm.role is Role.FORWARD else "chunked"
+
+
 def _ends(gemm: Gemm) -> fx.Node:
     return gemm.node.kwargs.get("offs") or arg(gemm.node, 2)  # type: ignore[return-value]
 
 
 def _rows_in_groups(emit: Emitter, x: fx.Node, ends: fx.Node) -> fx.Node:
-    settings = {"start": 0, "step": 1, "dtype": val(ends).dtype, "requires_grad": False}
-    rows = emit(torch.ops.prims.iota.default, emit.size(x, 0), device=val(x).device, **settings)
+    rows = routing.count_up(emit, x, val(ends).dtype)
     last = emit(aten.select.int, ends, 0, -1)
     return emit(aten.unsqueeze.default, emit(aten.lt.Tensor, rows, last), 1)
 

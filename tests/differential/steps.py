@@ -14,6 +14,7 @@ FAVOURABLE = {
     "gate": _STATIC_BF16 | {"recipe": "rowwise"},
     "fused_gate": _STATIC_BF16 | {"recipe": "rowwise", "fp8_activations": True},
     "nested_region": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
+    "routed_experts": _STATIC_BF16,
     "expert_parallel": _STATIC_BF16 | {"recipe": "rowwise"},
     "tensor_parallel": _STATIC_BF16 | {"tokens": (2, 24), "async_tp": True},
 }
@@ -397,6 +398,41 @@ def experts(w):
     if w.chance(0.5):
         y = product(_activation(w, y) + ".bfloat16()", n, 32)
     w.result(f"{y}.type_as({x}).unflatten(0, {x}.shape[:-1])", y.width)
+
+
+@pure
+def routed_experts(w):
+    """Tokens choose by their position, so that rounding changes no choice. Expert 3 is elsewhere."""
+    x, top, masks = _project(w, w.read(), 64), w.choose(1, 2, 2, 2, 3, 4), w.chance(0.7)
+    rows = w.let(f"{x}.flatten(0, -2).bfloat16()", 64)
+    count = w.let(f"torch.arange({top} * {rows}.shape[0], device=x.device)", None)
+    ids = w.let(f"({count} * 7 % 11 % {3 + masks}).sort(stable=True)", None)
+    ends = w.let(f"({ids}[0][:, None] <= torch.arange(3, device=x.device)).sum(0).int()", None)
+    order, scores = f"{ids}[1]", w.let(f"{rows}[:, :{top}].sin()", top)
+    when = w.choose("before", "after", "unsorted", "unsorted")
+
+    def masked(y, width):
+        return w.let(f"{y}.masked_fill({ids}[0][:, None] > 2, 0)" if masks else y, width)
+
+    def weighted(y, now):
+        return f"({y} * {scores}.flatten()[{order}, None])" if when == now else y
+
+    def product(y, n):
+        weight = f"{_parameter(w, 3, n, y.width)}.mT.bfloat16()"
+        return masked(f"torch._grouped_mm({y}, {weight}, offs={ends})", n)
+
+    tokens = masked(weighted(f"{rows}[{order} // {top}]", "before"), 64)
+    halves = w.let(f"{product(tokens, 96)}.chunk(2, -1)", None)
+    hidden = w.let(f"(F.silu({halves}[0]) * {halves}[1]).bfloat16()", 48)
+    y = w.let(weighted(product(hidden, 32), "after"), 32)
+    unsorted = w.choose(
+        f"{y}[{order}.argsort()]",
+        f"{y}[torch.empty_like({order}).index_put_(({order},), {count})]",
+        f"torch.empty_like({y}).index_copy_(0, {order}, {y})",
+    )
+    factor = f" * {scores}[..., None]" if when == "unsorted" else ""
+    total = f"({unsorted}.view(-1, {top}, 32){factor}).sum(1)"
+    w.result(f"{total}.type_as({x}).unflatten(0, {x}.shape[:-1])", 32)
 
 
 @step

@@ -203,7 +203,7 @@ def test_every_epilogue_fits_in_shared_memory(activation, monkeypatch):
     with compiling() as kernels:
         for node in (x for graph in traced.graphs for x in graphs.find(graph, ops.gemm_kernel)):
             args = torch.fx.map_arg(node.args, operand)
-            epilogue.run(epilogue.Operands(*args[:5]), Program.decode(args[5], ()), *args[6:])
+            epilogue.run(epilogue.Operands(*args[:6]), Program.decode(args[6], ()), *args[7:])
     assert 0 < max(kernel.metadata.shared for kernel in kernels) <= H100.shared_bytes
 
 

@@ -18,7 +18,7 @@ from fp8inductor.kernels.program import Builder, Output
 from tests import interpreter
 from tests.helpers import Lambda, error, errors, fp8, step
 from tests.kernels.compare import assert_same_bits, assert_within_one_step, kernel_and_reference
-from tools.tracing import concrete, random_like, trace
+from tools.tracing import concrete, random_inputs, trace
 
 BLOCKS = {
     "one-token": (
@@ -48,7 +48,7 @@ def test_every_kernel_of_a_block(device, block, recipe):
         value.op in ("sigmoid", "one_plus_erf") for program in kernels for value in program.values
     )
     for program, inputs in kernels.items():
-        inputs = [random_like(x, device) for x in inputs]
+        inputs = random_inputs(program, inputs, device)
         for actual, expected in kernel_and_reference(concrete(program), inputs):
             assert_within_one_step(actual, expected)
 
@@ -72,7 +72,7 @@ def test_the_kernels_that_write_and_read_fp8_activations(device, hidden, recipe)
     kernels = {x: inputs for x, inputs in traced.kernels() if x.shape == (37, hidden)}
     assert any(x.dtype == E4M3 for inputs in kernels.values() for x in inputs)
     for program, inputs in kernels.items():
-        inputs = [random_like(x, device) for x in inputs]
+        inputs = random_inputs(program, inputs, device)
         for actual, expected in kernel_and_reference(concrete(program), inputs):
             assert_within_one_step(actual, expected)
 
@@ -92,7 +92,7 @@ def test_a_factor_that_adjacent_columns_share(device, head):
     sharing = [x for x in kernels if any(y.shape == (37, 3, 1) for y in x[1])]
     assert len(sharing) >= 2
     for program, inputs in sharing:
-        inputs = [random_like(x, device) for x in inputs]
+        inputs = random_inputs(program, inputs, device)
         for actual, expected in kernel_and_reference(concrete(program), inputs):
             assert_within_one_step(actual, expected)
 
@@ -105,7 +105,7 @@ def test_a_very_wide_row_is_cast_in_one_pass(device, width):
 
     kernels = trace(build, (5, width), policy="always").kernels()
     ((program, inputs),) = (kernel for kernel in kernels if kernel[0].needs_whole_rows)
-    inputs = [random_like(x, device) for x in inputs]
+    inputs = random_inputs(program, inputs, device)
     for actual, expected in kernel_and_reference(concrete(program), inputs):
         assert_within_one_step(actual, expected)
 
@@ -114,7 +114,7 @@ def test_every_kernel_of_an_expert_layer(device):
     kernels = dict(trace(lambda: ExpertLayer(72, 40, 4, 2), (1, 25, 72), policy="always").kernels())
     assert kernels
     for program, inputs in kernels.items():
-        inputs = [random_like(x, device) for x in inputs]
+        inputs = random_inputs(program, inputs, device)
         for actual, expected in kernel_and_reference(concrete(program), inputs):
             assert_within_one_step(actual, expected)
 

@@ -7,7 +7,8 @@ import torch
 
 from fp8inductor.core.formats import ALL, E4M3, Format
 from fp8inductor.kernels import casts
-from fp8inductor.kernels.gemm import epilogue, grouped, scaled
+from fp8inductor.kernels.gemm import contraction, epilogue, rows, scaled
+from fp8inductor.kernels.gemm.template import TILES
 from fp8inductor.kernels.indexing import matrix_index
 from fp8inductor.kernels.program import Builder, Output, aligned
 from tests import interpreter
@@ -35,55 +36,91 @@ def _ends(sizes, device):
     return torch.tensor(sizes, device=device).cumsum(0).int()
 
 
-@pytest.mark.parametrize("fast_accum", [True, False])
+@pytest.mark.parametrize(
+    ("accumulation", "size_k", "width"),
+    [("fast", 144, 264), ("chunked", 1168, 37), ("promoted", 144, 264)],
+)
 @pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
-def test_groups_of_rows(device, sizes, fast_accum):
-    a, scale_a = _operand(sum(sizes) + 9, 144, device=device)
-    b, scale_b = _operand(len(sizes), 264, 144, device=device)
-    if not fast_accum:  # as the transposed cast of a stack lies
+def test_groups_of_rows(device, sizes, accumulation, size_k, width):
+    a, scale_a = _operand(sum(sizes) + 9, size_k, device=device)
+    b, scale_b = _operand(len(sizes), width, size_k, device=device)
+    if accumulation != "fast":  # as the transposed cast of a stack lies
         b, scale_b = b.transpose(0, 1).contiguous().transpose(0, 1), scale_b[0].expand_as(scale_b)
     args = (a, b, scale_a, scale_b, _ends(sizes, device))
     with _launching(device):
-        actual = grouped.of_rows(*args, fast_accum)
+        actual = rows.run(*args, TILES[accumulation])
     assert torch.equal(actual[: sum(sizes)], scaled.grouped_reference(*args)[: sum(sizes)])
 
 
+@pytest.mark.parametrize(
+    ("accumulation", "dtype", "adds"),
+    [
+        ("chunked", torch.bfloat16, False),
+        ("chunked", torch.bfloat16, True),
+        ("chunked", torch.float32, True),
+        ("promoted", torch.float32, False),
+    ],
+)
 @pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
-def test_groups_of_the_contraction_ignore_what_follows_them(device, sizes):
+def test_groups_of_the_contraction_ignore_what_follows_them(
+    device, sizes, accumulation, dtype, adds
+):
     (a, scale_a), (b, scale_b) = (
-        _operand(rows, aligned(sum(sizes) + 1), device=device) for rows in (136, 40)
+        _operand(height, aligned(sum(sizes) + 1), device=device)
+        for height in (136, 40 - 3 * (not adds))
     )
     for x in (a, b):
         x.view(torch.uint8)[:, sum(sizes) :] = 0x7F  # NaN
     args = (a, b, scale_a, scale_b, _ends(sizes, device))
+    expected = scaled.grouped_reference(*args, dtype)
+    total = torch.randn_like(expected) if adds else None
+    expected = expected + total if adds else expected
     with _launching(device):
-        actual = grouped.of_contraction(*args)
-    assert torch.equal(actual, scaled.grouped_reference(*args))
+        actual = contraction.run(*args, TILES[accumulation], dtype, total)
+    assert torch.equal(total if adds else actual, expected)
+
+
+def test_what_bf16_rounds_off_a_very_long_sum_is_not_lost(device):
+    """One chunk takes the sum past 2**18, where each of the others adds half of bf16's step."""
+    a, one = torch.ones(16, 2**15, device=device), torch.ones(16, 1, device=device)
+    a[:, 2**14 : 2**14 + 1024] = 16
+    operands = (a.to(E4M3), a.to(E4M3), one, one, _ends([2**15], device))
+    with _launching(device):
+        total = contraction.run(*operands, TILES["chunked"])
+    assert error(total[0], a @ a.t()) < 0.01
 
 
 @pytest.mark.gpu
-def test_promoted_accumulation_keeps_sums_of_one_sign():
-    a, b = (torch.rand(128, 8192, device="cuda").add(1).to(E4M3) for _ in range(2))
-    one, ends = torch.ones(128, 1, device="cuda"), _ends([8192], "cuda")
-    exact = a.float() @ b.float().t()
-    assert error(grouped.of_contraction(a, b, one, one, ends)[0], exact) < 0.004
-    assert error(grouped.of_rows(a, b[None], one, one[None], ends, False), exact) < 0.004
+@pytest.mark.parametrize(("accumulation", "limit"), [("promoted", 0.004), ("chunked", 0.012)])
+@pytest.mark.parametrize("length", [8192, 2**18])
+def test_sums_of_one_sign_are_kept(accumulation, limit, length):
+    a, b = (torch.rand(128, length, device="cuda").add(1).to(E4M3) for _ in range(2))
+    one, ends, tiles = (
+        torch.ones(128, 1, device="cuda"),
+        _ends([length], "cuda"),
+        TILES[accumulation],
+    )
+    exact = a.double() @ b.double().t()
+    assert error(contraction.run(a, b, one, one, ends, tiles)[0], exact) < limit
+    assert error(rows.run(a, b[None], one, one[None], ends, tiles), exact) < limit
 
 
-def test_the_gemms_compile_for_sm90():
-    (a, scale), ends = _operand(256, 256, device="cpu"), _ends([100, 156], "cpu")
-    program = _epilogue((256, 128), 2, True, "amax")
+@pytest.mark.parametrize("accumulation", TILES)
+def test_the_gemms_compile_for_sm90(accumulation):
+    (a, scale), ends = _operand(256, 2048, device="cpu"), _ends([100, 156], "cpu")
+    stack, scales, tiles = a.repeat(2, 1, 1), scale.repeat(2, 1, 1), TILES[accumulation]
     with interpreter.compiling() as kernels:
-        for fast_accum in (True, False):
-            grouped.of_rows(
-                a, a.expand(2, -1, -1), scale, scale.expand(2, -1, -1), ends, fast_accum
-            )
-        grouped.of_contraction(a, a, scale, scale, ends)
-        epilogue.run(epilogue.Operands(a, a, scale, scale.t(), None), program, [], 2, True)
+        rows.run(a, stack, scale, scales, ends, tiles)
+        if accumulation == "fast":
+            gemm = epilogue.Operands(a, stack, scale, scales, None, ends)
+            epilogue.run(gemm, _epilogue((256, 128), 2, True, "amax"), [], 2, True)
+        else:
+            contraction.run(a, a, scale, scale, ends, tiles, add_to=torch.empty(2, 256, 256))
     products = [kernel for kernel in kernels if "gemm" in kernel.name]
-    assert len(products) == 4
+    assert len(products) == 2
     for kernel in products:
-        assert "wgmma" in kernel.asm["ptx"] and kernel.metadata.shared <= 227 * 1024
+        assert "wgmma" in kernel.asm["ptx"]
+        assert (kernel.metadata.shared + 1024) * tiles.blocks_per_sm <= 228 * 1024
 
 
 def _epilogue(shape, parts, per_row, emits):
@@ -123,4 +160,26 @@ def test_epilogues(device, parts, width, per_row, emits):
     with _launching(device):
         actual = epilogue.run(*args)
     for pair in zip(actual, epilogue.run_reference(*args), strict=True):
+        assert_within_one_step(*pair)
+
+
+@pytest.mark.parametrize(("parts", "emits"), [(2, "amax"), (2, "fp8"), (1, "routed")])
+@pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
+def test_epilogues_of_groups(device, sizes, parts, emits):
+    height, width = sum(sizes) + 9, 256
+    a, scale_a = _operand(height, 144, device=device)
+    b, scale_b = _operand(len(sizes), parts * width, 144, device=device)
+    if emits == "routed":
+        builder, index = Builder((height, width)), matrix_index((height, width))
+        value = builder.add("mul", builder.load(0, index), builder.load("w", (index[0], ())))
+        program = builder.finish([Output(value, torch.bfloat16, index)])[0]
+    else:
+        program = _epilogue((height, width), parts, True, emits)
+    inputs = [torch.rand_like(scale_a) + 8] * (emits != "amax")
+    gemm = epilogue.Operands(a, b, scale_a, scale_b, None, _ends(sizes, device))
+    with _launching(device):
+        actual = epilogue.run(gemm, program, inputs, parts, True)
+    for pair in zip(
+        actual, epilogue.run_reference(gemm, program, inputs, parts, True), strict=True
+    ):
         assert_within_one_step(*pair)

@@ -5,7 +5,8 @@ import torch
 
 from bench.models import BLOCKS
 from fp8inductor import ops
-from fp8inductor.kernels.gemm import epilogue, grouped
+from fp8inductor.kernels.gemm import contraction, epilogue, rows
+from fp8inductor.kernels.gemm.template import TILES
 from fp8inductor.kernels.program import Program
 from fp8inductor.passes.ir import graphs
 from tests.graph.test_h100 import H100, compile_for, spills
@@ -13,8 +14,6 @@ from tests.interpreter import compiling
 from tools.tracing import trace
 
 EXPERTS = ("mixtral", "fine-grained")
-ALLOWED = {"fp8_gemm_groups_of_k": 1}
-"""Triton 3.6 keeps one of its scalars in memory, and reads it once for each group."""
 CASES = [
     (block, recipe, saving)
     for block in BLOCKS
@@ -33,10 +32,14 @@ def _gemms(graph):
     with compiling() as compiled:
         for node in graphs.find(graph, ops.gemm_kernel):
             args = torch.fx.map_arg(node.args, _untouched)
-            epilogue.run(epilogue.Operands(*args[:5]), Program.decode(args[5], ()), *args[6:])
+            epilogue.run(epilogue.Operands(*args[:6]), Program.decode(args[6], ()), *args[7:])
         for node in graphs.find(graph, ops.grouped_scaled_mm):
-            args = torch.fx.map_arg(node.args, _untouched)
-            grouped.of_rows(*args) if args[1].dim() == 3 else grouped.of_contraction(*args[:5])
+            *args, accumulation = torch.fx.map_arg(node.args, _untouched)
+            (rows if args[1].dim() == 3 else contraction).run(*args, TILES[accumulation])
+        for node in graphs.find(graph, ops.grouped_weight_gradient):
+            weight, *args, accumulation = torch.fx.map_arg(node.args, _untouched)
+            for total in (None, weight):
+                contraction.run(*args, TILES[accumulation], add_to=total)
     return compiled
 
 
@@ -48,6 +51,4 @@ def test_no_kernel_spills(block, recipe, saving):
     compiled = [compile_for(H100, *kernel) for kernel in dict(traced.kernels()).items()]
     compiled += [kernel for graph in traced.graphs for kernel in _gemms(graph)]
     assert compiled
-    assert [
-        kernel.name for kernel in compiled if spills(kernel) > ALLOWED.get(kernel.name, 0)
-    ] == []
+    assert [kernel.name for kernel in compiled if spills(kernel)] == []

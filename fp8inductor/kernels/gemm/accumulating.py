@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...compat import autograd
-from . import cublaslt
-from .scaled import scaled_reference
+from . import cublaslt, tma
+from .scaled import groups_of_contraction, scaled_reference
 
 
 def addmm_reference(c: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
@@ -42,3 +42,11 @@ def weight_gradient(
         return scaled_reference(a, b.t(), scale_a, scale_b, None, weight.dtype)
     operands = (a.contiguous(), b.contiguous().t(), scale_a, scale_b)
     return torch._scaled_mm(*operands, out_dtype=weight.dtype)
+
+
+def grouped_weight_gradient(weight: Tensor, *gemm: Any) -> Tensor:
+    """Likewise, of a stack of weights."""
+    total = autograd.grad_to_add_to(weight)
+    if total is None or not (total.is_contiguous() and tma.can_address(total)):
+        return groups_of_contraction(*gemm, dtype=weight.dtype)
+    return autograd.Zeros(groups_of_contraction(*gemm, add_to=total))

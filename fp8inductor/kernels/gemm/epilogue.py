@@ -1,7 +1,8 @@
-"""A persistent TMA GEMM that runs a program on each tile of its result, while it is in registers.
+"""A GEMM that runs a program on each tile of its result, while it is in registers.
 
 The result's columns are cut into one or two equal parts, which are the program's first inputs. With
-two, a tile holds the same columns of both, as a gated activation needs.
+two, a tile holds the same columns of both, as a gated activation needs. In a grouped GEMM, the last
+group takes the rows that follow it too, so that the program sees every row.
 """
 
 import functools
@@ -13,23 +14,30 @@ from torch import Tensor
 
 from .. import codegen, launch, reference
 from ..indexing import COL, ROW
-from ..program import Program, Value
+from ..program import Output, Program, Value
 from ..tiling import Tiling
 from . import scaled, tma
 
 _HALF = 128
 _TILES = Tiling(128, _HALF, warps=8, stages=3)
 """The GEMM's tile is two of these, side by side."""
+_IMPORTS = """\
+from fp8inductor.kernels.gemm.rows import multiply_rows, scaled, store
+from fp8inductor.kernels.gemm.template import slices
+"""
 
 
 class Operands(NamedTuple):
-    """``(a @ b.T) * scale_a * scale_b + bias`` in bf16, with fast accumulation."""
+    """``(a @ b.T) * scale_a * scale_b + bias`` in bf16, with fast accumulation. With `ends`, the
+    first four are those of a grouped GEMM.
+    """
 
     a: Tensor
     b: Tensor
     scale_a: Tensor
     scale_b: Tensor
     bias: Tensor | None
+    ends: Tensor | None = None
 
 
 class Form(NamedTuple):
@@ -37,13 +45,22 @@ class Form(NamedTuple):
     size_k: int
     per_row: bool
     has_bias: bool
+    is_grouped: bool
     keeps_result: bool
 
 
 class _Writer(codegen.Writer):
     def __init__(self, program: Program, strides: Sequence[codegen.Strides], form: Form) -> None:
         super().__init__(program, [()] * form.parts + list(strides), _TILES)
-        self.form = form
+        self.form, self.loads = form, ["r = row + i"]
+        self.blocks[ROW] += form.is_grouped  # even a few rows may take several tiles
+
+    def inside(
+        self, axes: frozenset[int], output: Output | None = None, row: str = "r", col: str = "c"
+    ) -> list[str]:
+        if not (self.form.is_grouped and ROW in axes):
+            return super().inside(axes, output, row, col)
+        return [f"({row} < end)", *super().inside(axes - {ROW}, output, row, col)]
 
     def compute(self, position: int, value: Value) -> None:
         if value.op == "load" and value.attr[0] < self.form.parts:
@@ -55,51 +72,44 @@ class _Writer(codegen.Writer):
         return f"{super().name()}_gemm"
 
     def parameters(self) -> list[str]:
-        return [*Operands._fields, "result", *super().parameters()[self.form.parts :]]
+        return ["scale_a", "scale_b", "bias", "result", *super().parameters()[self.form.parts :]]
 
     def part(self, number: int, total: str) -> list[str]:
-        def vector(name: str, axis: int, start: int) -> str:
-            tile, spread = ("tile", ":, None") if axis == ROW else ("col_block", "None, :")
-            at = f"({tile} * {_HALF} + tl.arange(0, {_HALF}))"
-            load = f"tl.load({name} + {start} + {at}, mask={at} < {self.program.shape[axis]})"
-            return f"{load}.to(tl.float32)[{spread}]"
-
-        start = number * self.program.shape[COL]
+        width, col = self.program.shape[COL], f"col_block * {_HALF}"
+        start = f"(group * {self.form.parts} + {number}) * {width}"
         value = f"{total} * tl.load(scale_a) * tl.load(scale_b)"
         if self.form.per_row:
-            value = f"{total} * {vector('scale_a', ROW, 0)} * {vector('scale_b', COL, start)}"
+            value = f"scaled({total}, scale_a, scale_b + {start}, row, {col}, end, {width})"
         if self.form.has_bias:
-            value += f" + {vector('bias', COL, start)}"
+            at = f"({col} + tl.arange(0, {_HALF}))"
+            value += f" + tl.load(bias + {start} + {at}, {at} < {width}).to(tl.float32)[None, :]"
         lines = [f"part{number} = ({value}).to(tl.bfloat16)"]
         if self.form.keeps_result:
-            at = f"[{number}, tile * {_HALF}, col_block * {_HALF}]"
-            lines.append(f"result.store({at}, part{number}.reshape(1, {_HALF}, {_HALF}))")
+            lines.append(f"store(result, {number}, place, {col}, part{number})")
         return lines
 
     def body(self) -> list[str]:
-        parts, down = self.form.parts, self.tiles[ROW]
-        cols = 2 * _HALF // parts
-        across = -(-self.program.shape[COL] // cols)
         steps = [*self.coordinates(), *self.loads, *self.before, *self.loop, *self.after]
-        if parts == 2:
-            epilogue = ["col_block = j", *self.part(0, "left"), *self.part(1, "right"), *steps]
-        else:
-            epilogue = ["col_block = 2 * j", *self.part(0, "left"), *steps]
-            epilogue += ["col_block = 2 * j + 1", *self.part(0, "right"), *steps]
-        turns = f"tl.program_id(0), {down * across}, tl.num_programs(0)"
+        between = [*steps, "col_block += 1"] if self.form.parts == 1 else []
         return [
-            f"for number in tl.range({turns}, flatten=True, num_stages={_TILES.stages}):",
-            *codegen.indented(
-                f"tile, j = place_tile(number, {down}, {across})",
-                "row_block = tile",
-                f"total = tl.zeros(({_HALF}, {2 * _HALF}), tl.float32)",
-                f"for k in range(0, {self.form.size_k}, {tma.BLOCK_K}):",
-                f"    y = b.load([0, j * {cols}, k]).reshape({2 * _HALF}, {tma.BLOCK_K})",
-                f"    total = tl.dot(a.load([tile * {_HALF}, k]), y.T, total)",
-                f"left, right = total.reshape({_HALF}, 2, {_HALF}).permute(0, 2, 1).split()",
-                *epilogue,
-            ),
+            f"{', '.join(self.parameters())} = results",
+            "group, row, col, _, end, _ = place",
+            f"row_block, col_block = row, col // {_HALF}",
+            "left, right = slices(total, 2)",
+            *(*self.part(0, "left"), *between, *self.part(self.form.parts - 1, "right"), *steps),
         ]
+
+    def source(self) -> str:
+        (height, width), results = self.program.shape, ", ".join(self.parameters())
+        sizes = f"{height}, {width}, {self.form.size_k}"
+        call = f"multiply_rows(a, b, table, {sizes}, ({results}), finish, 0)"
+        return "".join(
+            [
+                codegen.HEADER + _IMPORTS,
+                codegen.function("finish", ["results", "place", "total"], self.body()),
+                codegen.function(self.name(), ["a", "b", "table", *self.parameters()], [call]),
+            ]
+        )
 
 
 def fits(program: Program, parts: int) -> bool:
@@ -122,7 +132,8 @@ def _generate(program: Program, strides: tuple[codegen.Strides, ...], form: Form
 def generate(
     gemm: Operands, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
 ) -> codegen.Kernel:
-    form = Form(parts, gemm.a.shape[1], gemm.scale_a.dim() > 0, gemm.bias is not None, keeps_result)
+    kinds = (gemm.scale_a.dim() > 0, gemm.bias is not None, gemm.ends is not None, keeps_result)
+    form = Form(parts, gemm.a.shape[1], *kinds)
     return _generate(program, tuple(x.stride() for x in inputs), form)
 
 
@@ -130,26 +141,35 @@ def run(
     gemm: Operands, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
 ) -> list[Tensor]:
     """The program's outputs, and then the GEMM's result if it is kept."""
-    a, b, scale_a, scale_b, bias = gemm
+    from . import rows, template
+
+    a, b, scale_a, scale_b, bias, ends = gemm
     kernel = generate(gemm, program, inputs, parts, keeps_result)
     outputs = launch.allocate(kernel, a.device)
-    kept, result = [], None
-    if keeps_result:
-        kept.append(a.new_empty((len(a), len(b)), dtype=torch.bfloat16))
-        by_part = kept[0].view(len(a), parts, -1).transpose(0, 1)
-        result = tma.describe(by_part, 1, _HALF, size_k=_HALF)
-    launch.load(kernel.name, kernel.source, _TILES.warps).fn[(tma.multiprocessors(a.device),)](
-        tma.describe(a, _HALF),
-        tma.describe(b.unflatten(0, (parts, -1)), parts, 2 * _HALF // parts),
+    kept = [tma.new_result(a, len(a), b.shape[-2])] if keeps_result else []
+    template.FAST._replace(stages=_TILES.stages).launch(
+        launch.load(kernel.name, kernel.source, _TILES.warps).fn,
+        a.device,
+        tma.describe(a, _TILES.rows),
+        tma.describe(b.reshape(-1, b.shape[-2] // parts, b.shape[-1]), parts, 2 * _HALF // parts),
+        None if ends is None else rows.list_tiles(_to_last_row(ends, a), len(a), _TILES.rows),
         *(x if x is None else x.contiguous() for x in (scale_a, scale_b, bias)),
-        *(result, *inputs, *outputs),
-        num_warps=_TILES.warps,
+        rows.describe_result(kept[0], parts, _TILES.rows, _HALF) if kept else None,
+        *(*inputs, *outputs),
     )
     return outputs + kept
+
+
+def _to_last_row(ends: Tensor, a: Tensor) -> Tensor:
+    return torch.nn.functional.pad(ends[:-1], (0, 1), value=len(a))
 
 
 def run_reference(
     gemm: Operands, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
 ) -> list[Tensor]:
-    result = scaled.scaled_reference(gemm.a, gemm.b.t(), *gemm[2:], torch.bfloat16)
+    a, b, scale_a, scale_b, bias, ends = gemm
+    if ends is None:
+        result = scaled.scaled_reference(a, b.t(), scale_a, scale_b, bias, torch.bfloat16)
+    else:
+        result = scaled.grouped_reference(a, b, scale_a, scale_b, _to_last_row(ends, a))
     return reference.run(program, [*result.chunk(parts, 1), *inputs]) + [result] * keeps_result

@@ -80,29 +80,59 @@ def block_reference(*args: Any) -> Tensor:
 
 
 def grouped_reference(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    ends: Tensor,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     groups = [slice(*bounds) for bounds in itertools.pairwise([0, *ends.tolist()])]
     if b.dim() == 2:
         sums = torch.stack([_product(a[:, group], b[:, group].t()) for group in groups])
-        return (sums * scale_a * scale_b.t()).bfloat16()
-    result = a.new_zeros((len(a), b.shape[1]), dtype=torch.bfloat16)
+        return (sums * scale_a * scale_b.t()).to(dtype)
+    result = a.new_zeros((len(a), b.shape[1]), dtype=dtype)
     for rows, matrix, scale in zip(groups, b, scale_b, strict=True):
         result[rows] = _product(a[rows], matrix.t()) * scale_a[rows] * scale.t()
     return result
 
 
 def grouped(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, fast_accum: bool
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, accumulation: str
 ) -> Tensor:
-    if not a.numel():  # a rank that received no tokens, which TMA cannot describe
-        stack = (len(ends),) if b.dim() == 2 else ()
-        return a.new_zeros((*stack, len(a), b.shape[-2]), dtype=torch.bfloat16)
-    if not a.is_cuda:
-        return grouped_reference(a, b, scale_a, scale_b, ends)
-    from . import grouped
+    """`accumulation` is a key of `template.TILES`."""
+    if b.dim() == 2:
+        return groups_of_contraction(a, b, scale_a, scale_b, ends, accumulation)
+    if not (a.is_cuda and a.numel()):  # TMA cannot describe the tokens of a rank that got none
+        return grouped_reference(a, b, scale_a, scale_b, ends) if a.numel() else _zeros(a, b)
+    from . import rows, template
 
     with torch.cuda.device(a.device):
-        if b.dim() == 2:
-            return grouped.of_contraction(a, b, scale_a, scale_b, ends)
-        return grouped.of_rows(a, b, scale_a, scale_b, ends, fast_accum)
+        return rows.run(a, b, scale_a, scale_b, ends, template.TILES[accumulation])
+
+
+def groups_of_contraction(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    ends: Tensor,
+    accumulation: str,
+    dtype: torch.dtype = torch.bfloat16,
+    add_to: Tensor | None = None,
+) -> Tensor:
+    if a.is_cuda and a.numel():
+        from . import contraction, template
+
+        with torch.cuda.device(a.device):
+            tiles = template.TILES[accumulation]
+            return contraction.run(a, b, scale_a, scale_b, ends, tiles, dtype, add_to)
+    if a.numel():
+        result = grouped_reference(a, b, scale_a, scale_b, ends, dtype)
+    else:
+        result = _zeros(a, b, len(ends), dtype=dtype)
+    return result if add_to is None else add_to.add_(result)
+
+
+def _zeros(a: Tensor, b: Tensor, *stack: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return a.new_zeros((*stack, len(a), b.shape[-2]), dtype=dtype)

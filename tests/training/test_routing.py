@@ -1,0 +1,171 @@
+"""The gathers, scatters and masks that take tokens to their experts and back."""
+
+import collections
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fp8inductor import ops
+from fp8inductor.passes import runner
+from fp8inductor.passes.ir import graphs
+from tests.helpers import Lambda, error, fp8, step
+from tests.interpreter import inductor_launches_triton
+from tools.tracing import trace
+
+pytestmark = pytest.mark.usefixtures("uncached")
+interpreted = pytest.mark.interpreted
+aten = torch.ops.aten
+
+EXPERTS, TOP, WIDTH = 4, 3, 72
+
+
+def _count(x):
+    return torch.arange(len(x), device=x.device)
+
+
+UNSORTS = {
+    "argsort": lambda y, order: y[order.argsort()],
+    "inverse": lambda y, order: y[torch.empty_like(order).index_put_((order,), _count(order))],
+    "copy": lambda y, order: torch.empty_like(y).index_copy_(0, order, y),
+    "put": lambda y, order: torch.zeros_like(y).index_put_((order,), y),
+}
+LOOKALIKES = {
+    "descending": lambda y, order: y[order.argsort(descending=True)],
+    "repeats": lambda y, order: torch.zeros_like(y).index_add_(0, order // 2, y),
+    "sorted values": lambda y, order: y[(order // 2).sort()[0]],
+    "onto ones": lambda y, order: torch.ones_like(y).index_add_(0, order, y),
+    "counting by twos": lambda y, order: y[
+        torch.empty_like(order).index_put_((order,), _count(order) // 2 * 2)
+    ],
+}
+
+
+class Layer(nn.Module):
+    """Tokens choose by their position. With `masks`, every fifth chooses experts of other ranks."""
+
+    def __init__(self, unsort=UNSORTS["argsort"], weigh="unsorted", masks=False):
+        super().__init__()
+        self.unsort, self.weigh, self.masks = unsort, weigh, masks
+        self.scores = nn.Parameter(torch.randn(131, TOP))
+        self.gate_up = nn.Parameter(torch.randn(EXPERTS, 96, WIDTH) * WIDTH**-0.5)
+        self.down = nn.Parameter(torch.randn(EXPERTS, WIDTH, 48) * 48**-0.5)
+
+    def forward(self, x):
+        scores, copies = self.scores[_count(x) % 131], torch.arange(len(x) * TOP, device=x.device)
+        chosen = torch.where(
+            (copies // TOP % 5 == 0) & self.masks, EXPERTS, copies**2 % 7 % EXPERTS
+        )
+        ids, order = chosen.sort(stable=True)
+        ends = (ids[:, None] <= _count(self.down)).sum(0).int()
+
+        def masked(y):
+            return y.masked_fill(ids[:, None] == EXPERTS, 0) if self.masks else y
+
+        def weighted(y, now):
+            return y * scores.flatten()[order, None] if self.weigh == now else y
+
+        tokens = masked(weighted(x[order // TOP], "before"))
+        gate, up = masked(F.grouped_mm(tokens, self.gate_up.mT, offs=ends)).chunk(2, -1)
+        y = masked(F.grouped_mm(F.silu(gate) * up, self.down.mT, offs=ends))
+        y = self.unsort(weighted(y, "after"), order).view(-1, TOP, WIDTH)
+        return (y * scores[..., None] if self.weigh == "unsorted" else y).sum(1)
+
+
+def _check(model, x, compiled=None):
+    """Returns how often each pass matched."""
+    matches = collections.Counter()
+    expected, grad = step(model, x)
+    with runner.observing(lambda name, count, _: matches.update({name: count or 0})):
+        actual, _ = step(fp8(model) if compiled is None else compiled, x, grad)
+    found = {name: error(actual[name], expected[name]) for name in expected}
+    assert found["gate_up" if "gate_up" in found else "output"] > 0.01, found
+    assert max(found.values()) < 0.1, found
+    return matches
+
+
+def _tokens(count, device="cpu"):
+    return torch.randn(count, WIDTH, device=device).bfloat16()
+
+
+@interpreted(but="cpu-inverse-after-True")
+@pytest.mark.parametrize(
+    ("unsort", "weigh", "masks"),
+    [
+        ("argsort", "unsorted", False),
+        ("inverse", "after", True),
+        ("copy", "unsorted", True),
+        ("put", "before", False),
+    ],
+)
+def test_each_token_is_cast_once_however_it_is_routed(device, unsort, weigh, masks):
+    model = Layer(UNSORTS[unsort], weigh, masks).to(device, torch.bfloat16)
+    matches = _check(model, _tokens(101, device))
+    assert matches["cast_before_dispatch"] == 2
+    assert matches["split_row_masks"] == 2 * masks
+
+
+@pytest.mark.parametrize("masks", [False, True])
+def test_no_copies_of_tokens_are_scattered_or_saved_and_casts_gather_them(masks):
+    def build():
+        return Layer(UNSORTS["inverse"], "after", masks)
+
+    forward, backward = (traced := trace(build, (64, WIDTH), policy="always")).graphs
+    scatters = [x for y in traced.graphs for x in graphs.find(y, aten.index_put.default)]
+    assert [x for x in scatters if graphs.shape(x)[-1] == WIDTH] == []
+    saved = [x for x in forward.output_node().all_input_nodes if graphs.numel(x) > 64 * TOP * 40]
+    of_tokens = [x.target for x in saved if graphs.shape(x)[0] == 64 * TOP]
+    assert of_tokens == [ops.grouped_scaled_mm] * 2
+    for cast in graphs.find(backward, ops.kernel):
+        assert (64 * TOP, WIDTH) not in map(graphs.shape, graphs.arg(cast, 1))
+
+
+@interpreted
+@pytest.mark.parametrize("unsort", LOOKALIKES)
+def test_row_numbers_that_only_look_like_a_permutation(unsort):
+    _check(Layer(LOOKALIKES[unsort]).bfloat16(), _tokens(100))
+
+
+@interpreted
+def test_a_token_that_no_expert_here_takes_changes_nothing(device):
+    model, x = Layer(masks=True).to(device, torch.bfloat16), _tokens(50, device)
+    compiled = fp8(model)
+    expected, grad = step(compiled, x)
+    x[0], x[5], grad[10] = torch.nan, 1e30, 1e30
+    actual, _ = step(compiled, x, grad)
+    assert all(torch.equal(actual[name], expected[name]) for name in expected)
+
+
+@interpreted
+def test_any_token_count_under_checkpointing(device):
+    inner = Layer(UNSORTS["copy"], masks=True)
+    model = Lambda(lambda s, x: checkpoint(s.inner, x, use_reentrant=False), inner=inner)
+    compiled = fp8(model.to(device, torch.bfloat16), dynamic=True)
+    assert _check(model, _tokens(101, device), compiled)["cast_before_dispatch"] == 2
+    with torch.compiler.set_stance("fail_on_recompile"):
+        _check(model, _tokens(130, device), compiled)
+
+
+def test_inductor_launches_the_casts_that_gather():
+    with inductor_launches_triton() as launched:
+        _check(Layer(masks=True).bfloat16(), _tokens(37))
+    assert sum("gather" in name for name in launched) == 2
+
+
+@interpreted
+def test_a_linear_of_gathered_rows_takes_negative_numbers(device):
+    numbers = torch.randint(-20, 20, (70,), device=device)
+    model = Lambda(lambda s, x: s.a(x[numbers] * 2), a=nn.Linear(WIDTH, 48))
+    with inductor_launches_triton() if device == "cpu" else torch.device(device):
+        _check(model.to(device, torch.bfloat16), _tokens(20, device))
+
+
+@pytest.mark.gpu
+def test_gradients_repeat_bit_for_bit():
+    model, x = Layer().to("cuda", torch.bfloat16), _tokens(5000, "cuda")
+    model.scores.requires_grad_(False)  # this layer's own lookup of them takes atomics
+    first, grad = step(compiled := fp8(model), x)
+    again, _ = step(compiled, x, grad)
+    assert all(torch.equal(first[name], again[name]) for name in first)
