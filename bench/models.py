@@ -109,16 +109,22 @@ class Mlp(nn.Module):
 
 
 class ExpertLayer(nn.Module):
-    def __init__(self, dim: int, hidden: int, experts: int, top: int) -> None:
+    """With `skew`, the router favours the first experts, as Zipf's law does with that exponent."""
+
+    favour: Tensor
+
+    def __init__(self, dim: int, hidden: int, experts: int, top: int, skew: float = 0) -> None:
         super().__init__()
-        self.top = top
+        self.top, self.skew = top, skew
+        self.register_buffer("favour", -skew * torch.arange(1, experts + 1).log(), persistent=False)
         self.router = nn.Linear(dim, experts, bias=False)
         self.gate_up = nn.Parameter(torch.randn(experts, 2 * hidden, dim) * dim**-0.5)
         self.down = nn.Parameter(torch.randn(experts, dim, hidden) * hidden**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, 1)
-        scores, chosen = self.router(tokens).topk(self.top)
+        logits = self.router(tokens)
+        scores, chosen = (logits + self.favour if self.skew else logits).topk(self.top)
         experts, order = chosen.flatten().sort()
         numbers = torch.arange(len(self.down), device=x.device)
         ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
@@ -127,6 +133,24 @@ class ExpertLayer(nn.Module):
         return (
             (results.unflatten(0, chosen.shape) * scores.softmax(-1)[..., None]).sum(1).view_as(x)
         )
+
+
+class RankOfExperts(nn.Module):
+    """What one rank computes under expert parallelism: tokens arrive sorted, in uneven groups."""
+
+    shares: Tensor
+
+    def __init__(self, dim: int, hidden: int, experts: int) -> None:
+        super().__init__()
+        self.gate_up = nn.Parameter(torch.randn(experts, 2 * hidden, dim) * dim**-0.5)
+        self.down = nn.Parameter(torch.randn(experts, dim, hidden) * hidden**-0.5)
+        self.register_buffer("shares", torch.randint(75, 126, (experts,)).cumsum(0), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, 1)
+        ends = (self.shares * len(tokens) // self.shares[-1]).int()
+        gate, up = F.grouped_mm(tokens, self.gate_up.mT, offs=ends).chunk(2, -1)
+        return F.grouped_mm(F.silu(gate) * up, self.down.mT, offs=ends).view_as(x)
 
 
 class ByteLlama(nn.Module):
@@ -183,7 +207,10 @@ BLOCKS = {
     "dit": Block(lambda: DitBlock(3072, 12288, 24), (8, 1024, 3072)),
     "mixtral": Block(lambda: ExpertLayer(4096, 14336, 8, 2), (4, 2048, 4096)),
     "fine-grained": Block(lambda: ExpertLayer(2048, 768, 128, 8), (4, 4096, 2048)),
+    "skewed": Block(lambda: ExpertLayer(2048, 768, 128, 8, skew=0.5), (4, 4096, 2048)),
+    "deepseek-rank": Block(lambda: RankOfExperts(7168, 2048, 8), (8, 4096, 7168)),
 }
+EXPERTS = ["mixtral", "fine-grained", "skewed", "deepseek-rank"]
 DENSE = ["llama-8b", "llama-70b", "llama-1b", "vit-l"]
 
 WHOLE_MODELS = {

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from fp8inductor.inspection import measure
 
 from . import block_steps, contenders, parallel, te
-from .models import BLOCKS, TINY_BLOCKS, WHOLE_MODELS
+from .models import BLOCKS, EXPERTS, TINY_BLOCKS, WHOLE_MODELS
 
 MODELS = BLOCKS | TINY_BLOCKS | WHOLE_MODELS
 VARIANTS = ("ragged", "dynamic", "forward", "stacked", "graphed", "BATCHxSEQUENCE", "tpRANKS")
 _SIZE, _RANKS = r"([1-9]\d*)x([1-9]\d*)", r"tp([1-9]\d*)"
 
 _STACK = 4
-_GIB = {"llama-70b": 14, "mixtral": 15, "fine-grained": 10, "vit-l": 3, "hf-llama-8b": 25}
+_GIB = {"llama-70b": 14, "vit-l": 3, "hf-llama-8b": 25, **dict.fromkeys(EXPERTS, 10), "mixtral": 15}
 _USUAL_GIB = 5
 
 

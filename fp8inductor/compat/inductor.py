@@ -10,12 +10,15 @@ import torch
 from torch import fx
 from torch._dynamo.utils import dynamo_timed
 from torch._guards import TracingContext
-from torch._inductor import compile_fx, config, custom_graph_pass, pattern_matcher
+from torch._inductor import compile_fx, config, custom_graph_pass, inductor_prims, pattern_matcher
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import BoxedBool
 
 aten = torch.ops.aten
+
+FORCE_STRIDES = inductor_prims.force_stride_order
+"""Makes Inductor write a tensor to memory, with strides in the order of those given."""
 
 InferenceAwarePass: Any = getattr(
     custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass

@@ -13,6 +13,7 @@ from ..compat import symbolic
 from ..core.devices import Gpu
 from ..core.recipes import Recipe, Role
 from ..kernels.program import Program
+from . import routes
 from .sites import Site
 
 MIN_SPEEDUP = 1.03
@@ -26,8 +27,10 @@ _ROUND_TRIP = 4  # the write and read that a producer saves when it is fused int
 _BLOCK_RATES = {Role.FORWARD: 0.87, Role.GRAD_INPUT: 0.87, Role.GRAD_WEIGHT: 0.71}
 """cuBLAS's blockwise GEMMs, as a fraction of `Gpu.fp8_flops`. Grad-weight has only 1x128 blocks."""
 
-_GROUPED_RATES = {Role.FORWARD: 1.04, Role.GRAD_INPUT: 0.83, Role.GRAD_WEIGHT: 0.79}
-"""Our grouped GEMMs on Mixtral's experts, as a fraction of `Gpu.fp8_flops`."""
+_GROUPED_RATES = {Role.FORWARD: 1.1, Role.GRAD_INPUT: 0.98, Role.GRAD_WEIGHT: 1.03}
+"""Our grouped GEMMs on a long contraction, as a fraction of `Gpu.fp8_flops`."""
+_GROUPED_EXTRA_K = {1: 400, 2: 160}
+"""A tile's start and end cost a grouped GEMM as much as this much more contraction, by itemsize."""
 _GROUPED_LAUNCHES = 8
 """The extra cost of their group boundaries, mask and Python launchers, counted in launches."""
 
@@ -123,7 +126,11 @@ def accumulating_pays(gradient_bytes: int, gpu: Gpu | None) -> bool:
     return gpu is not None and 3 * gradient_bytes / gpu.bandwidth > gpu.launch_seconds
 
 
-def _roofline(m: int, k: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> float:
+def _roofline(site: Site, role: Role, m: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> float:
+    k = site.in_features
+    if site.is_grouped:
+        contraction = {Role.FORWARD: k, Role.GRAD_INPUT: n, Role.GRAD_WEIGHT: m}[role]
+        flops /= 1 + _GROUPED_EXTRA_K[itemsize] / contraction
     traffic = itemsize * (m * k + k * n) + 2 * m * n
     return max(2 * m * k * n / flops, traffic / gpu.bandwidth)
 
@@ -137,7 +144,12 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
 
     in_blocks = recipe.weight_format.in_blocks
     first_cast = _CAST + _AMAX if recipe.weight_format.per_tensor else _CAST
-    if Role.FORWARD in converted:
+    # Copies of tokens are written once in each FP8 layout, in place of once in bf16.
+    are_copies = site.is_grouped and site.input is not None and routes.are_copies(site.input)
+    are_copies &= Role.GRAD_WEIGHT in converted
+    if are_copies:
+        traffic = 0
+    elif Role.FORWARD in converted:
         traffic = m * k * (first_cast - site.fused_input * _ROUND_TRIP)
     else:  # backward has to find the amaxes itself
         traffic = m * k * _AMAX
@@ -149,22 +161,23 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
         traffic += k * n * _CAST
         casts += len(siblings)
     if Role.GRAD_WEIGHT in converted:
-        traffic += m * k * _CAST
+        traffic += 0 if are_copies else m * k * _CAST
         casts += 1
     if backward := converted - {Role.FORWARD}:
         passes = 1 if in_blocks else 2
-        traffic += m * n * (_AMAX + len(backward))
+        if not (site.is_grouped and len(backward) == 2 and routes.are_summed(site.node)):
+            traffic += m * n * (_AMAX + len(backward))
         casts += passes * len(siblings)
 
     rates = _GROUPED_RATES if site.is_grouped else _BLOCK_RATES if in_blocks else {}
     if recipe.weight_format.is_mx:  # tensor cores apply these scales, at the data sheet's full rate
         rates = {}
-    bf16_gemm = _roofline(m, k, n, 2, gpu.bf16_flops, gpu)
+    in_bf16 = {role: _roofline(site, role, m, n, 2, gpu.bf16_flops, gpu) for role in work.roles}
     if work.loop_itemsize:
         traffic = traffic * (work.loop_itemsize + 1) // _CAST
-    fp8 = traffic / gpu.bandwidth + len(roles - converted) * bf16_gemm
+    fp8 = traffic / gpu.bandwidth + sum(in_bf16[x] for x in work.roles if x not in converted)
     for role in filter(converted.__contains__, Role):
-        fp8 += _roofline(m, k, n, 1, rates.get(role, 1) * gpu.fp8_flops, gpu)
+        fp8 += _roofline(site, role, m, n, 1, rates.get(role, 1) * gpu.fp8_flops, gpu)
 
     def step(seconds: float, launches: int) -> float:
         on_gpu = site.stack * seconds + launches * gpu.kernel_seconds
@@ -172,7 +185,7 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
 
     launches = len(roles) + casts
     launches = launches + _GROUPED_LAUNCHES if site.is_grouped else launches * site.stack
-    bf16 = len(roles) * (bf16_gemm + work.is_widened * k * n * _CAST / gpu.bandwidth)
+    bf16 = sum(in_bf16.values()) + len(roles) * work.is_widened * k * n * _CAST / gpu.bandwidth
     if work.loop_itemsize and m > 1:  # with fewer tokens it may skip most experts
         # At best, fp32 runs as TF32, at half of bf16's rate.
         return step(bf16 * work.loop_itemsize / 2, site.stack * len(roles)) / step(fp8, launches)

@@ -2,6 +2,7 @@
 
 kernel node         ->  ops.kernel(encoded program, inputs, symbolic sizes)
 _scaled_mm on a CPU ->  ops.emulated_scaled_mm
+_grouped_mm(x.T, y) ->  _grouped_mm(x.T, y), with `x` in memory
 """
 
 import functools
@@ -12,12 +13,13 @@ import torch
 from torch import fx
 
 from ... import ops
-from ...compat import symbolic
+from ...compat import inductor, symbolic
 from ..ir import graphs
+from ..ir.casts import under_transposes
 from ..ir.context import Context
-from ..ir.graphs import Emitter, val
+from ..ir.graphs import Emitter, aten, val
 from ..ir.kernel_nodes import drop_unused_outputs, inputs_of, kernel, program_of
-from ..ir.nodes import ScaledMm
+from ..ir.nodes import Gemm, ScaledMm
 
 
 def lower(graph: fx.Graph, context: Context) -> int:
@@ -34,8 +36,23 @@ def lower(graph: fx.Graph, context: Context) -> int:
         elif (gemm := ScaledMm.of(node)) and gemm.role and not gemm.in_blocks and val(node).is_cpu:
             args = (gemm.a, gemm.b, gemm.scale_a, gemm.scale_b, gemm.bias, gemm.out_dtype)
             node.target, node.args = ops.emulated_scaled_mm, args
+        elif node.target is aten._grouped_mm.default:
+            _store_transposed_factors(node)
         sizes.learn(node)
     return lowered
+
+
+def _store_transposed_factors(gemm: fx.Node) -> None:
+    """If nothing else stores it, and its rows are data-dependent, Inductor would write the
+    transpose. The GEMM rejects that unless the count of rows happens to be a multiple of 8.
+    """
+    for position, factor in enumerate(Gemm(gemm).factors):
+        x, is_transposed = under_transposes(factor)
+        if is_transposed and val(x).dim() == 2 and graphs.is_contiguous(x):
+            with graphs.emit_before(gemm) as emit:
+                stored = emit(inductor.FORCE_STRIDES, x, [emit.size(x, 1), 1])
+                gemm.update_arg(position, emit.transpose(stored))
+            graphs.erase_unused(factor)
 
 
 class _Sizes:

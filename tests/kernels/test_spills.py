@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.models import BLOCKS
+from bench.models import BLOCKS, EXPERTS
 from fp8inductor import ops
 from fp8inductor.kernels.gemm import contraction, epilogue, rows
 from fp8inductor.kernels.gemm.template import TILES
@@ -13,7 +13,6 @@ from tests.graph.test_h100 import H100, compile_for, spills
 from tests.interpreter import compiling
 from tools.tracing import trace
 
-EXPERTS = ("mixtral", "fine-grained")
 CASES = [
     (block, recipe, saving)
     for block in BLOCKS
