@@ -144,7 +144,9 @@ class RankOfExperts(nn.Module):
         super().__init__()
         self.gate_up = nn.Parameter(torch.randn(experts, 2 * hidden, dim) * dim**-0.5)
         self.down = nn.Parameter(torch.randn(experts, dim, hidden) * hidden**-0.5)
-        self.register_buffer("shares", torch.randint(75, 126, (experts,)).cumsum(0), persistent=False)
+        self.register_buffer(
+            "shares", torch.randint(75, 126, (experts,)).cumsum(0), persistent=False
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, 1)

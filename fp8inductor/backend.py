@@ -15,7 +15,7 @@ from .core.options import Options, parse
 from .passes import runner
 from .passes.ir.context import Context
 from .passes.lowering.cached_casts import CachingCompiler
-from .planning import marks, plan
+from .planning import marks, plan, routes
 from .planning.host_time import Copies
 from .planning.provenance import Provenance
 from .reporting import capture, messages
@@ -112,6 +112,8 @@ class Compiler:
         context = Context.of(self.options, used, marks.mark(module, decisions, self.options))
         patches = runner.install(self.patches, context, self.without)
         patches |= inductor.workarounds(self.patches, any(x.type == "cpu" for x in used))
+        if any(x.converted and x.site.is_grouped for x in decisions):
+            patches = inductor.unrolling_sums(routes.MAX_COPIES) | patches
         with monkeypatches.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
             if not cached:
                 return inductor.run(module, inputs, patches)

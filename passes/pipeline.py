@@ -27,7 +27,7 @@ from .joint.add_adapters import add_adapters
 from .joint.dispatch import cast_before_dispatch
 from .joint.fold_batches import fold_batches
 from .joint.fp8_activations import save_activations_in_fp8
-from .joint.gathers import invert_scatters, sink_gathers
+from .joint.gathers import sink_gathers
 from .joint.grouped import rewrite_grouped_gemms
 from .joint.label import label_gemms
 from .joint.mutations import save_mutated_inputs
@@ -35,6 +35,7 @@ from .joint.recompute import recompute_casts
 from .joint.refresh_views import refresh_views, refresh_views_again
 from .joint.rewrite import rewrite_gemms
 from .joint.row_masks import split_row_masks
+from .joint.scatters import expand_weighted_sums, invert_scatters
 from .joint.share_casts import share_casts
 from .joint.siblings import merge_forward_gemms, merge_grad_input_gemms, merge_grad_weight_gemms
 from .joint.split_gradients import split_gradients
@@ -53,6 +54,7 @@ STAGES = {
     "joint_custom_pre_pass": [
         Pass(label_gemms),
         Pass(fold_batches, label_gemms),
+        Pass(expand_weighted_sums, label_gemms),
         Pass(invert_scatters, label_gemms),
         Pass(sink_gathers, label_gemms),
         Pass(split_row_masks, label_gemms),

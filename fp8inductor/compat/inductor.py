@@ -43,6 +43,11 @@ def setting(name: str, patches: Mapping[str, Any] | None = None) -> Any:
     return (patches or {}).get(name, operator.attrgetter(name)(config))
 
 
+def unrolling_sums(terms: int) -> dict[str, Any]:
+    """As a reduction, the sum of a token's gathered results takes three times as long."""
+    return {"unroll_reductions_threshold": max(terms + 1, config.unroll_reductions_threshold)}
+
+
 def freezes_weights(patches: Mapping[str, Any]) -> bool:
     """As an option alone, freezing comes too late: dynamo has made the weights inputs by then."""
     return config.freezing and setting("freezing", patches) and not torch.is_grad_enabled()

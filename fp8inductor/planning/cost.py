@@ -126,7 +126,9 @@ def accumulating_pays(gradient_bytes: int, gpu: Gpu | None) -> bool:
     return gpu is not None and 3 * gradient_bytes / gpu.bandwidth > gpu.launch_seconds
 
 
-def _roofline(site: Site, role: Role, m: int, n: int, itemsize: int, flops: float, gpu: Gpu) -> float:
+def _roofline(
+    site: Site, role: Role, m: int, n: int, itemsize: int, flops: float, gpu: Gpu
+) -> float:
     k = site.in_features
     if site.is_grouped:
         contraction = {Role.FORWARD: k, Role.GRAD_INPUT: n, Role.GRAD_WEIGHT: m}[role]
@@ -144,9 +146,9 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
 
     in_blocks = recipe.weight_format.in_blocks
     first_cast = _CAST + _AMAX if recipe.weight_format.per_tensor else _CAST
-    # Copies of tokens are written once in each FP8 layout, in place of once in bf16.
-    are_copies = site.is_grouped and site.input is not None and routes.are_copies(site.input)
-    are_copies &= Role.GRAD_WEIGHT in converted
+    # Copies of tokens, or of their gradients, are written in two FP8 layouts in place of in bf16.
+    routed = site.input if site.is_grouped and Role.GRAD_WEIGHT in converted else None
+    are_copies = routed and routes.are_copies(routed)
     if are_copies:
         traffic = 0
     elif Role.FORWARD in converted:
@@ -165,7 +167,7 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
         casts += 1
     if backward := converted - {Role.FORWARD}:
         passes = 1 if in_blocks else 2
-        if not (site.is_grouped and len(backward) == 2 and routes.are_summed(site.node)):
+        if not (routed and len(backward) == 2 and routes.follows_copies(routed)):
             traffic += m * n * (_AMAX + len(backward))
         casts += passes * len(siblings)
 

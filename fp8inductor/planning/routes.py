@@ -8,11 +8,15 @@ from torch import Tensor, fx
 from ..compat import symbolic
 from .provenance import op_name, value_of
 
+MAX_COPIES = 16
+"""The most experts for each token that the sum of their results is made fast for."""
+
 _GATHERS = {"getitem", "index_select"}
 _KEEP_ROWS = _GATHERS | {
-    *("to", "type_as", "float", "bfloat16", "contiguous", "view", "reshape", "unflatten"),
-    *("mul", "where", "masked_fill", "masked_fill_", "index_copy", "index_copy_"),
+    *("to", "type_as", "float", "bfloat16", "contiguous", "view", "reshape"),
+    *("mul", "where", "masked_fill", "masked_fill_", "cat", "vstack"),
 }
+_MAX_ACTIVATION_OPS = 16
 
 
 def _elements(node: fx.Node) -> int:
@@ -28,13 +32,12 @@ def are_copies(tokens: fx.Node) -> bool:
     return False
 
 
-def are_summed(results: fx.Node) -> bool:
-    pending = {results}
-    while pending:
-        users = {user for node in pending for user in node.users}
-        if any(op_name(user) == "sum" for user in users):
-            return True
-        pending = {
-            x for x in users if op_name(x) in _KEEP_ROWS and _elements(x) == _elements(results)
-        }
+def follows_copies(tokens: fx.Node) -> bool:
+    """Whether they are what other experts made of copies. The results are then summed by token."""
+    for _ in range(_MAX_ACTIVATION_OPS):
+        if not tokens.all_input_nodes:
+            break
+        if "grouped_mm" in op_name(tokens):
+            return are_copies(tokens.all_input_nodes[0])
+        tokens = max(tokens.all_input_nodes, key=_elements)
     return False

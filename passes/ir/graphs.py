@@ -187,6 +187,16 @@ class Emitter:
     def convert(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         return node if val(node).dtype == dtype else self(CONVERT, node, dtype)
 
+    def full(
+        self,
+        like: fx.Node,
+        sizes: Sequence[int | fx.Node],
+        value: float,
+        dtype: torch.dtype | None = None,
+    ) -> fx.Node:
+        kind = {"dtype": dtype or val(like).dtype, "device": val(like).device}
+        return self(aten.full.default, list(sizes), value, **kind)
+
     def view(self, node: fx.Node, sizes: Sequence[int | fx.Node]) -> fx.Node:
         return self(aten.view.default, node, list(sizes))
 

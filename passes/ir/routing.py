@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from ...compat import symbolic
 from . import graphs
 from .graphs import Emitter, arg, aten, shape, val
 from .nodes import Gemm
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 IOTA = torch.ops.prims.iota.default
 _SORTS = (aten.sort.default, aten.sort.stable)
 
@@ -32,6 +34,14 @@ def under_copies(x: fx.Node) -> fx.Node:
     return x
 
 
+def is_zeros(x: fx.Node) -> bool:
+    while x.target in (*graphs.RESHAPES, aten.expand.default):
+        x = arg(x, 0)
+    if x.target is aten.scalar_tensor.default:
+        return arg(x, 0) == 0
+    return x.target is aten.full.default and arg(x, 1) == 0
+
+
 def row_numbers(node: fx.Node) -> fx.Node | None:
     """Of an `index` or `index_put` that takes whole rows, by a vector on their own device."""
     numbers, *others = arg(node, 1)
@@ -43,6 +53,20 @@ def row_numbers(node: fx.Node) -> fx.Node | None:
 
 def is_gather(node: fx.Node) -> bool:
     return node.target is aten.index.Tensor and row_numbers(node) is not None
+
+
+def copies_rows(gather: fx.Node) -> bool:
+    """Whether it takes at least twice as many rows as there are."""
+    taken, rows = (val(x).shape[0] for x in (gather, arg(gather, 0)))
+    if any(map(symbolic.is_data_dependent, (taken, rows))):
+        return False
+    return symbolic.hint(taken) >= 2 * symbolic.hint(rows)
+
+
+def from_start(emit: Emitter, numbers: fx.Node, rows: fx.Node) -> fx.Node:
+    """The same rows, without numbers that count from the end."""
+    wrapped = emit(aten.add.Tensor, numbers, emit.size(rows, 0))
+    return emit(aten.where.self, emit(aten.lt.Scalar, numbers, 0), wrapped, numbers)
 
 
 def route_of(numbers: fx.Node, rows: fx.Node) -> Route | None:
@@ -68,10 +92,13 @@ def inverse(emit: Emitter, order: fx.Node, before: fx.Node) -> fx.Node:
     known = [x for user in order.users for x in (user, *user.users) if _inverted(x) is order]
     if found := _inverted(order) or min((x for x in known if x < before), default=None):
         return found
-    numbers = count_up(emit, order, val(order).dtype)
-    like = {"dtype": val(order).dtype, "device": val(order).device}
-    empty = emit(aten.empty.memory_format, [emit.size(order, 0)], **like)
-    return emit(aten.index_put.default, empty, [order], numbers)
+    return sources(emit, order, emit.size(order, 0))
+
+
+def sources(emit: Emitter, numbers: fx.Node, rows: int | fx.Node) -> fx.Node:
+    """For each of that many rows, a place at which the numbers name it, or 0."""
+    places = count_up(emit, numbers, val(numbers).dtype)
+    return emit(aten.index_put.default, emit.full(numbers, [rows], 0), [numbers], places)
 
 
 def _sort_of(node: fx.Node) -> fx.Node | None:

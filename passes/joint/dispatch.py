@@ -3,7 +3,7 @@
     quantize(x[i] * w)          ->  data[i], scale[i] * w, where data, scale = quantize(x)
     column amaxes of x[i] * w   ->  those of x times each token's largest |w|
 
-`i` takes each token k times, and `w` and any masks have one value for each copy. So these read a
+`i` takes a token k times on average, and `w` and any masks have one value for each copy. So these read a
 k-th of the bytes. The transposed cast stays, and gathers its rows from `x` itself.
 """
 
@@ -19,15 +19,12 @@ from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
 from ..ir.nodes import Amax, Quantize
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-
 
 class _Dispatch(NamedTuple):
     """``tokens[numbers]`` times the weights, and zero where a mask is equal to its flag."""
 
     tokens: fx.Node
     numbers: fx.Node
-    route: routing.Route
     weights: list[fx.Node]
     masks: list[tuple[fx.Node, bool]]
 
@@ -38,7 +35,7 @@ class _Dispatch(NamedTuple):
 
     def masked(self, emit: Emitter, x: fx.Node) -> fx.Node:
         for mask, flag in self.masks:
-            zero = _filled(emit, x, [], 0)
+            zero = emit.full(x, [], 0)
             x = emit(aten.where.self, mask, *((zero, x) if flag else (x, zero)))
         return x
 
@@ -63,39 +60,29 @@ def _is_for_experts(cast: Quantize) -> bool:
     return not cast.pad_rows and all(x.target is ops.grouped_scaled_mm for x in readers)
 
 
-def _is_zero(node: fx.Node) -> bool:
-    position = {aten.full.default: 1, aten.scalar_tensor.default: 0}.get(node.target)  # type: ignore[arg-type]
-    return position is not None and arg(node, position) == 0
-
-
 def _dispatch_of(x: fx.Node) -> _Dispatch | None:
     matrix, column = shape(x), (shape(x)[0], 1)
     weights: list[fx.Node] = []
     masks: list[tuple[fx.Node, bool]] = []
-    while shape(x := routing.under_copies(x)) == matrix and val(x).dtype in _FLOATS:
-        if routing.is_gather(x):
-            tokens, (numbers, *_) = arg(x, 0), arg(x, 1)
-            route = routing.route_of(numbers, tokens)
-            is_copied = route and route.copies > 1
-            return (
-                _Dispatch(tokens, numbers, route, weights, masks) if route and is_copied else None
-            )
-        narrow = [y for y in x.args if graphs.is_tensor(y) and shape(y) == column]  # type: ignore[arg-type]
+    while shape(x := routing.under_copies(x)) == matrix and val(x).dtype in routing.FLOATS:
+        if routing.is_gather(x) and routing.copies_rows(x):
+            return _Dispatch(arg(x, 0), arg(x, 1)[0], weights, masks)
+        operands = list(filter(graphs.is_tensor, x.all_input_nodes))
+        narrow = [y for y in operands if shape(y) == column]
         if x.target is graphs.CONVERT:
-            x = arg(x, 0)
-        elif x.target is aten.mul.Tensor and len(narrow) == 1 and len(x.all_input_nodes) == 2:
-            weights += narrow  # type: ignore[arg-type]
-            x = next(y for y in x.all_input_nodes if y not in narrow)
-        elif x.target is aten.where.self and arg(x, 0) in narrow:
-            flag = _is_zero(arg(x, 1))
-            if not (flag or _is_zero(arg(x, 2))):
-                return None
-            masks.append((arg(x, 0), flag))
+            x = operands[0]
+        elif x.target is aten.mul.Tensor and (len(narrow), len(operands)) == (1, 2):
+            weights += narrow
+            (x,) = set(operands) - set(narrow)
+        elif (
+            x.target is aten.where.self
+            and arg(x, 0) in narrow
+            and any(map(routing.is_zeros, operands[1:]))
+        ):
+            masks.append((arg(x, 0), flag := routing.is_zeros(arg(x, 1))))
             x = arg(x, 2 if flag else 1)
         else:
-            return None
-        if not graphs.is_tensor(x):
-            return None
+            break
     return None
 
 
@@ -115,15 +102,17 @@ def _move(amaxes: Amax, casts: list[Quantize], dispatch: _Dispatch) -> None:
 
 def _amaxes_of_tokens(emit: Emitter, amaxes: Amax, dispatch: _Dispatch) -> fx.Node:
     """Of each token times its largest weight. One whose copies are all masked does not count."""
-    tokens, (order, copies) = dispatch.tokens, dispatch.route
+    tokens, numbers = dispatch.tokens, dispatch.numbers
     if amaxes.counted:
         dispatch = dispatch._replace(masks=[*dispatch.masks, (amaxes.counted, False)])
-    ones = _filled(emit, tokens, [emit.size(order, 0), 1], 1, torch.float32)
+    ones = emit.full(tokens, [emit.size(numbers, 0), 1], 1, torch.float32)
     weights = emit(aten.abs.default, dispatch.weighted(emit, ones))
-    by_token = emit(aten.index.Tensor, weights, [routing.inverse(emit, order, amaxes.node)])
-    largest = emit(
-        aten.amax.default, emit.view(by_token, [emit.size(tokens, 0), copies]), [1], True
+    owners = emit.convert(routing.from_start(emit, numbers, tokens), torch.int64)
+    zeros, owners = (
+        emit.full(ones, [emit.size(tokens, 0), 1], 0),
+        emit(aten.unsqueeze.default, owners, 1),
     )
+    largest = emit(aten.scatter_reduce.two, zeros, 0, owners, weights, "amax")
     if dispatch.weights:
         tokens = emit(aten.mul.Tensor, emit.convert(tokens, torch.float32), largest)
     return emit(ops.amax, tokens, emit(aten.ne.Scalar, largest, 0))
@@ -138,10 +127,3 @@ def _cast_once(cast: Quantize, dispatch: _Dispatch, amax: fx.Node) -> None:
         scale = dispatch.weighted(emit, dispatch.copied(emit, emit.item(once, 1)))
     for position, result in cast.results.items():
         graphs.replace(result, scale if position else data)
-
-
-def _filled(
-    emit: Emitter, like: fx.Node, sizes: list, value: int, dtype: torch.dtype | None = None
-) -> fx.Node:
-    kind = {"dtype": dtype or val(like).dtype, "device": val(like).device}
-    return emit(aten.full.default, sizes, value, **kind)

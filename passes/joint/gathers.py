@@ -1,112 +1,116 @@
-"""Turns the moves that take tokens to their experts, and back, into gathers of small tensors.
+"""Gathers rows from the tokens themselves, in place of from the copies that were made of them.
 
-    zeros[order] = x                   ->  x[inverse(order)]
-    zeros[order // k] += x             ->  x[inverse(order)].view(-1, k, width).sum(1)
     (g[:, None] * w).flatten(0, 1)[i]  ->  g[i // k] * w.flatten(0, 1)[i]
+    cat(x[j], zeros)[i]                ->  where(i < len(j), x[j[i]], 0)
 
-`order` is known to be a permutation, because a sort made it. A scatter has to be written to memory,
-and one that adds takes atomics. A gather is fused into whatever reads it, our casts included, and
-its sum has a fixed order. Only graphs with converted experts are changed.
+A gather takes its rows from memory, so the copies would have to be written. Only graphs with
+converted experts are changed.
 """
 
 import math
+from collections.abc import Callable
 
 from torch import fx
 
+from ...compat import symbolic
 from ..ir import graphs, producers, routing
 from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
-from ..ir.routing import under_copies
 
-_MAX_DEPTH = 8
+_MAX_DEPTH = 12
 
-
-def invert_scatters(graph: fx.Graph, context: Context) -> int:
-    scatters = graphs.find(graph, aten.index_put.default) if routing.has_experts(graph) else []
-    return sum(map(_invert, scatters))
-
-
-def _invert(scatter: fx.Node) -> bool:
-    start, values, adds = under_copies(arg(scatter, 0)), arg(scatter, 2), any(scatter.args[3:])
-    is_zeros = start.target is aten.full.default and arg(start, 1) == 0
-    is_overwritten = start.target is aten.empty.memory_format and not adds
-    if not ((is_zeros or is_overwritten) and graphs.is_contiguous(scatter)):
-        return False
-    numbers = routing.row_numbers(scatter)
-    route = numbers and routing.route_of(numbers, scatter)
-    if not route or (route.copies > 1 and not adds) or not val(scatter).is_floating_point():
-        return False
-    fills_rows = shape(values) == (*shape(route.order), *shape(scatter)[1:])
-    if not fills_rows or val(values).dtype != val(scatter).dtype:
-        return False
-    with graphs.emit_before(scatter) as emit:
-        result = emit(aten.index.Tensor, values, [routing.inverse(emit, route.order, scatter)])
-        if not graphs.is_contiguous(result):
-            result = emit.contiguous(result)
-        if route.copies > 1:
-            rows, *rest = arg(start, 0)
-            result = emit(aten.sum.dim_IntList, emit.view(result, [rows, route.copies, *rest]), [1])
-    graphs.replace(scatter, result)
-    return True
+_Take = Callable[[Emitter, fx.Node], fx.Node]
+"""Emits the rows of some value that a vector of numbers names."""
 
 
 def sink_gathers(graph: fx.Graph, context: Context) -> int:
     gathers = graphs.find(graph, aten.index.Tensor) if routing.has_experts(graph) else []
-    return sum(_sink(gather) for gather in gathers if routing.is_gather(gather))
+    sunk = 0
+    for gather in gathers:
+        if not (gather.users and routing.is_gather(gather) and val(gather).dim() == 2):
+            continue
+        source, (numbers, *_) = arg(gather, 0), arg(gather, 1)
+        if shape(source)[1] == 1 or not (take := _from_smaller(source, source, _MAX_DEPTH)):
+            continue
+        with graphs.emit_before(gather) as emit:
+            result = take(emit, numbers)
+        if (shape(result), graphs.strides(result)) == (shape(gather), graphs.strides(gather)):
+            graphs.replace(gather, result)
+            sunk += 1
+        else:
+            graphs.erase_unused(result)
+    return sunk
 
 
-def _sink(gather: fx.Node) -> bool:
-    matrix = under_copies(arg(gather, 0))
-    if val(gather).dim() != 2 or matrix.target not in graphs.RESHAPES:
-        return False
-    whole = arg(matrix, 0)
-    if shape(whole)[-1:] != shape(matrix)[1:] or not _is_spread(whole, whole, _MAX_DEPTH):
-        return False
-    with graphs.emit_before(gather) as emit:
-        result = _take(emit, whole, whole, arg(gather, 1)[0])
-    if shape(result) != shape(gather) or graphs.strides(result) != graphs.strides(gather):
-        graphs.erase_unused(result)
-        return False
-    graphs.replace(gather, result)
-    return True
-
-
-def _under_broadcasts(x: fx.Node) -> fx.Node:
-    while (x := under_copies(x)).target is aten.expand.default:
+def _from_smaller(x: fx.Node, whole: fx.Node, depth: int) -> _Take | None:
+    """For `x`, broadcast to the shape of `whole` and flattened to a matrix. None if that would read
+    anything of the size of `whole`.
+    """
+    if not (depth and graphs.is_tensor(x)):
+        return None
+    while (x := routing.under_copies(x)).target is aten.expand.default:
         x = arg(x, 0)
-    return x
+    if shape(x) != shape(whole):
+        return _broadcast(x, whole)
+    if x.target in graphs.RESHAPES and shape(source := arg(x, 0))[-1:] == shape(x)[-1:]:
+        return _from_smaller(source, source, depth - 1)
+    if routing.is_gather(x) and val(x).dim() == 2 and routing.copies_rows(x):
+        return lambda emit, i: _rows(emit, arg(x, 0), _rows(emit, arg(x, 1)[0], i))
+    if padded := _under_padding(x):
+        inner = _from_smaller(padded, padded, depth - 1)
+        return inner and (lambda emit, i: _unpadded(emit, x, padded, inner, i))
+    if not (producers.is_pointwise(x) and x.all_input_nodes):
+        return None
+    takes = {y: _from_smaller(y, whole, depth - 1) for y in x.all_input_nodes}
+
+    def compute(emit: Emitter, numbers: fx.Node) -> fx.Node:
+        rows = {y: take(emit, numbers) for y, take in takes.items() if take}
+        return emit(x.target, *fx.map_arg(x.args, rows.__getitem__), **x.kwargs)  # type: ignore[arg-type]
+
+    return compute if all(takes.values()) else None
 
 
-def _repeats(x: fx.Node, whole: fx.Node) -> int | None:
-    """How many adjacent rows of `whole` each row of `x` is broadcast to."""
+def _rows(emit: Emitter, x: fx.Node, numbers: fx.Node) -> fx.Node:
+    return emit(aten.index.Tensor, x, [numbers])
+
+
+def _broadcast(x: fx.Node, whole: fx.Node) -> _Take | None:
+    if not shape(x):
+        return lambda *_: x
     own, rows = shape(x)[:-1], shape(whole)[:-1]
     kept = max((dim + 1 for dim, size in enumerate(own) if size != 1), default=0)
-    if len(own) != len(rows) or own[:kept] != rows[:kept]:
+    repeats = math.prod(rows[kept:])
+    if len(own) != len(rows) or own[:kept] != rows[:kept] or getattr(repeats, "free_symbols", None):
         return None
-    count = math.prod(rows[kept:])
-    return int(count) if isinstance(count, int) or count.is_number else None
+
+    def take(emit: Emitter, numbers: fx.Node) -> fx.Node:
+        if repeats != 1:
+            numbers = emit(aten.div.Tensor_mode, numbers, int(repeats), rounding_mode="floor")
+        dense = x if graphs.is_contiguous(x) else emit.contiguous(x)
+        return _rows(emit, emit.view(dense, [-1, emit.size(x, -1)]), numbers)
+
+    return take
 
 
-def _is_spread(x: fx.Node, whole: fx.Node, depth: int) -> bool:
-    """Whether it is computed, element by element, from tensors that are smaller than `whole`."""
-    x = _under_broadcasts(x)
-    if not graphs.is_tensor(x):
-        return False
-    if shape(x) != shape(whole):
-        return not shape(x) or _repeats(x, whole) is not None
-    operands = x.all_input_nodes
-    is_computed = bool(depth and operands) and producers.is_pointwise(x)
-    return is_computed and all(_is_spread(operand, whole, depth - 1) for operand in operands)
+def _under_padding(x: fx.Node) -> fx.Node | None:
+    """The rows that the matrix begins with, if zeros follow them."""
+    rows = None
+    if x.target is aten.cat.default and x.args[1:] in ((), (0,)):
+        rows, *zeros = arg(x, 0)
+    elif (
+        x.target is aten.slice_scatter.default
+        and x.args[2:4] == (0, 0)
+        and x.args[5:] in ((), (1,))
+    ):
+        rows, zeros = arg(x, 1), [arg(x, 0)]
+    if rows is None or not all(map(routing.is_zeros, zeros)) or val(rows).dtype != val(x).dtype:
+        return None
+    return None if val(rows).dim() != 2 or symbolic.is_data_dependent(val(rows).shape[0]) else rows
 
 
-def _take(emit: Emitter, x: fx.Node, whole: fx.Node, numbers: fx.Node) -> fx.Node:
-    x = _under_broadcasts(x)
-    if shape(x) == shape(whole):
-        args = fx.map_arg(x.args, lambda operand: _take(emit, operand, whole, numbers))
-        return emit(x.target, *args, **x.kwargs)  # type: ignore[arg-type]
-    if not shape(x):
-        return x
-    if (repeats := _repeats(x, whole)) != 1:
-        numbers = emit(aten.div.Tensor_mode, numbers, repeats, rounding_mode="floor")
-    rows = x if graphs.is_contiguous(x) else emit.contiguous(x)
-    return emit(aten.index.Tensor, emit.view(rows, [-1, emit.size(x, -1)]), [numbers])
+def _unpadded(emit: Emitter, x: fx.Node, rows: fx.Node, take: _Take, numbers: fx.Node) -> fx.Node:
+    numbers = routing.from_start(emit, numbers, x)
+    is_inside = emit(aten.lt.Scalar, numbers, emit.size(rows, 0))
+    taken = take(emit, emit(aten.where.self, is_inside, numbers, emit.full(numbers, [], 0)))
+    mask = emit(aten.unsqueeze.default, is_inside, 1)
+    return emit(aten.where.self, mask, taken, emit.full(taken, [], 0))

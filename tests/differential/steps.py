@@ -409,7 +409,7 @@ def routed_experts(w):
     ids = w.let(f"({count} * 7 % 11 % {3 + masks}).sort(stable=True)", None)
     ends = w.let(f"({ids}[0][:, None] <= torch.arange(3, device=x.device)).sum(0).int()", None)
     order, scores = f"{ids}[1]", w.let(f"{rows}[:, :{top}].sin()", top)
-    when = w.choose("before", "after", "unsorted", "unsorted")
+    when = w.choose("before", "after", "unsorted", "bmm", "bmm")
 
     def masked(y, width):
         return w.let(f"{y}.masked_fill({ids}[0][:, None] > 2, 0)" if masks else y, width)
@@ -432,6 +432,8 @@ def routed_experts(w):
     )
     factor = f" * {scores}[..., None]" if when == "unsorted" else ""
     total = f"({unsorted}.view(-1, {top}, 32){factor}).sum(1)"
+    if when == "bmm":
+        total = f"({scores}[:, None] @ {unsorted}.view(-1, {top}, 32)).squeeze(1)"
     w.result(f"{total}.type_as({x}).unflatten(0, {x}.shape[:-1])", 32)
 
 

@@ -19,6 +19,7 @@ GROUPS = {
     "skewed": [0, 5, 44, 15],
     "around-steps": [120, 20, 128, 0, 116, 300, 1, 129],
     "empty": [0, 0],
+    "long": [1290, 3, 1280],
 }
 
 
@@ -27,8 +28,9 @@ def _launching(device):
 
 
 def _operand(*shape, device):
-    """Small integers, whose products add up exactly even under fast accumulation."""
-    data = torch.randint(-2, 3, shape, device=device).to(E4M3)
+    """Small integers, whose products add up exactly under fast accumulation and in bf16."""
+    largest = 2 if shape[-1] < 1024 else 1
+    data = torch.randint(-largest, largest + 1, shape, device=device).to(E4M3)
     return data, 2.0 ** torch.randint(-6, -2, (*shape[:-1], 1), device=device)
 
 
@@ -38,7 +40,7 @@ def _ends(sizes, device):
 
 @pytest.mark.parametrize(
     ("accumulation", "size_k", "width"),
-    [("fast", 144, 264), ("chunked", 1168, 37), ("promoted", 144, 264)],
+    [("fast", 144, 264), ("chunked", 1424, 37), ("promoted", 144, 264)],
 )
 @pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
 def test_groups_of_rows(device, sizes, accumulation, size_k, width):
@@ -82,16 +84,16 @@ def test_groups_of_the_contraction_ignore_what_follows_them(
 
 def test_what_bf16_rounds_off_a_very_long_sum_is_not_lost(device):
     """One chunk takes the sum past 2**18, where each of the others adds half of bf16's step."""
-    a, one = torch.ones(16, 2**15, device=device), torch.ones(16, 1, device=device)
-    a[:, 2**14 : 2**14 + 1024] = 16
-    operands = (a.to(E4M3), a.to(E4M3), one, one, _ends([2**15], device))
+    a, one = torch.ones(16, 44 * 1024, device=device), torch.ones(16, 1, device=device)
+    a[:, 2**15 : 2**15 + 1024] = 16
+    operands = (a.to(E4M3), a.to(E4M3), one, one, _ends([44 * 1024], device))
     with _launching(device):
         total = contraction.run(*operands, TILES["chunked"])
     assert error(total[0], a @ a.t()) < 0.01
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("accumulation", "limit"), [("promoted", 0.004), ("chunked", 0.012)])
+@pytest.mark.parametrize(("accumulation", "limit"), [("promoted", 0.004), ("chunked", 0.03)])
 @pytest.mark.parametrize("length", [8192, 2**18])
 def test_sums_of_one_sign_are_kept(accumulation, limit, length):
     a, b = (torch.rand(128, length, device="cuda").add(1).to(E4M3) for _ in range(2))

@@ -36,6 +36,7 @@ LOOKALIKES = {
     "descending": lambda y, order: y[order.argsort(descending=True)],
     "repeats": lambda y, order: torch.zeros_like(y).index_add_(0, order // 2, y),
     "sorted values": lambda y, order: y[(order // 2).sort()[0]],
+    "onto empty": lambda y, order: y.new_empty(len(y) + 5, WIDTH).index_put_((order,), y)[:-5],
     "onto ones": lambda y, order: torch.ones_like(y).index_add_(0, order, y),
     "counting by twos": lambda y, order: y[
         torch.empty_like(order).index_put_((order,), _count(order) // 2 * 2)
@@ -120,6 +121,30 @@ def test_no_copies_of_tokens_are_scattered_or_saved_and_casts_gather_them(masks)
     assert of_tokens == [ops.grouped_scaled_mm] * 2
     for cast in graphs.find(backward, ops.kernel):
         assert (64 * TOP, WIDTH) not in map(graphs.shape, graphs.arg(cast, 1))
+
+
+class Padded(Layer):
+    """As torchtitan does it: spare rows point at a row of zeros, and a bmm weighs the results."""
+
+    def forward(self, x):
+        scores, copies = self.scores[: len(x)], torch.arange(len(x) * TOP, device=x.device)
+        ids, order = (copies**2 % 7 % EXPERTS).sort(stable=True)
+        ends = (ids[:, None] <= _count(self.down)).sum(0).int() + 5
+        places = F.pad(copies, (5, 8), value=-1).int()
+        tokens = torch.vstack((x[order // TOP], x.new_zeros(WIDTH)))
+        gate, up = F.grouped_mm(tokens[places, :], self.gate_up.mT, offs=ends).chunk(2, -1)
+        y = tokens.new_empty(tokens.shape)
+        y[places, :] = F.grouped_mm(F.silu(gate) * up, self.down.mT, offs=ends)
+        y = UNSORTS["put"](y[:-1], order).view(-1, TOP, WIDTH)
+        return torch.bmm(scores[:, None].float(), y.float()).to(x.dtype).squeeze(1)
+
+
+@interpreted(but="cpu-False")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_padded_groups_and_a_bmm_of_weights(device, dynamic):
+    model = Padded().to(device, torch.bfloat16)
+    matches = _check(model, _tokens(101, device), fp8(model, dynamic=dynamic))
+    assert (matches["cast_before_dispatch"], matches["expand_weighted_sums"]) == (2, 3)
 
 
 @interpreted

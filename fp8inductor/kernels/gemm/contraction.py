@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..indexing import ceil_div
 from . import tma
 from .rows import bounds, scaled
 from .template import Tiles, multiply, place_tile, slices, turns_within
@@ -28,21 +29,27 @@ def _columns(x: tl.tensor, inside: tl.tensor, c: tl.tensor, size_k: tl.tensor) -
 
 @triton.jit
 def fp8_group_edges(
-    x: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
     ends: tl.tensor,
     edges: tl.tensor,
-    height: tl.constexpr,
+    height_a: tl.constexpr,
+    height_b: tl.constexpr,
     size_k: tl.tensor,
     rows: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
-    group = tl.program_id(1)
+    # Each edge has the rows of `a`, and then those of `b`.
+    group, block, blocks_of_a = tl.program_id(1), tl.program_id(0), tl.cdiv(height_a, rows)
+    x, height, both = a, height_a, height_a + height_b
+    if block >= blocks_of_a:
+        x, height, block, edges = b, height_b, block - blocks_of_a, edges + height_a * step
     start, end = bounds(ends, group, tl.num_programs(1), size_k)
     first, steps = start // step * step, _count_steps(start, end, step)
-    r = tl.program_id(0) * rows + tl.arange(0, rows)[:, None].to(tl.int64)
+    r = block * rows + tl.arange(0, rows)[:, None].to(tl.int64)
     offset = tl.arange(0, step)[None, :]
     x += r * size_k
-    edges += (2 * group * height + r) * step + offset
+    edges += (2 * group.to(tl.int64) * both + r) * step + offset
 
     head, rest = first + offset, first + steps * step + offset
     is_open = first + steps * step > end
@@ -55,7 +62,7 @@ def fp8_group_edges(
     if is_open:
         last = rest - step
         values = tl.where(last < end, _columns(x, r < height, last, size_k), 0)
-        tl.store(edges + height * step, values, r < height)
+        tl.store(edges + both * step, values, r < height)
 
 
 @triton.jit
@@ -74,10 +81,11 @@ def _fetch(operands: tl.tuple, tile: tl.tuple, step: tl.tensor) -> tl.tuple:
     a, b, a_edges, b_edges, _, _, height, width, _ = operands
     group, row, col, start, end, _ = tile
     length: tl.constexpr = a.block_shape[1]
-    k, edge = (start // length + step) * length, 0
+    k = (start // length + step) * length
     if (step == 0) | (k + length > end):
-        a, b, edge, k = a_edges, b_edges, 2 * group + tl.minimum(step, 1), 0
-    return a.load([edge * height + row, k]), b.load([edge * width + col, k])
+        edge = (2 * group + tl.minimum(step, 1)) * (height + width)
+        a, b, row, col, k = a_edges, b_edges, edge + row, edge + height + col, 0
+    return a.load([row, k]), b.load([col, k])
 
 
 @triton.jit
@@ -121,8 +129,8 @@ def fp8_gemm_groups_of_k(
     turns = turns_within((group + 1) * each) - turns_within(group * each)
     own = tl.sum(tl.where(group < groups, turns * _count_steps(start, end, a.block_shape[1]), 0))
     operands = (a, b, a_edges, b_edges, ends, groups, height, width, size_k)
-    results, tiles = (out, scale_a, scale_b, height, width, adds), groups * each
-    multiply(operands, results, tiles, own, _locate, _fetch, _finish, rows, cols, promote_every)
+    results = (out, scale_a, scale_b, height, width, adds)
+    multiply(operands, results, own, _locate, _fetch, _finish, rows, cols, promote_every)
 
 
 def run(
@@ -136,24 +144,25 @@ def run(
     add_to: Tensor | None = None,
 ) -> Tensor:
     """`add_to` must be a tensor that TMA can write."""
-    groups, ends = len(ends), ends.contiguous()
-    out = tma.new_result(a, groups, len(a), len(b), dtype=dtype) if add_to is None else add_to
+    (groups,), (height, size_k), (width, _) = ends.shape, a.shape, b.shape
+    out = tma.new_result(a, groups, height, width, dtype=dtype) if add_to is None else add_to
+    edges = _copy_edges(a, b, ends := ends.contiguous())
     tiles.launch(
         fp8_gemm_groups_of_k,
         a.device,
         *(describe(a, tiles.rows), describe(b, tiles.cols)),
-        *(describe(_edges(a, ends), tiles.rows), describe(_edges(b, ends), tiles.cols)),
+        *(describe(edges.view(a.dtype), tiles.rows), describe(edges.view(b.dtype), tiles.cols)),
         describe(out, 1, tiles.rows, size_k=tiles.cols // out.itemsize),
-        *(scale_a.contiguous(), scale_b.contiguous(), ends, groups, a.shape[1], len(a), len(b)),
-        *(triton.next_power_of_2(groups), add_to is not None, tiles.promote_every),
+        *(scale_a.contiguous(), scale_b.contiguous(), ends, groups, size_k, height, width),
+        *(1 << (groups - 1).bit_length(), add_to is not None, tiles.promote_every),
     )
-    return out[..., : len(b)].contiguous()
+    return tma.without_padding(out, width)
 
 
-def _edges(x: Tensor, ends: Tensor) -> Tensor:
-    rows = 64
-    edges = x.new_empty((2 * len(ends) * len(x), BLOCK_K), dtype=torch.uint8)
-    fp8_group_edges[triton.cdiv(len(x), rows), len(ends)](
-        x.contiguous().view(torch.uint8), ends, edges, *x.shape, rows, BLOCK_K
-    )
-    return edges.view(x.dtype)
+def _copy_edges(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    rows, (groups,), heights = 64, ends.shape, (a.shape[0], b.shape[0])
+    edges = a.new_empty((2 * groups * sum(heights), BLOCK_K), dtype=torch.uint8)
+    operands = (x.contiguous().view(torch.uint8) for x in (a, b))
+    grid = (sum(ceil_div(height, rows) for height in heights), groups)
+    fp8_group_edges[grid](*operands, ends, edges, *heights, a.shape[1], rows, BLOCK_K)
+    return edges

@@ -85,9 +85,8 @@ def multiply_rows(
     cols: tl.constexpr = b.block_shape[0] * b.block_shape[1]
     down = tl.cdiv(height, rows) if table is None else tl.load(table)
     across, steps = tl.cdiv(width, b.block_shape[1]), tl.cdiv(size_k, a.block_shape[1])
-    operands, tiles = (a, b, table, height, down, across, steps), down * across
-    own = turns_within(tiles) * steps
-    multiply(operands, results, tiles, own, _locate, _fetch, finish, rows, cols, promote_every)
+    operands, own = (a, b, table, height, down, across, steps), turns_within(down * across) * steps
+    multiply(operands, results, own, _locate, _fetch, finish, rows, cols, promote_every)
 
 
 @triton.jit
@@ -144,16 +143,17 @@ def fp8_gemm_groups_of_rows(
 
 
 def list_tiles(ends: Tensor, height: int, rows: int) -> Tensor:
-    room = height // rows + len(ends)
+    (groups,) = ends.shape
+    room, most = height // rows + groups, 1 << (groups - 1).bit_length()
     table = ends.new_empty(1 + 3 * room, dtype=torch.int32)
-    sizes = (len(ends), height, room, rows, triton.next_power_of_2(len(ends)))
-    fp8_group_tiles[(len(ends),)](ends.contiguous(), table, *sizes)
+    fp8_group_tiles[(groups,)](ends.contiguous(), table, groups, height, room, rows, most)
     return table
 
 
 def describe_result(out: Tensor, parts: int, rows: int, cols: int) -> Any:
     """For `store`, which then writes no row past its group's end."""
-    by_part = out.view(len(out), parts, -1).transpose(0, 1)
+    height, width = out.shape
+    by_part = out.as_strided((parts, height, width // parts), (width // parts, width, 1))
     return ragged_tma.create_ragged_descriptor(by_part, [1, rows, cols], ragged_dim=1)
 
 
@@ -161,19 +161,19 @@ def run(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, tiles: Tiles
 ) -> Tensor:
     """The rows after the last group are not written."""
-    _, width, size_k = b.shape
+    (height, size_k), width = a.shape, b.shape[1]
     if tiles is template.CHUNKED and size_k <= tiles.promote_every * tma.BLOCK_K:
         tiles = template.FAST
     if scale_b.stride(1) != 1:
         scale_b = scale_b.contiguous()
-    out = tma.new_result(a, len(a), width)
+    out = tma.new_result(a, height, width)
     tiles.launch(
         fp8_gemm_groups_of_rows,
         a.device,
         tma.describe(a, tiles.rows),
         tma.describe(b, 1, tiles.cols),
-        list_tiles(ends, len(a), tiles.rows),
+        list_tiles(ends, height, tiles.rows),
         describe_result(out, 1, tiles.rows, tiles.cols // 2),
         *(scale_a.contiguous(), scale_b, scale_b.stride(0), width, size_k, tiles.promote_every),
     )
-    return out[:, :width].contiguous()
+    return tma.without_padding(out, width)

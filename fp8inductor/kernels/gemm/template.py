@@ -41,8 +41,6 @@ PROMOTED = Tiles(128, 128, warps=4, stages=3, blocks_per_sm=2, promote_every=1)
 """Promoting stalls a block's tensor cores, so a second block keeps them busy."""
 TILES = {"fast": FAST, "chunked": CHUNKED, "promoted": PROMOTED}
 
-_UNCOMPENSATED_CHUNKS = tl.constexpr(16)
-
 
 @triton.jit
 def place_tile(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
@@ -94,7 +92,6 @@ def _unpack(words: tl.tensor) -> tl.tensor:
 def multiply(
     operands: tl.tuple,
     results: tl.tuple,
-    tiles: tl.tensor,
     own_steps: tl.tensor,
     locate: tl.constexpr,
     fetch: tl.constexpr,
@@ -103,6 +100,8 @@ def multiply(
     cols: tl.constexpr,
     promote_every: tl.constexpr,
 ) -> None:
+    spare: tl.constexpr = 2  # the last chunk may have this many more steps, which saves a promotion
+    uncompensated_chunks: tl.constexpr = 32
     number, step = tl.program_id(0), 0
     tile = (0, 0, 0, 0, 0, 0)
     total, promoted = tl.zeros((rows, cols), tl.float32), tl.zeros((rows, cols // 2), tl.int32)
@@ -115,14 +114,15 @@ def multiply(
         total = tl.dot(a, b.T, total, max_num_imprecise_acc=imprecise)
         is_last = step + 1 == tile[5]
         if promote_every > 1:
-            if is_last | ((step + 1) % promote_every == 0):
+            is_due = ((step + 1) % promote_every == 0) & (step + 1 + spare < tile[5])
+            if is_last | is_due:
                 if is_last:
-                    if step < promote_every:
+                    if step < promote_every + spare:
                         finish(results, tile, total)
                     else:
                         finish(results, tile, total + _unpack(promoted))
                     total, promoted = tl.zeros_like(total), tl.zeros_like(promoted)
-                elif step < _UNCOMPENSATED_CHUNKS * promote_every:
+                elif step < uncompensated_chunks * promote_every:
                     total, promoted = tl.zeros_like(total), _add_to_words(promoted, total)
                 else:  # what bf16 rounds off would add up, so it stays in the accumulator
                     total += _unpack(promoted)

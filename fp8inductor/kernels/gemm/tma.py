@@ -1,6 +1,7 @@
 """What the Triton GEMMs share on the host."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -14,22 +15,32 @@ BLOCK_K = 128
 
 def describe(x: Tensor, *block: int, size_k: int = BLOCK_K) -> Any:
     """For TMA, which reads zeros beyond the tensor's edges and writes nothing there."""
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
     if not can_address(x):
         x = x.clone(memory_format=torch.contiguous_format)
-    return TensorDescriptor.from_tensor(x, [*block, size_k])
+    return _descriptor()(x, x.shape, x.stride(), [*block, size_k])
 
 
 def can_address(x: Tensor) -> bool:
-    offsets = (x.data_ptr(), *(stride * x.itemsize for stride in x.stride()[:-1]))
-    return x.stride(-1) == 1 and not any(offset % ALIGNMENT for offset in offsets)
+    *outer, inner = x.stride()
+    return inner == 1 and math.gcd(x.data_ptr(), x.itemsize * math.gcd(*outer)) % ALIGNMENT == 0
 
 
 def new_result(like: Tensor, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """Its rows are padded, if TMA could not address them otherwise."""
     padding = -shape[-1] % (ALIGNMENT // dtype.itemsize)
     return like.new_empty((*shape[:-1], shape[-1] + padding), dtype=dtype)
+
+
+def without_padding(result: Tensor, width: int) -> Tensor:
+    return result if result.shape[-1] == width else result[..., :width].contiguous()
+
+
+@functools.cache
+def _descriptor() -> Any:
+    """Triton is imported only on a GPU."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor
 
 
 @functools.cache
