@@ -31,7 +31,8 @@ _VIEWS = (*graphs.RESHAPES, aten.slice.Tensor, aten.split.Tensor, aten.split_wit
 def fuse_epilogues(graph: fx.Graph, context: Context) -> int:
     drop_unused_outputs(graph)
     fused = 0
-    for gemm in filter(_is_plain, [*ScaledMm.ours(graph), *GroupedMm.all(graph)]):
+    gemms: list[ScaledMm | GroupedMm] = [*ScaledMm.ours(graph), *GroupedMm.all(graph)]
+    for gemm in filter(_is_plain, gemms):
         gpu, offered = context.target(gemm.node)
         views, readers = graphs.downstream(gemm.node, graphs.one_of(*_VIEWS, operator.getitem))
         first = next((node for node in readers if node.target is kernel), None)

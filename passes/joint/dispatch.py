@@ -3,8 +3,8 @@
     quantize(x[i] * w)          ->  data[i], scale[i] * w, where data, scale = quantize(x)
     column amaxes of x[i] * w   ->  those of x times each token's largest |w|
 
-`i` takes a token k times on average, and `w` and any masks have one value for each copy. So these read a
-k-th of the bytes. The transposed cast stays, and gathers its rows from `x` itself.
+`i` takes a token k times on average, and `w` and any masks have one value for each copy. So these
+read a k-th of the bytes. The transposed cast stays, and gathers its rows from `x` itself.
 """
 
 from typing import NamedTuple

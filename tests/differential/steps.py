@@ -402,7 +402,7 @@ def experts(w):
 
 @pure
 def routed_experts(w):
-    """Tokens choose by their position, so that rounding changes no choice. Expert 3 is elsewhere."""
+    """Tokens choose by their position, so rounding changes no choice. Expert 3 is elsewhere."""
     x, top, masks = _project(w, w.read(), 64), w.choose(1, 2, 2, 2, 3, 4), w.chance(0.7)
     rows = w.let(f"{x}.flatten(0, -2).bfloat16()", 64)
     count = w.let(f"torch.arange({top} * {rows}.shape[0], device=x.device)", None)

@@ -127,7 +127,8 @@ class Padded(Layer):
     """As torchtitan does it: spare rows point at a row of zeros, and a bmm weighs the results."""
 
     def forward(self, x):
-        scores, copies = self.scores[: len(x)], torch.arange(len(x) * TOP, device=x.device)
+        scores = self.scores[_count(x) % 131] * x[:, :TOP]
+        copies = torch.arange(len(x) * TOP, device=x.device)
         ids, order = (copies**2 % 7 % EXPERTS).sort(stable=True)
         ends = (ids[:, None] <= _count(self.down)).sum(0).int() + 5
         places = F.pad(copies, (5, 8), value=-1).int()
@@ -144,7 +145,8 @@ class Padded(Layer):
 def test_padded_groups_and_a_bmm_of_weights(device, dynamic):
     model = Padded().to(device, torch.bfloat16)
     matches = _check(model, _tokens(101, device), fp8(model, dynamic=dynamic))
-    assert (matches["cast_before_dispatch"], matches["expand_weighted_sums"]) == (2, 3)
+    assert matches["cast_before_dispatch"] == 2
+    assert matches["expand_weighted_sums"] in (2, 3)  # torch 2.13 expands the outer product itself
 
 
 @interpreted

@@ -44,8 +44,17 @@ def weight_gradient(
     return torch._scaled_mm(*operands, out_dtype=weight.dtype)
 
 
-def grouped_weight_gradient(weight: Tensor, *gemm: Any) -> Tensor:
+def grouped_weight_gradient(
+    weight: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    ends: Tensor,
+    accumulation: str,
+) -> Tensor:
     """Likewise, of a stack of weights."""
+    gemm = (a, b, scale_a, scale_b, ends, accumulation)
     total = autograd.grad_to_add_to(weight)
     if total is None or not (total.is_contiguous() and tma.can_address(total)):
         return groups_of_contraction(*gemm, dtype=weight.dtype)

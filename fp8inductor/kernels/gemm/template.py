@@ -61,7 +61,7 @@ def turns_within(tiles: tl.tensor) -> tl.tensor:
 def slices(x: tl.tensor, count: tl.constexpr) -> tl.tuple:
     if count == 1:
         return (x,)
-    else:  # noqa: RET505 (Triton would compile what follows a return)
+    else:  # Triton would compile what follows a return
         left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
         return slices(left, count // 2) + slices(right, count // 2)
 
