@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from torch import nn
+import torch.nn.functional as F
 
 from fp8inductor.compat import autograd
 from fp8inductor.planning import cost
 from tests.helpers import Lambda, error, fp8
 
-pytestmark = pytest.mark.interpreted(but="cpu-float32")
+pytestmark = pytest.mark.interpreted(but="cpu-float32-linear")
 
 
 @pytest.fixture
@@ -22,10 +22,23 @@ def added(monkeypatch, uncached):
     return totals
 
 
-def _job(device="cpu", dtype=torch.bfloat16):
-    """A layer, a function that gives its loss, and the gradient of one pass."""
-    layer = nn.Linear(64, 96, bias=False).to(device, dtype)
-    compiled = fp8(Lambda(lambda m, x: m.layer(x), layer=layer))
+def _linear(s, x):
+    return F.linear(x, s.weight)
+
+
+def _experts(s, x):
+    ends = torch.arange(len(s.weight), device=x.device, dtype=torch.int32) * 24
+    return F.grouped_mm(x.bfloat16(), s.weight.bfloat16().mT, offs=ends)
+
+
+LAYERS = {"linear": (_linear, (96, 64)), "experts": (_experts, (3, 96, 64))}
+
+
+def _job(device="cpu", dtype=torch.bfloat16, kind="linear"):
+    """A weight, a function that gives its loss, and the gradient of one pass."""
+    forward, shape = LAYERS[kind]
+    layer = Lambda(forward, weight=torch.randn(shape)).to(device, dtype)
+    compiled = fp8(layer)
     x = torch.randn(48, 64, device=device, dtype=dtype, requires_grad=True)
     grad = torch.randn(48, 96, device=device)
 
@@ -37,9 +50,10 @@ def _job(device="cpu", dtype=torch.bfloat16):
     return layer.weight, loss, layer.weight.grad.clone()
 
 
+@pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_later_micro_batches_add_to_the_same_grad(device, dtype, added):
-    weight, loss, one = _job(device, getattr(torch, dtype))
+def test_later_micro_batches_add_to_the_same_grad(device, dtype, kind, added):
+    weight, loss, one = _job(device, getattr(torch, dtype), kind)
     total, seen = weight.grad, []
     weight.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.clone()))
     for _ in range(2):
@@ -49,8 +63,9 @@ def test_later_micro_batches_add_to_the_same_grad(device, dtype, added):
     assert torch.equal(one, one.bfloat16().to(one.dtype)) == (dtype == "bfloat16")
 
 
-def test_hooks_on_the_gradient_see_that_of_their_own_pass(added):
-    weight, loss, one = _job()
+@pytest.mark.parametrize("kind", LAYERS)
+def test_hooks_on_the_gradient_see_that_of_their_own_pass(kind, added):
+    weight, loss, one = _job(kind=kind)
     seen = []
     with weight.register_hook(seen.append):
         loss().backward()

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fp8inductor.backend import Compiler
+from fp8inductor.core.options import parse
 from fp8inductor.passes import runner
 from fp8inductor.planning import cost
 from tests.helpers import Lambda, assert_close, error, fp8, step
@@ -81,6 +83,23 @@ def test_an_amax_epilogue_changes_nothing(device, name, matches, monkeypatch):
         found.append(step(fp8(model, recipe="tensorwise", target="h100"), x)[0])
         assert matches["fuse_epilogues"] == pays
     assert all(error(found[1][key], value) < 0.01 for key, value in found[0].items())
+
+
+def test_the_activation_of_experts_in_an_epilogue_trains(device, matches, epilogues_pay):
+    def layer(s, x):
+        ends = torch.tensor([0, 131, 160], device=device, dtype=torch.int32)
+        gate, up = F.grouped_mm(x, s.both.mT, offs=ends).chunk(2, -1)
+        return F.grouped_mm(F.silu(gate) * up, s.down.mT, offs=ends)
+
+    model = Lambda(layer, both=torch.randn(3, 256, 96) / 10, down=torch.randn(3, 64, 128) / 10)
+    x = torch.randn(160, 96, device=device).bfloat16()
+    expected, grad = step(model.to(x), x)
+    # Rows this narrow would be cast in one pass, which no tile of a GEMM can do.
+    options = parse({"policy": "always", "target": "h100"})
+    backend = Compiler(*options, without=frozenset({"cast_in_one_pass"}))
+    actual, _ = step(torch.compile(model, backend=backend), x, grad)
+    assert all(0.01 < error(actual[name], expected[name]) < 0.1 for name in expected)
+    assert matches["fuse_epilogues"] == 1
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
