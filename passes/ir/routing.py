@@ -89,8 +89,8 @@ def count_up(emit: Emitter, like: fx.Node, dtype: torch.dtype) -> fx.Node:
 
 def inverse(emit: Emitter, order: fx.Node, before: fx.Node) -> fx.Node:
     """Of a permutation. One that the graph has computed by then is used again."""
-    known = [x for user in order.users for x in (user, *user.users) if _inverted(x) is order]
-    if found := _inverted(order) or min((x for x in known if x < before), default=None):
+    known = [x for user in order.users for x in (user, *user.users) if inverted(x) is order]
+    if found := inverted(order) or min((x for x in known if x < before), default=None):
         return found
     return sources(emit, order, emit.size(order, 0))
 
@@ -108,10 +108,10 @@ def _sort_of(node: fx.Node) -> fx.Node | None:
 
 
 def _is_permutation(node: fx.Node) -> bool:
-    return val(node).dim() == 1 and bool(_sort_of(node) or _inverted(node))
+    return val(node).dim() == 1 and bool(_sort_of(node) or inverted(node))
 
 
-def _inverted(node: fx.Node) -> fx.Node | None:
+def inverted(node: fx.Node) -> fx.Node | None:
     """The permutation whose inverse it is: ``p.argsort()``, or ``x[p] = arange(len(p))``."""
     order = None
     if (sort := _sort_of(node)) and not any((*sort.args[2:], sort.kwargs.get("descending"))):

@@ -3,11 +3,14 @@
     empty[i] = x            ->  x[j], where j[i] = arange(len(i))
     zeros[order] = x        ->  x[inverse(order)]
     zeros[order // k] += x  ->  x[inverse(order)].view(-1, k, width).sum(1)
+    order.argsort()         ->  inverse(order), which sorts nothing
     bmm(weights, x)         ->  (weights.mT * x).sum(1), if it only weighs a token's k results
 
 `order` is known to be a permutation, because a sort made it. A scatter has to be written to memory,
 and one that adds takes atomics, whose order varies. Only graphs with converted experts are changed.
 """
+
+import operator
 
 import torch
 from torch import fx
@@ -22,8 +25,19 @@ from ..ir.routing import under_copies
 
 
 def invert_scatters(graph: fx.Graph, context: Context) -> int:
-    scatters = graphs.find(graph, aten.index_put.default) if routing.has_experts(graph) else []
-    return sum(map(_invert, scatters))
+    if not routing.has_experts(graph):
+        return 0
+    sorts = sum(map(_spare_sort, graphs.find(graph, operator.getitem)))
+    return sorts + sum(map(_invert, graphs.find(graph, aten.index_put.default)))
+
+
+def _spare_sort(places: fx.Node) -> bool:
+    if not (order := routing.inverted(places)) or len(arg(places, 0).users) > 1:
+        return False
+    with graphs.emit_before(places) as emit:
+        inverse = routing.sources(emit, order, emit.size(order, 0))
+    graphs.replace(places, inverse)
+    return True
 
 
 def _invert(scatter: fx.Node) -> bool:

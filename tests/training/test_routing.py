@@ -108,12 +108,13 @@ def test_each_token_is_cast_once_however_it_is_routed(device, unsort, weigh, mas
     assert matches["split_row_masks"] == 2 * masks
 
 
-@pytest.mark.parametrize("masks", [False, True])
-def test_no_copies_of_tokens_are_scattered_or_saved_and_casts_gather_them(masks):
+@pytest.mark.parametrize(("unsort", "masks"), [("argsort", False), ("inverse", True)])
+def test_no_copies_of_tokens_are_scattered_or_saved_and_casts_gather_them(unsort, masks):
     def build():
-        return Layer(UNSORTS["inverse"], "after", masks)
+        return Layer(UNSORTS[unsort], "after", masks)
 
     forward, backward = (traced := trace(build, (64, WIDTH), policy="always")).graphs
+    assert graphs.find(forward, aten.sort.default) == []
     scatters = [x for y in traced.graphs for x in graphs.find(y, aten.index_put.default)]
     assert [x for x in scatters if graphs.shape(x)[-1] == WIDTH] == []
     saved = [x for x in forward.output_node().all_input_nodes if graphs.numel(x) > 64 * TOP * 40]
