@@ -35,7 +35,7 @@ BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
     "exclude": _GLOBS | {"help": "never convert these modules"},
     "head": _one_of("head", "which of the output head's GEMMs run in FP8"),
     "target": _one_of("target", "the GPU to plan for", "this machine"),
-    "fast_accum": _SWITCH | {"help": "fast accumulation in the forward GEMM"},
+    "fast_accum": _SWITCH | {"help": "fast accumulation in forward GEMMs and in experts"},
     "cache_weights": _SWITCH | {"help": "under prepare, keep FP8 weights until they change"},
     "fp8_activations": _SWITCH | {"help": "save the inputs of activations in FP8 for backward"},
     "fast_casts": _SWITCH | {"help": "has no effect"},

@@ -134,11 +134,11 @@ def test_the_report_says_what_other_recipes_do(device, recipe):
     ("stack", "rows", "converted"),
     [
         ((128, 768, 2048), 8 * 8192, False),
-        ((128, 768, 2048), 2**22, False),
+        ((128, 1536, 2048), 2**22, True),
         ((8, 14336, 4096), 2**14, True),
     ],
 )
-def test_auto_takes_only_wide_experts_with_many_tokens(stack, rows, converted):
+def test_auto_takes_only_experts_with_many_tokens(stack, rows, converted):
     with torch.device("meta"):
         model = experts([1] * stack[0], "meta", shape=stack[1:])
         x = torch.empty(rows, stack[2], dtype=torch.bfloat16, requires_grad=True)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import fp8inductor
+from bench.models import BLOCKS
 from fp8inductor import ops
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
@@ -122,6 +124,15 @@ def test_no_copies_of_tokens_are_scattered_or_saved_and_casts_gather_them(unsort
     assert of_tokens == [ops.grouped_scaled_mm] * 2
     for cast in graphs.find(backward, ops.kernel):
         assert (64 * TOP, WIDTH) not in map(graphs.shape, graphs.arg(cast, 1))
+
+
+@pytest.mark.parametrize(("tokens", "converted"), [(8192, False), (16384, True)])
+def test_auto_counts_on_the_cheap_casts_of_routed_tokens(tokens, converted):
+    with torch.device("meta"):
+        model = BLOCKS["fine-grained"].build().bfloat16()
+        x = torch.empty(1, tokens, 2048, dtype=torch.bfloat16, requires_grad=True)
+    _, *experts = fp8inductor.explain(model, x, options={"target": "h100"}).sites
+    assert [site.converted for site in experts] == [converted] * 2
 
 
 class Padded(Layer):
