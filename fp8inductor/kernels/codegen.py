@@ -143,6 +143,7 @@ class Writer:
         self.input_strides = input_strides
         self.tiling = tiling
         self.sizes: dict[sympy.Expr, str] = {}
+        self.column_indices: list[str] = []
         self.before: list[str] = []
         self.loads = [f"r = tile * {tiling.rows} + i"]
         self.loop: list[str] = []
@@ -228,7 +229,7 @@ class Writer:
             # Triton deals rows out to `lanes` threads in turn. This gives each four adjacent ones.
             lines.append(f"c = tl.max_contiguous(c, [1, {self.tiling.vector}])")
             lines.append(f"i = i // {4 * lanes} * {4 * lanes} + i % {lanes} * 4 + i // {lanes} % 4")
-        return lines
+        return lines + self.column_indices
 
     def body(self) -> list[str]:
         start = [
@@ -401,9 +402,8 @@ class Writer:
         else:
             text = OPS[op].triton.format(*args)
         per_tile = self.loads if op in LOADS else self.loop
-        (per_tile if ROW in self.program.spans[position] else self.before).append(
-            f"{name} = {text}"
-        )
+        once = self.column_indices if op == "index" else self.before
+        (per_tile if ROW in self.program.spans[position] else once).append(f"{name} = {text}")
 
     def reduce(self, name: str, op: str, operand: str, axes: tuple[int, ...]) -> None:
         term = f"tl.broadcast_to({self.zero_outside(operand, frozenset(axes))}, {self.tile})"

@@ -55,6 +55,11 @@ def is_gather(node: fx.Node) -> bool:
     return node.target is aten.index.Tensor and row_numbers(node) is not None
 
 
+def has_rows(x: fx.Node) -> bool:
+    """Whatever the inputs are."""
+    return not symbolic.is_data_dependent(val(x).shape[0]) and shape(x)[0] != 0
+
+
 def copies_rows(gather: fx.Node) -> bool:
     """Whether it takes at least twice as many rows as there are."""
     taken, rows = (val(x).shape[0] for x in (gather, arg(gather, 0)))

@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 from torch import fx
 
-from ...compat import symbolic
 from ..ir import graphs, producers, routing
 from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
@@ -48,6 +47,8 @@ def _from_smaller(x: fx.Node, whole: fx.Node, depth: int) -> _Take | None:
     """
     if not (depth and graphs.is_tensor(x)):
         return None
+    if not shape(x):
+        return lambda *_: x
     while (x := routing.under_copies(x)).target is aten.expand.default:
         x = arg(x, 0)
     if shape(x) != shape(whole):
@@ -75,8 +76,8 @@ def _rows(emit: Emitter, x: fx.Node, numbers: fx.Node) -> fx.Node:
 
 
 def _broadcast(x: fx.Node, whole: fx.Node) -> _Take | None:
-    if not shape(x):
-        return lambda *_: x
+    if not shape(x):  # it was expanded, and so has a say in a result's dtype
+        return lambda emit, _: emit.view(x, [1, 1])
     own, rows = shape(x)[:-1], shape(whole)[:-1]
     kept = max((dim + 1 for dim, size in enumerate(own) if size != 1), default=0)
     repeats = math.prod(rows[kept:])
@@ -105,7 +106,7 @@ def _under_padding(x: fx.Node) -> fx.Node | None:
         rows, zeros = arg(x, 1), [arg(x, 0)]
     if rows is None or not all(map(routing.is_zeros, zeros)) or val(rows).dtype != val(x).dtype:
         return None
-    return None if val(rows).dim() != 2 or symbolic.is_data_dependent(val(rows).shape[0]) else rows
+    return rows if val(rows).dim() == 2 and routing.has_rows(rows) else None
 
 
 def _unpadded(emit: Emitter, x: fx.Node, rows: fx.Node, take: _Take, numbers: fx.Node) -> fx.Node:

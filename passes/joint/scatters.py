@@ -15,9 +15,9 @@ import operator
 import torch
 from torch import fx
 
-from ...compat import symbolic
 from ...planning.routes import MAX_COPIES
 from ..ir import graphs, routing
+from ..ir.casts import cast_emitter
 from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
 from ..ir.nodes import Gemm
@@ -46,18 +46,16 @@ def _invert(scatter: fx.Node) -> bool:
     numbers = routing.row_numbers(scatter)
     if not (numbers and (is_empty or routing.is_zeros(start)) and graphs.is_contiguous(scatter)):
         return False
-    fills_rows = shape(values) == (*shape(numbers), *shape(scatter)[1:])
-    if not (
-        fills_rows and val(values).dtype == val(scatter).dtype and val(values).is_floating_point()
-    ):
+    fills_rows, dtype = shape(values) == (*shape(numbers), *shape(scatter)[1:]), val(values).dtype
+    if not (fills_rows and dtype == val(scatter).dtype and dtype.is_floating_point):
         return False
     order, copies = routing.route_of(numbers, scatter) or (None, 1)
-    if order is None and (not is_empty or symbolic.is_data_dependent(val(values).shape[0])):
+    if order is None and not (is_empty and routing.has_rows(values)):
         return False  # without any values, there would be no row to put in the unwritten ones
     if copies > 1 and not adds:
         return False
     with graphs.emit_before(scatter) as emit:
-        rows, *rest = arg(start, 0)
+        rows, *rest = (emit.size(arg(scatter, 0), dim) for dim in range(val(scatter).dim()))
         sources = (
             routing.inverse(emit, order, scatter) if order else routing.sources(emit, numbers, rows)
         )
@@ -76,7 +74,8 @@ def expand_weighted_sums(graph: fx.Graph, context: Context) -> int:
     thin = [x for x in batches if not Gemm(x).role and _is_thin(x)]
     for product in thin:
         with graphs.emit_before(product) as emit:
-            result = emit.convert(_expand(emit, *product.args), val(product).dtype)  # type: ignore[arg-type]
+            result = _expand(cast_emitter(emit), *Gemm(product).factors)
+            result = emit.convert(result, val(product).dtype)
             if graphs.strides(result) != graphs.strides(product):
                 result = emit.contiguous(result)
         graphs.replace(product, result)
@@ -95,7 +94,5 @@ def _expand(emit: Emitter, a: fx.Node, b: fx.Node) -> fx.Node:
     a, b = (emit.convert(x, torch.float32) for x in (a, b))
     if shape(a)[2] == 1:
         return emit(aten.mul.Tensor, a, b)
-    terms = emit(
-        aten.mul.Tensor, emit(aten.unsqueeze.default, a, 3), emit(aten.unsqueeze.default, b, 1)
-    )
-    return emit(aten.sum.dim_IntList, terms, [2])
+    a, b = emit(aten.unsqueeze.default, a, 3), emit(aten.unsqueeze.default, b, 1)
+    return emit(aten.sum.dim_IntList, emit(aten.mul.Tensor, a, b), [2])

@@ -34,7 +34,13 @@ UNSORTS = {
     "copy": lambda y, order: torch.empty_like(y).index_copy_(0, order, y),
     "put": lambda y, order: torch.zeros_like(y).index_put_((order,), y),
 }
-LOOKALIKES = {
+ODD_UNSORTS = {
+    "onto a view": lambda y, order: (
+        y.new_zeros(len(y) // TOP, TOP, WIDTH).view(-1, WIDTH).index_copy_(0, order, y)
+    ),
+    "no rows": lambda y, order: (
+        y.new_empty(y.shape).index_put_((order[:0],), y[:0]).index_put_((order,), y)
+    ),
     "descending": lambda y, order: y[order.argsort(descending=True)],
     "repeats": lambda y, order: torch.zeros_like(y).index_add_(0, order // 2, y),
     "sorted values": lambda y, order: y[(order // 2).sort()[0]],
@@ -162,9 +168,9 @@ def test_padded_groups_and_a_bmm_of_weights(device, dynamic):
 
 
 @interpreted
-@pytest.mark.parametrize("unsort", LOOKALIKES)
-def test_row_numbers_that_only_look_like_a_permutation(unsort):
-    _check(Layer(LOOKALIKES[unsort]).bfloat16(), _tokens(100))
+@pytest.mark.parametrize("unsort", ODD_UNSORTS)
+def test_odd_scatters_and_numbers_that_only_look_like_a_permutation(unsort):
+    _check(Layer(ODD_UNSORTS[unsort]).bfloat16(), _tokens(100))
 
 
 @interpreted
@@ -194,9 +200,20 @@ def test_inductor_launches_the_casts_that_gather():
 
 
 @interpreted
-def test_a_linear_of_gathered_rows_takes_negative_numbers(device):
-    numbers = torch.randint(-20, 20, (70,), device=device)
-    model = Lambda(lambda s, x: s.a(x[numbers] * 2), a=nn.Linear(WIDTH, 48))
+def test_an_expanded_scalar_still_widens_the_rows_that_are_gathered():
+    def unsort(y, order):
+        copies = y[::TOP, None] * torch.tensor(1.5).expand(len(y) // TOP, TOP, WIDTH)
+        return copies.flatten(0, 1)[order]
+
+    with torch.no_grad():
+        assert fp8(Layer(unsort).bfloat16())(_tokens(20)).dtype == torch.float32
+
+
+@interpreted
+@pytest.mark.parametrize("dims", [(0, 1), (1, 0)])
+def test_a_linear_of_gathered_rows_takes_negative_numbers(device, dims):
+    numbers = torch.randint(-20, 20, (WIDTH,), device=device)
+    model = Lambda(lambda s, x: s.a(x[numbers].permute(dims).contiguous()), a=nn.Linear(WIDTH, 48))
     with inductor_launches_triton() if device == "cpu" else torch.device(device):
         _check(model.to(device, torch.bfloat16), _tokens(20, device))
 
