@@ -209,7 +209,6 @@ def test_an_expanded_scalar_still_widens_the_rows_that_are_gathered():
         assert fp8(Layer(unsort).bfloat16())(_tokens(20)).dtype == torch.float32
 
 
-@interpreted
 @pytest.mark.parametrize("dims", [(0, 1), (1, 0)])
 def test_a_linear_of_gathered_rows_takes_negative_numbers(device, dims):
     numbers = torch.randint(-20, 20, (WIDTH,), device=device)
