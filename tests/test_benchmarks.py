@@ -19,7 +19,7 @@ from bench.workloads import Workload
 from fp8inductor.core.formats import ALL, Format
 from fp8inductor.inspection import measure
 from fp8inductor.kernels import casts, codegen, indexing
-from fp8inductor.kernels.gemm import epilogue, grouped
+from fp8inductor.kernels.gemm import contraction, epilogue, rows
 from fp8inductor.kernels.tiling import Tiling
 
 
@@ -203,8 +203,8 @@ def test_gemms_with_an_epilogue_count_as_gemms():
 
 
 def test_grouped_kernels_count_as_gemms_if_they_multiply_matrices():
-    kernels = [getattr(x, "fn", None) for name, x in vars(grouped).items() if name[:4] == "fp8_"]
-    kinds = {(measure.category(x.__name__), "tl.dot(" in inspect.getsource(x)) for x in kernels}
+    kernels = [x.fn for name, x in (vars(rows) | vars(contraction)).items() if name[:4] == "fp8_"]
+    kinds = {(measure.category(x.__name__), "multiply" in inspect.getsource(x)) for x in kernels}
     assert kinds == {("gemm", True), ("other", False)}
 
 

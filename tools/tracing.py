@@ -96,7 +96,7 @@ def random_inputs(
     """Row numbers name each row about equally often, in no order."""
     inputs = [random_like(x, device) for x in like]
     for position, _, rows in (value.attr for value in program.values if value.op == "index"):
-        inputs[position].copy_(torch.randperm(len(like[position])) % rows)
+        inputs[position].copy_(torch.randperm(len(like[position])) % int(rows))
     return inputs
 
 

@@ -117,4 +117,4 @@ def test_dump_writes_a_gemm_with_its_epilogue(cli):
     assert (
         cli("dump model.py:build --out out --target h100 --recipe tensorwise", source).status == 0
     )
-    assert any("tl.dot" in file.read_text() for file in Path("out").rglob("*.py"))
+    assert any("multiply_rows(" in file.read_text() for file in Path("out").rglob("*.py"))
