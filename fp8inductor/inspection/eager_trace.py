@@ -35,6 +35,7 @@ class Matmul(NamedTuple):
     """Of its input and output."""
     weight_elements: int
     recomputed: bool
+    grouped: bool = False
 
 
 class Attention(NamedTuple):
@@ -102,6 +103,7 @@ class EagerTrace(Watcher):
             flops = grouped_flops(a, b) if gemm.grouped else 2 * a.numel() * b.shape[-1]
             weight, x = (b, a) if gemm.weight_side else (a, b)
             self._add(gemm.weight_names, flops, x, weight, result)
+            self.matmuls[-1] = self.matmuls[-1]._replace(grouped=gemm.grouped)
         elif getattr(op, "overloadpacket", None) in GEMMS:
             a, b = tensors[-2:]
             if not self._is_inside_attention:

@@ -1,7 +1,8 @@
 """Estimates a whole step's time on a GPU, in bf16 and in FP8, from a run on fake tensors.
 
 The GEMMs take their roofline time, divided by the cost model's speedup where they are converted.
-Everything else takes as long in FP8 as in bf16, but for the sums of adapters, which join a GEMM.
+Everything else takes as long in FP8 as in bf16, but for the sums of adapters, which join a GEMM,
+and for the routing of converted experts.
 """
 
 from collections import defaultdict
@@ -22,6 +23,12 @@ _ATTENTION_RATE = 0.62
 """Of fused attention, as a fraction of `Gpu.bf16_flops`."""
 _POINTWISE_PASSES = {"forward": 1.0, "backward": 2.4}
 """How often norms, activations and losses move the inputs and outputs of the GEMMs."""
+
+# Both are measured on the expert layers of Mixtral and Qwen3-30B-A3B.
+_ROUTING_PASSES = 1.5
+"""As many more for each grouped GEMM, which also stand for what it falls short of its roofline."""
+_ROUTING_SAVED = 0.8
+"""Those of them that conversion saves, beyond what the cost model counts."""
 
 _ATTENTION_BACKWARD = 2.5
 """Its five GEMMs, over the two of the forward pass."""
@@ -87,7 +94,9 @@ def of_step(
             other += seconds
         passes = _POINTWISE_PASSES["forward"] * (1 + matmul.recomputed)
         passes += _POINTWISE_PASSES["backward"] * (matmul.gemms > 1)
-        moved += activations * passes
+        routings = matmul.grouped * (matmul.gemms + matmul.recomputed)
+        moved += activations * (passes + routings * _ROUTING_PASSES)
+        saved += bool(speedup) * activations * routings * _ROUTING_SAVED / gpu.bandwidth
         if not any("lora_" in name for name in matmul.weights):
             follows_fp8 = bool(speedup)
         elif follows_fp8 and any("lora_B" in name for name in matmul.weights):
