@@ -111,8 +111,10 @@ class Compiler:
         cached = _cached_inputs(module, decisions)
         context = Context.of(self.options, used, marks.mark(module, decisions, self.options))
         patches = runner.install(self.patches, context, self.without)
-        patches |= inductor.workarounds(self.patches, any(x.type == "cpu" for x in used))
-        if any(x.converted and x.site.is_grouped for x in decisions):
+        experts = [x.site for x in decisions if x.converted and x.site.is_grouped]
+        on_cpu = any(x.type == "cpu" for x in used)
+        patches |= inductor.workarounds(self.patches, on_cpu, any(x.may_be_empty for x in experts))
+        if experts:
             patches = inductor.unrolling_sums(routes.MAX_COPIES) | patches
         with monkeypatches.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
             if not cached:

@@ -98,7 +98,7 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return function
 
 
-def workarounds(patches: Mapping[str, Any], on_cpu: bool) -> dict[str, Any]:
+def workarounds(patches: Mapping[str, Any], on_cpu: bool, may_be_empty: bool) -> dict[str, Any]:
     """More config patches, for faults that torch 2.13 no longer has."""
     if torch.__version__ >= "2.13":
         return {}
@@ -107,6 +107,8 @@ def workarounds(patches: Mapping[str, Any], on_cpu: bool) -> dict[str, Any]:
         # Fusing C++ loops can forget that a buffer is read before it is overwritten. Reordering for
         # memory would then move our kernel, which reads it, behind the write.
         found["reorder_for_peak_memory"] = False
+    if may_be_empty and "triton.max_tiles" not in patches:
+        found["triton.max_tiles"] = 1  # a grid of two dimensions would divide by its zero rows
     if patches.get("cpp_wrapper"):
         # The backward graph is compiled later, and misses the settings that the wrapper needs.
         with config.patch(dict(patches)):

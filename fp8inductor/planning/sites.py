@@ -98,6 +98,10 @@ class Site:
         return expert_loop.is_one(self.node)
 
     @property
+    def may_be_empty(self) -> bool:
+        return self.input is not None and symbolic.is_data_dependent(value_of(self.input).numel())
+
+    @property
     def symbolic_tokens(self) -> int | torch.SymInt:
         if self.input is None:
             return self.tokens
