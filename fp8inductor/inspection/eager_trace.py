@@ -35,7 +35,7 @@ class Matmul(NamedTuple):
     """Of its input and output."""
     weight_elements: int
     recomputed: bool
-    grouped: bool = False
+    grouped: bool
 
 
 class Attention(NamedTuple):
@@ -102,8 +102,7 @@ class EagerTrace(Watcher):
             a, b = gemm.operands
             flops = grouped_flops(a, b) if gemm.grouped else 2 * a.numel() * b.shape[-1]
             weight, x = (b, a) if gemm.weight_side else (a, b)
-            self._add(gemm.weight_names, flops, x, weight, result)
-            self.matmuls[-1] = self.matmuls[-1]._replace(grouped=gemm.grouped)
+            self._add(gemm.weight_names, flops, x, weight, result, gemm.grouped)
         elif getattr(op, "overloadpacket", None) in GEMMS:
             a, b = tensors[-2:]
             if not self._is_inside_attention:
@@ -120,13 +119,21 @@ class EagerTrace(Watcher):
         elif op.namespace not in ("aten", "higher_order"):
             self._add_hidden(tensors, result)
 
-    def _add(self, weights: frozenset[str], flops: int, x: Tensor, w: Tensor, result: Any) -> None:
+    def _add(
+        self,
+        weights: frozenset[str],
+        flops: int,
+        x: Tensor,
+        w: Tensor,
+        result: Any,
+        grouped: bool = False,
+    ) -> None:
         site = self.site_of(weights) if weights else self.module
         activations = x.numel() + sum(y.numel() for y in tensors_in(result)[:1])
         is_broadcast = w.dim() == 3 and w.stride(0) == 0
         sizes = (activations, w.shape[is_broadcast:].numel())
-        recomputed = dynamo.has_saved_tensor_hooks()
-        self.matmuls.append(Matmul(site, weights, flops, 1 + _gradients(x, w), *sizes, recomputed))
+        gemms, recomputed = 1 + _gradients(x, w), dynamo.has_saved_tensor_hooks()
+        self.matmuls.append(Matmul(site, weights, flops, gemms, *sizes, recomputed, grouped))
 
     def _add_hidden(self, tensors: list[Tensor], result: Any) -> None:
         """The matmuls of a custom op, such as a fused loss, are judged by shapes."""

@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
         return 32 * self.warps * self.vector // self.cols
 
 
-def _power_of_two_above(n: int) -> int:
+def power_of_two_above(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
@@ -81,7 +81,7 @@ def choose(
     program: Program, cols: int, dtypes: Sequence[torch.dtype], device: torch.device
 ) -> Tiling:
     """Pick tiles from the program's structure. For a symbolic width, `cols` is a hint."""
-    width = _power_of_two_above(max(cols, 16))
+    width = power_of_two_above(max(cols, 16))
     loaded = [dtypes[position].itemsize for position, _ in program.matrix_loads]
     warps_per_sm, is_narrow = 32, cols < width <= 1024
     reads_fp8_activations = 1 in loaded and any(

@@ -51,7 +51,7 @@ def _scale(emit: Emitter, source: dequantized.Dequantized, amax: fx.Node) -> fx.
     """As a GEMM takes it: in fp32, dense, and of the shape of `amax`."""
     sizes = [emit.size(source.data, 0), 1] if shape(amax) else []
     if source.scale is None:
-        return emit(aten.full.default, sizes, 1.0, dtype=torch.float32, device=val(amax).device)
+        return emit.full(amax, sizes, 1.0, torch.float32)
     scale = emit.convert(source.scale, torch.float32)
     if shape(scale) == shape(amax) and graphs.is_contiguous(scale):
         return scale

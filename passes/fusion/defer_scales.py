@@ -24,7 +24,7 @@ def defer_scales(graph: fx.Graph, context: Context) -> int:
     for gemm in gemms:
         with graphs.emit_before(gemm.node) as emit:
             if (device := val(gemm.node).device) not in ones:
-                one = emit(aten.full.default, [1], 1.0, dtype=torch.float32, device=device)
+                one = emit.full(gemm.node, [1], 1.0, torch.float32)
                 ones[device] = emit.view(one, [])
             result = gemm.with_operands(emit, gemm.a, ones[device], scale_b=ones[device])
             for scale in (gemm.scale_a, gemm.scale_b):

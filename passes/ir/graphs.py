@@ -26,6 +26,8 @@ RESHAPES = (
     aten.squeeze.dim,
     aten.squeeze.dims,
 )
+CONSTANTS: dict[Any, int] = {aten.full.default: 1, aten.scalar_tensor.default: 0}
+"""With the position of the argument that is their value."""
 CONVERT = torch.ops.prims.convert_element_type.default
 ALL_GATHER = torch.ops._c10d_functional.all_gather_into_tensor.default
 REDUCE_SCATTER = torch.ops._c10d_functional.reduce_scatter_tensor.default

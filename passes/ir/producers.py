@@ -21,7 +21,6 @@ VIEWS = (*graphs.RESHAPES, aten.permute.default, aten.expand.default, aten.clone
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
 _ROUNDING = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
-_CONSTANTS: dict[Any, int] = {aten.full.default: 1, aten.scalar_tensor.default: 0}
 _RENAMED = {
     "clamp_min": "maximum",
     "clamp_max": "minimum",
@@ -64,8 +63,8 @@ def is_pointwise(node: fx.Node) -> bool:
     result = val(node)
     if not isinstance(result, torch.Tensor) or result.dtype not in _DTYPES:
         return False
-    if node.target in _CONSTANTS:
-        return isinstance(node.args[_CONSTANTS[node.target]], int | float)
+    if node.target in graphs.CONSTANTS:
+        return isinstance(node.args[graphs.CONSTANTS[node.target]], int | float)
     if node.target is graphs.CONVERT:
         return not val(arg(node, 0)).is_complex()
 
@@ -79,7 +78,7 @@ def is_pointwise(node: fx.Node) -> bool:
             return isinstance(x, int | float)
         if not isinstance(val(x), torch.Tensor) or val(x).dtype not in _DTYPES:
             return False
-        return val(x).device == result.device or (x.target in _CONSTANTS and is_pointwise(x))
+        return val(x).device == result.device or (x.target in graphs.CONSTANTS and is_pointwise(x))
 
     name = _name(node)
     known = name in OPS or name in _COMPOSED
@@ -184,8 +183,8 @@ class Translator:
                 return (yield x, indexing.unbroadcast(index, graphs.shape(x)))
             return builder.const(x)
 
-        if node.target in _CONSTANTS:
-            return builder.const(arg(node, _CONSTANTS[node.target]))
+        if node.target in graphs.CONSTANTS:
+            return builder.const(arg(node, graphs.CONSTANTS[node.target]))
         if reduced_dims(node):
             return (yield from self._reduce_row(node, index))
         if node.target is graphs.CONVERT:

@@ -37,9 +37,7 @@ def under_copies(x: fx.Node) -> fx.Node:
 def is_zeros(x: fx.Node) -> bool:
     while x.target in (*graphs.RESHAPES, aten.expand.default):
         x = arg(x, 0)
-    if x.target is aten.scalar_tensor.default:
-        return arg(x, 0) == 0
-    return x.target is aten.full.default and arg(x, 1) == 0
+    return x.target in graphs.CONSTANTS and arg(x, graphs.CONSTANTS[x.target]) == 0
 
 
 def row_numbers(node: fx.Node) -> fx.Node | None:

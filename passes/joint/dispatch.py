@@ -108,10 +108,8 @@ def _amaxes_of_tokens(emit: Emitter, amaxes: Amax, dispatch: _Dispatch) -> fx.No
     ones = emit.full(tokens, [emit.size(numbers, 0), 1], 1, torch.float32)
     weights = emit(aten.abs.default, dispatch.weighted(emit, ones))
     owners = emit.convert(routing.from_start(emit, numbers, tokens), torch.int64)
-    zeros, owners = (
-        emit.full(ones, [emit.size(tokens, 0), 1], 0),
-        emit(aten.unsqueeze.default, owners, 1),
-    )
+    zeros = emit.full(ones, [emit.size(tokens, 0), 1], 0)
+    owners = emit(aten.unsqueeze.default, owners, 1)
     largest = emit(aten.scatter_reduce.two, zeros, 0, owners, weights, "amax")
     if dispatch.weights:
         tokens = emit(aten.mul.Tensor, emit.convert(tokens, torch.float32), largest)

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..indexing import ceil_div
+from ..tiling import power_of_two_above
 from . import tma
 from .rows import bounds, scaled
 from .template import Tiles, multiply, place_tile, slices, turns_within
@@ -154,7 +155,7 @@ def run(
         *(describe(edges.view(a.dtype), tiles.rows), describe(edges.view(b.dtype), tiles.cols)),
         describe(out, 1, tiles.rows, size_k=tiles.cols // out.itemsize),
         *(scale_a.contiguous(), scale_b.contiguous(), ends, groups, size_k, height, width),
-        *(1 << (groups - 1).bit_length(), add_to is not None, tiles.promote_every),
+        *(power_of_two_above(groups), add_to is not None, tiles.promote_every),
     )
     return tma.without_padding(out, width)
 

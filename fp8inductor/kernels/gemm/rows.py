@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools import ragged_tma
 
+from ..tiling import power_of_two_above
 from . import template, tma
 from .template import Tiles, multiply, place_tile, slices, turns_within
 
@@ -144,7 +145,7 @@ def fp8_gemm_groups_of_rows(
 
 def list_tiles(ends: Tensor, height: int, rows: int) -> Tensor:
     (groups,) = ends.shape
-    room, most = height // rows + groups, 1 << (groups - 1).bit_length()
+    room, most = height // rows + groups, power_of_two_above(groups)
     table = ends.new_empty(1 + 3 * room, dtype=torch.int32)
     fp8_group_tiles[(groups,)](ends.contiguous(), table, groups, height, room, rows, most)
     return table
