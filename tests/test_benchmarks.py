@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -204,7 +205,9 @@ def test_gemms_with_an_epilogue_count_as_gemms():
 
 def test_grouped_kernels_count_as_gemms_if_they_multiply_matrices():
     kernels = [x.fn for name, x in (vars(rows) | vars(contraction)).items() if name[:4] == "fp8_"]
-    kinds = {(measure.category(x.__name__), "multiply" in inspect.getsource(x)) for x in kernels}
+    calls_template = re.compile(r"\bmultiply(_rows)?\(").search
+    sources = {x.__name__: inspect.getsource(x) for x in kernels}
+    kinds = {(measure.category(name), bool(calls_template(text))) for name, text in sources.items()}
     assert kinds == {("gemm", True), ("other", False)}
 
 

@@ -134,7 +134,7 @@ def test_the_report_says_what_other_recipes_do(device, recipe):
     ("stack", "rows", "converted"),
     [
         ((128, 768, 2048), 8 * 8192, False),
-        ((128, 1536, 2048), 2**22, True),
+        ((128, 768, 2048), 2**22, True),
         ((8, 14336, 4096), 2**14, True),
     ],
 )

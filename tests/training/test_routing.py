@@ -212,7 +212,8 @@ def test_an_expanded_scalar_still_widens_the_rows_that_are_gathered():
 @pytest.mark.parametrize("dims", [(0, 1), (1, 0)])
 def test_a_linear_of_gathered_rows_takes_negative_numbers(device, dims):
     numbers = torch.randint(-20, 20, (WIDTH,), device=device)
-    model = Lambda(lambda s, x: s.a(x[numbers].permute(dims).contiguous()), a=nn.Linear(WIDTH, 48))
+    linear = nn.Linear(WIDTH, 48)
+    model = Lambda(lambda s, x: s.a((x[numbers] * 2).permute(dims).contiguous()), a=linear)
     with inductor_launches_triton() if device == "cpu" else torch.device(device):
         _check(model.to(device, torch.bfloat16), _tokens(20, device))
 
