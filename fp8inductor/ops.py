@@ -138,17 +138,20 @@ templates and async TP would take such a ``_scaled_mm`` for one with a scale for
 _library.impl("block_scaled_mm", scaled.block_scaled, _EVERYWHERE)
 
 
-def _fake_grouped(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    groups = rest[2].shape if b.dim() == 2 else ()
-    return a.new_empty((*groups, a.shape[0], b.shape[-2]), dtype=torch.bfloat16)
+def _fake_grouped(a: Tensor, b: Tensor, scale_a: Tensor, *rest: Any) -> Tensor:
+    groups = rest[1].shape if b.dim() == 2 else ()
+    return a.new_empty((*groups, scale_a.shape[0], b.shape[-2]), dtype=torch.bfloat16)
 
 
 grouped_scaled_mm = _define(
     "grouped_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor ends,"
-    " str accumulation) -> Tensor",
+    " str accumulation, Tensor? sources=None) -> Tensor",
     _fake_grouped,
 )
-"""``_grouped_mm(a, b.mT, ends)`` with a scale for each row of `a` and of `b`."""
+"""``_grouped_mm(a, b.mT, ends)`` with a scale for each row of `a` and of `b`.
+
+With `sources`, the rows are those of ``scaled.gathered(a, sources)``, and `b` is a stack.
+"""
 _library.impl("grouped_scaled_mm", scaled.grouped, _EVERYWHERE)
 
 

@@ -15,6 +15,7 @@ from .fusion.absorb import absorb_producers
 from .fusion.column_sums import fuse_column_sums
 from .fusion.defer_scales import defer_scales
 from .fusion.epilogues import fuse_epilogues
+from .fusion.gather_in_gemm import gather_in_gemms
 from .fusion.merge import merge_amaxes, merge_casts, merge_small_casts
 from .fusion.norms import fuse_norms
 from .fusion.one_pass import cast_in_one_pass
@@ -96,6 +97,7 @@ STAGES = {
         Pass(merge_casts, outline_casts),
         Pass(merge_small_casts, outline_casts),
         Pass(fuse_epilogues, outline_casts),
+        Pass(gather_in_gemms, outline_casts),
         Pass(accumulate_gradients),
         Pass(lower, outline_casts, refresh_views_again),
         Pass(pool_accumulators, lower),

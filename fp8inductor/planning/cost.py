@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..compat import symbolic
-from ..core.devices import Gpu
+from ..core.devices import TARGETS, Gpu
 from ..core.recipes import Recipe, Role
 from ..kernels.program import Program
 from . import routes
@@ -33,6 +33,10 @@ _GROUPED_EXTRA_K = {1: 400, 2: 160}
 """A tile's start and end cost a grouped GEMM as much as this much more contraction, by itemsize."""
 _GROUPED_LAUNCHES = 8
 """The extra cost of their group boundaries, mask and Python launchers, counted in launches."""
+_GATHERING_LOSS = 0.1
+"""How much longer a grouped GEMM takes if it reads its rows by their numbers."""
+_COPY = 1.7
+"""Bytes moved per element to copy a token in FP8. Some of the reads hit the L2 cache."""
 
 # What an epilogue adds to a GEMM, as measured on Llama's gate and up projections.
 _TRITON_GEMM_LOSS = 0.045
@@ -119,6 +123,12 @@ def epilogue_pays(k: int, n: int, program: Program, result_is_kept: bool, gpu: G
     saved_bytes = (2 if result_is_kept else 3) * m * n + written
     is_large = k >= _EPILOGUE_MIN_K and gemm >= _EPILOGUE_GEMM_SECONDS
     return is_large and saved_bytes / gpu.bandwidth > added
+
+
+def gathering_pays(n: int, gpu: Gpu | None) -> bool:
+    """Whether GEMMs with `n` columns in all lose less by gathering rows than copies cost."""
+    gpu = gpu or TARGETS["h100"]
+    return _GATHERING_LOSS * 2 * n / gpu.fp8_flops < _COPY / gpu.bandwidth
 
 
 def accumulating_pays(gradient_bytes: int, gpu: Gpu | None) -> bool:

@@ -1,6 +1,7 @@
 """What is known about the row numbers with which a router sorts tokens, and sorts them back."""
 
 import operator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,13 @@ class Route(NamedTuple):
     copies: int
 
 
+class RowMask(NamedTuple):
+    """A column of flags. The rows at which it equals `zeroes` become zero."""
+
+    flags: fx.Node
+    zeroes: bool
+
+
 def has_experts(graph: fx.Graph) -> bool:
     return any(gemm.is_grouped for gemm in Gemm.all(graph))
 
@@ -38,6 +46,24 @@ def is_zeros(x: fx.Node) -> bool:
     while x.target in (*graphs.RESHAPES, aten.expand.default):
         x = arg(x, 0)
     return x.target in graphs.CONSTANTS and arg(x, graphs.CONSTANTS[x.target]) == 0
+
+
+def masked_rows(x: fx.Node) -> tuple[fx.Node, RowMask] | None:
+    """What is masked, and the mask, if the matrix `x` is a `where` that zeroes whole rows."""
+    if x.target is not aten.where.self or shape(arg(x, 0)) != (shape(x)[0], 1):
+        return None
+    zeroes = is_zeros(arg(x, 1))
+    if not (zeroes or is_zeros(arg(x, 2))):
+        return None
+    kept = arg(x, 2 if zeroes else 1)
+    return (kept, RowMask(arg(x, 0), zeroes)) if shape(kept) == shape(x) else None
+
+
+def mask_rows(emit: Emitter, x: fx.Node, masks: Iterable[RowMask], fill: int = 0) -> fx.Node:
+    for flags, zeroes in masks:
+        filler = emit.full(x, [], fill)
+        x = emit(aten.where.self, flags, *((filler, x) if zeroes else (x, filler)))
+    return x
 
 
 def row_numbers(node: fx.Node) -> fx.Node | None:

@@ -18,26 +18,21 @@ from ..ir.casts import recast
 from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
 from ..ir.nodes import Amax, Quantize
+from ..ir.routing import RowMask
 
 
 class _Dispatch(NamedTuple):
-    """``tokens[numbers]`` times the weights, and zero where a mask is equal to its flag."""
+    """``tokens[numbers]`` times the weights, under the masks."""
 
     tokens: fx.Node
     numbers: fx.Node
     weights: list[fx.Node]
-    masks: list[tuple[fx.Node, bool]]
+    masks: list[RowMask]
 
     def weighted(self, emit: Emitter, x: fx.Node) -> fx.Node:
         for weight in self.weights:
             x = emit(aten.mul.Tensor, x, emit.convert(weight, torch.float32))
-        return self.masked(emit, x)
-
-    def masked(self, emit: Emitter, x: fx.Node) -> fx.Node:
-        for mask, flag in self.masks:
-            zero = emit.full(x, [], 0)
-            x = emit(aten.where.self, mask, *((zero, x) if flag else (x, zero)))
-        return x
+        return routing.mask_rows(emit, x, self.masks)
 
     def copied(self, emit: Emitter, x: fx.Node) -> fx.Node:
         return emit(aten.index.Tensor, x, [self.numbers])
@@ -63,7 +58,7 @@ def _is_for_experts(cast: Quantize) -> bool:
 def _dispatch_of(x: fx.Node) -> _Dispatch | None:
     matrix, column = shape(x), (shape(x)[0], 1)
     weights: list[fx.Node] = []
-    masks: list[tuple[fx.Node, bool]] = []
+    masks: list[RowMask] = []
     while shape(x := routing.under_copies(x)) == matrix and val(x).dtype in routing.FLOATS:
         if routing.is_gather(x) and routing.copies_rows(x):
             return _Dispatch(arg(x, 0), arg(x, 1)[0], weights, masks)
@@ -74,13 +69,9 @@ def _dispatch_of(x: fx.Node) -> _Dispatch | None:
         elif x.target is aten.mul.Tensor and (len(narrow), len(operands)) == (1, 2):
             weights += narrow
             (x,) = set(operands) - set(narrow)
-        elif (
-            x.target is aten.where.self
-            and arg(x, 0) in narrow
-            and any(map(routing.is_zeros, operands[1:]))
-        ):
-            masks.append((arg(x, 0), flag := routing.is_zeros(arg(x, 1))))
-            x = arg(x, 2 if flag else 1)
+        elif masking := routing.masked_rows(x):
+            x, mask = masking
+            masks.append(mask)
         else:
             break
     return None
@@ -104,7 +95,7 @@ def _amaxes_of_tokens(emit: Emitter, amaxes: Amax, dispatch: _Dispatch) -> fx.No
     """Of each token times its largest weight. One whose copies are all masked does not count."""
     tokens, numbers = dispatch.tokens, dispatch.numbers
     if amaxes.counted:
-        dispatch = dispatch._replace(masks=[*dispatch.masks, (amaxes.counted, False)])
+        dispatch = dispatch._replace(masks=[*dispatch.masks, RowMask(amaxes.counted, False)])
     ones = emit.full(tokens, [emit.size(numbers, 0), 1], 1, torch.float32)
     weights = emit(aten.abs.default, dispatch.weighted(emit, ones))
     owners = emit.convert(routing.from_start(emit, numbers, tokens), torch.int64)
@@ -120,7 +111,7 @@ def _cast_once(cast: Quantize, dispatch: _Dispatch, amax: fx.Node) -> None:
     with graphs.emit_before(cast.node) as emit:
         once = recast(emit, cast, dispatch.tokens, amax).node
         words = emit(aten.view.dtype, emit.item(once, 0), torch.int64)  # faster to copy than bytes
-        copies = dispatch.masked(emit, dispatch.copied(emit, words))
+        copies = routing.mask_rows(emit, dispatch.copied(emit, words), dispatch.masks)
         data = emit(aten.view.dtype, copies, cast.format.dtype)
         scale = dispatch.weighted(emit, dispatch.copied(emit, emit.item(once, 1)))
     for position, result in cast.results.items():

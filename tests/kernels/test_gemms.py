@@ -1,13 +1,14 @@
 """The Triton GEMMs against their references."""
 
 import contextlib
+import re
 
 import pytest
 import torch
 
 from fp8inductor.core.formats import ALL, E4M3, Format
 from fp8inductor.kernels import casts
-from fp8inductor.kernels.gemm import contraction, epilogue, rows, scaled
+from fp8inductor.kernels.gemm import contraction, epilogue, gathering, rows, scaled
 from fp8inductor.kernels.gemm.template import TILES
 from fp8inductor.kernels.indexing import matrix_index
 from fp8inductor.kernels.program import Builder, Output, aligned
@@ -55,6 +56,34 @@ def test_groups_of_rows(device, sizes, accumulation, size_k, width):
 
 
 @pytest.mark.parametrize(
+    ("accumulation", "size_k", "width"),
+    [("fast", 144, 264), ("chunked", 1424, 37), ("promoted", 256, 136)],
+)
+@pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
+def test_groups_of_gathered_rows(device, sizes, accumulation, size_k, width):
+    (a, _), (b, scale_b) = (
+        _operand(*shape, size_k, device=device) for shape in [(41,), (len(sizes), width)]
+    )
+    a.view(torch.uint8)[::2] = 0x7F  # NaN, around each row that is taken
+    sources = 2 * torch.randint(-2, 20, (sum(sizes) + 9,), device=device, dtype=torch.int32) + 1
+    args = (b, _operand(len(sources), 1, device=device)[1], scale_b, _ends(sizes, device))
+    with _launching(device):
+        actual = gathering.run(a, *args, TILES[accumulation], sources)
+    expected = scaled.grouped_reference(scaled.gathered(a, sources), *args)
+    assert torch.equal(actual[: sum(sizes)], expected[: sum(sizes)])
+
+
+@pytest.mark.gpu
+def test_rows_are_gathered_from_beyond_two_gigabytes():
+    (row, one), (b, scale_b) = (_operand(*x, 512, device="cuda") for x in [(1,), (1, 64)])
+    a = torch.zeros(2**22 + 1, 512, device="cuda", dtype=torch.uint8).view(E4M3)
+    a[-1:] = row
+    args, last = (b, one, scale_b, _ends([1], "cuda")), _ends([2**22], "cuda")
+    actual = gathering.run(a, *args, TILES["fast"], last)
+    assert torch.equal(actual, scaled.grouped_reference(row, *args))
+
+
+@pytest.mark.parametrize(
     ("accumulation", "dtype", "adds"),
     [
         ("chunked", torch.bfloat16, False),
@@ -93,7 +122,7 @@ def test_what_bf16_rounds_off_a_very_long_sum_is_not_lost(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("accumulation", "limit"), [("promoted", 0.004), ("chunked", 0.03)])
+@pytest.mark.parametrize(("accumulation", "limit"), [("promoted", 0.004), ("chunked", 0.015)])
 @pytest.mark.parametrize("length", [8192, 2**18])
 def test_sums_of_one_sign_are_kept(accumulation, limit, length):
     a, b = (torch.rand(128, length, device="cuda").add(1).to(E4M3) for _ in range(2))
@@ -113,13 +142,15 @@ def test_the_gemms_compile_for_sm90(accumulation):
     stack, scales, tiles = a.repeat(2, 1, 1), scale.repeat(2, 1, 1), TILES[accumulation]
     with interpreter.compiling() as kernels:
         rows.run(a, stack, scale, scales, ends, tiles)
+        gathering.run(a, stack, scale, scales, ends, tiles, torch.arange(256).int())
         if accumulation == "fast":
             gemm = epilogue.Operands(a, stack, scale, scales, None, ends)
             epilogue.run(gemm, _epilogue((256, 128), 2, True, "amax"), [], 2, True)
         else:
             contraction.run(a, a, scale, scale, ends, tiles, add_to=torch.empty(2, 256, 256))
     products = [kernel for kernel in kernels if "gemm" in kernel.name]
-    assert len(products) == 2
+    assert len(products) == 3
+    assert re.search(r"cp\.async\.cg.*0x10", products[1].asm["ptx"])  # 16 bytes at a time
     for kernel in products:
         assert "wgmma" in kernel.asm["ptx"]
         assert (kernel.metadata.shared + 1024) * tiles.blocks_per_sm <= 228 * 1024

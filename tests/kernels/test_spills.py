@@ -5,7 +5,7 @@ import torch
 
 from bench.models import BLOCKS, EXPERTS
 from fp8inductor import ops
-from fp8inductor.kernels.gemm import contraction, epilogue, rows
+from fp8inductor.kernels.gemm import contraction, epilogue, gathering, rows
 from fp8inductor.kernels.gemm.template import TILES
 from fp8inductor.kernels.program import Program
 from fp8inductor.passes.ir import graphs
@@ -33,8 +33,9 @@ def _gemms(graph):
             args = torch.fx.map_arg(node.args, _untouched)
             epilogue.run(epilogue.Operands(*args[:6]), Program.decode(args[6], ()), *args[7:])
         for node in graphs.find(graph, ops.grouped_scaled_mm):
-            *args, accumulation = torch.fx.map_arg(node.args, _untouched)
-            (rows if args[1].dim() == 3 else contraction).run(*args, TILES[accumulation])
+            args = torch.fx.map_arg(node.args, _untouched)
+            form = gathering if args[6:] else rows if args[1].dim() == 3 else contraction
+            form.run(*args[:5], TILES[args[5]], *args[6:])
         for node in graphs.find(graph, ops.grouped_weight_gradient):
             weight, *args, accumulation = torch.fx.map_arg(node.args, _untouched)
             for total in (None, weight):

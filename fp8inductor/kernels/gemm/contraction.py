@@ -131,7 +131,8 @@ def fp8_gemm_groups_of_k(
     own = tl.sum(tl.where(group < groups, turns * _count_steps(start, end, a.block_shape[1]), 0))
     operands = (a, b, a_edges, b_edges, ends, groups, height, width, size_k)
     results = (out, scale_a, scale_b, height, width, adds)
-    multiply(operands, results, own, _locate, _fetch, _finish, rows, cols, promote_every)
+    tile = (0, 0, 0, 0, 0, 0)
+    multiply(operands, results, own, _locate, _fetch, _finish, rows, cols, promote_every, tile)
 
 
 def run(

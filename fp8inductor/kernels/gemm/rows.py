@@ -50,14 +50,19 @@ def fp8_group_tiles(
 
 
 @triton.jit
+def listed_tile(table: tl.tensor, number: tl.tensor) -> tl.tuple:
+    entry = table + 1 + 3 * number
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+
+
+@triton.jit
 def _locate(operands: tl.tuple, number: tl.tensor) -> tl.tuple:
     a, b, table, height, down, across, steps = operands
     i, j = place_tile(number, down, across)
     if table is None:
         group, row, end = 0, i * a.block_shape[0], height
     else:
-        entry = table + 1 + 3 * i
-        group, row, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        group, row, end = listed_tile(table, i)
     return group, row, j * b.block_shape[1], 0, end, steps
 
 
@@ -87,7 +92,8 @@ def multiply_rows(
     down = tl.cdiv(height, rows) if table is None else tl.load(table)
     across, steps = tl.cdiv(width, b.block_shape[1]), tl.cdiv(size_k, a.block_shape[1])
     operands, own = (a, b, table, height, down, across, steps), turns_within(down * across) * steps
-    multiply(operands, results, own, _locate, _fetch, finish, rows, cols, promote_every)
+    tile = (0, 0, 0, 0, 0, 0)
+    multiply(operands, results, own, _locate, _fetch, finish, rows, cols, promote_every, tile)
 
 
 @triton.jit
@@ -115,7 +121,7 @@ def store(
 
 
 @triton.jit
-def _finish(results: tl.tuple, tile: tl.tuple, total: tl.tensor) -> None:
+def finish_rows(results: tl.tuple, tile: tl.tuple, total: tl.tensor) -> None:
     out, scale_a, scale_b, scale_stride, width = results
     group, row, col, _, end, _ = tile
     length: tl.constexpr = out.block_shape[4]  # half a tile, which leaves shared memory to loads
@@ -140,7 +146,7 @@ def fp8_gemm_groups_of_rows(
     promote_every: tl.constexpr,
 ) -> None:
     results = (out, scale_a, scale_b, scale_stride, width)
-    multiply_rows(a, b, table, 0, width, size_k, results, _finish, promote_every)
+    multiply_rows(a, b, table, 0, width, size_k, results, finish_rows, promote_every)
 
 
 def list_tiles(ends: Tensor, height: int, rows: int) -> Tensor:
@@ -162,17 +168,30 @@ def run(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, tiles: Tiles
 ) -> Tensor:
     """The rows after the last group are not written."""
-    (height, size_k), width = a.shape, b.shape[1]
+    factors = (tma.describe(a, tiles.rows), tma.describe(b, 1, tiles.cols))
+    return launch(fp8_gemm_groups_of_rows, factors, b, scale_a, scale_b, ends, tiles)
+
+
+def launch(
+    kernel: Any,
+    factors: tuple[Any, ...],
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    ends: Tensor,
+    tiles: Tiles,
+) -> Tensor:
+    """`factors` are the kernel's arguments ahead of the table of tiles."""
+    height, (_, width, size_k) = len(scale_a), b.shape
     if tiles is template.CHUNKED and size_k <= tiles.promote_every * tma.BLOCK_K:
         tiles = template.FAST
     if scale_b.stride(1) != 1:
         scale_b = scale_b.contiguous()
-    out = tma.new_result(a, height, width)
+    out = tma.new_result(b, height, width)
     tiles.launch(
-        fp8_gemm_groups_of_rows,
-        a.device,
-        tma.describe(a, tiles.rows),
-        tma.describe(b, 1, tiles.cols),
+        kernel,
+        b.device,
+        *factors,
         list_tiles(ends, height, tiles.rows),
         describe_result(out, 1, tiles.rows, tiles.cols // 2),
         *(scale_a.contiguous(), scale_b, scale_b.stride(0), width, size_k, tiles.promote_every),

@@ -97,18 +97,34 @@ def grouped_reference(
     return result
 
 
+def gathered(a: Tensor, sources: Tensor) -> Tensor:
+    """The rows with these numbers, and zeros for a negative one."""
+    copies = a.view(torch.uint8)[sources.clamp(min=0)]
+    return copies.masked_fill(sources[:, None] < 0, 0).view(a.dtype)
+
+
 def grouped(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, accumulation: str
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    ends: Tensor,
+    accumulation: str,
+    sources: Tensor | None = None,
 ) -> Tensor:
     """`accumulation` is a key of `template.TILES`."""
     if b.dim() == 2:
         return groups_of_contraction(a, b, scale_a, scale_b, ends, accumulation)
-    if not (a.is_cuda and a.numel()):  # TMA cannot describe the tokens of a rank that got none
-        return grouped_reference(a, b, scale_a, scale_b, ends) if a.numel() else _zeros(a, b)
-    from . import rows, template
+    if not (a.numel() and len(scale_a)):  # TMA cannot describe the tokens of a rank that got none
+        return _zeros(scale_a, b)
+    if not a.is_cuda:
+        copies = a if sources is None else gathered(a, sources)
+        return grouped_reference(copies, b, scale_a, scale_b, ends)
+    from . import gathering, rows, template
 
+    gemm = (a, b, scale_a, scale_b, ends, template.TILES[accumulation])
     with torch.cuda.device(a.device):
-        return rows.run(a, b, scale_a, scale_b, ends, template.TILES[accumulation])
+        return rows.run(*gemm) if sources is None else gathering.run(*gemm, sources)
 
 
 def groups_of_contraction(

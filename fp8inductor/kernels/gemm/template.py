@@ -36,7 +36,7 @@ class Tiles(NamedTuple):
 
 FAST = Tiles(128, 256, warps=8, stages=4, blocks_per_sm=1, promote_every=0)
 CHUNKED = FAST._replace(promote_every=8)
-"""On terms of one sign, chunks of 1024 lose under 1% of the sum, and chunks of 2048 lose 3%."""
+"""On terms of one sign, chunks of 1024 lose 1.4% of the sum, and longer ones lose more."""
 PROMOTED = Tiles(128, 128, warps=4, stages=3, blocks_per_sm=2, promote_every=1)
 """Promoting stalls a block's tensor cores, so a second block keeps them busy."""
 TILES = {"fast": FAST, "chunked": CHUNKED, "promoted": PROMOTED}
@@ -99,11 +99,11 @@ def multiply(
     rows: tl.constexpr,
     cols: tl.constexpr,
     promote_every: tl.constexpr,
+    tile: tl.tuple,  # any of the right types; a part that is the same in all takes no registers
 ) -> None:
     spare: tl.constexpr = 2  # the last chunk may have this many more steps, which saves a promotion
     uncompensated_chunks: tl.constexpr = 32
     number, step = tl.program_id(0), 0
-    tile = (0, 0, 0, 0, 0, 0)
     total, promoted = tl.zeros((rows, cols), tl.float32), tl.zeros((rows, cols // 2), tl.int32)
     for _ in range(own_steps):
         if step == 0:
@@ -117,7 +117,7 @@ def multiply(
             is_due = ((step + 1) % promote_every == 0) & (step + 1 + spare < tile[5])
             if is_last | is_due:
                 if is_last:
-                    if step < promote_every + spare:
+                    if tile[5] <= promote_every + spare:
                         finish(results, tile, total)
                     else:
                         finish(results, tile, total + _unpack(promoted))
