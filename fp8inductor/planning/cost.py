@@ -23,6 +23,7 @@ _TOKEN_STEPS = [4**power for power in range(1, 12)]
 _CAST = 3  # a read in 16 bits and a write in 8
 _AMAX = 2
 _ROUND_TRIP = 4  # the write and read that a producer saves when it is fused into the cast
+_ROUTING = 7  # what bf16 spends on copies and scatters, either side of the experts, and FP8 spares
 
 _BLOCK_RATES = {Role.FORWARD: 0.87, Role.GRAD_INPUT: 0.87, Role.GRAD_WEIGHT: 0.71}
 """cuBLAS's blockwise GEMMs, as a fraction of `Gpu.fp8_flops`. Grad-weight has only 1x128 blocks."""
@@ -156,9 +157,10 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
 
     in_blocks = recipe.weight_format.in_blocks
     first_cast = _CAST + _AMAX if recipe.weight_format.per_tensor else _CAST
-    # Copies of tokens, or of their gradients, are written in two FP8 layouts in place of in bf16.
+    # Casts of tokens, or of their gradients, take the place of bf16's copies of them.
     routed = site.input if site.is_grouped and Role.GRAD_WEIGHT in converted else None
-    are_copies = routed and routes.are_copies(routed)
+    are_copies = bool(routed and routes.are_copies(routed))
+    is_summed = bool(routed and Role.GRAD_INPUT in converted and routes.follows_copies(routed))
     if are_copies:
         traffic = 0
     elif Role.FORWARD in converted:
@@ -177,7 +179,7 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
         casts += 1
     if backward := converted - {Role.FORWARD}:
         passes = 1 if in_blocks else 2
-        if not (routed and len(backward) == 2 and routes.follows_copies(routed)):
+        if not is_summed:
             traffic += m * n * (_AMAX + len(backward))
         casts += passes * len(siblings)
 
@@ -198,6 +200,7 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
     launches = len(roles) + casts
     launches = launches + _GROUPED_LAUNCHES if site.is_grouped else launches * site.stack
     bf16 = sum(in_bf16.values()) + len(roles) * work.is_widened * k * n * _CAST / gpu.bandwidth
+    bf16 += m * (are_copies * k + is_summed * n) * _ROUTING / gpu.bandwidth
     if work.loop_itemsize and m > 1:  # with fewer tokens it may skip most experts
         # At best, fp32 runs as TF32, at half of bf16's rate.
         return step(bf16 * work.loop_itemsize / 2, site.stack * len(roles)) / step(fp8, launches)

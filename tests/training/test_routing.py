@@ -134,7 +134,7 @@ def test_no_copies_of_tokens_are_scattered_or_saved_and_casts_gather_them(unsort
         assert (64 * TOP, WIDTH) not in map(graphs.shape, graphs.arg(cast, 1))
 
 
-@pytest.mark.parametrize(("tokens", "converted"), [(8192, False), (16384, True)])
+@pytest.mark.parametrize(("tokens", "converted"), [(4096, False), (8192, True), (16384, True)])
 def test_auto_counts_on_the_cheap_casts_of_routed_tokens(tokens, converted):
     with torch.device("meta"):
         model = BLOCKS["fine-grained"].build().bfloat16()
