@@ -50,7 +50,7 @@ TARGETS = {
     gpu.name: gpu
     for gpu in (
         Gpu("h100", (9, 0), bf16_flops=705e12, fp8_flops=1314e12, bandwidth=3.03e12),
-        _estimated("h200", (9, 0), bf16=989e12, fp8=1979e12, bandwidth=4.8e12),
+        Gpu("h200", (9, 0), bf16_flops=688e12, fp8_flops=1331e12, bandwidth=4.17e12),
         _estimated("b200", (10, 0), bf16=2250e12, fp8=4500e12, bandwidth=7.7e12),
         _estimated("l40s", (8, 9), bf16=362e12, fp8=733e12, bandwidth=0.864e12),
         # A GeForce card's peaks are those with fp32 accumulation.
@@ -58,7 +58,10 @@ TARGETS = {
         _estimated("rtx5090", (12, 0), bf16=210e12, fp8=419e12, bandwidth=1.792e12),
     )
 }
-"""`tools/calibrate.py` measures an entry. The first of a generation stands in for the unlisted."""
+"""`tools/calibrate.py` measures an entry. Launch times depend on the host, so entries share them.
+
+The first of a generation stands in for the unlisted.
+"""
 
 
 class Gemms(NamedTuple):
