@@ -159,9 +159,9 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
     first_cast = _CAST + _AMAX if recipe.weight_format.per_tensor else _CAST
     # Casts of tokens, or of their gradients, take the place of bf16's copies of them.
     routed = site.input if site.is_grouped and Role.GRAD_WEIGHT in converted else None
-    are_copies = bool(routed and routes.are_copies(routed))
+    copies = routes.share_of_copies(routed) if routed else 0
     is_summed = bool(routed and Role.GRAD_INPUT in converted and routes.follows_copies(routed))
-    if are_copies:
+    if copies:
         traffic = 0
     elif Role.FORWARD in converted:
         traffic = m * k * (first_cast - site.fused_input * _ROUND_TRIP)
@@ -175,7 +175,7 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
         traffic += k * n * _CAST
         casts += len(siblings)
     if Role.GRAD_WEIGHT in converted:
-        traffic += 0 if are_copies else m * k * _CAST
+        traffic += 0 if copies else m * k * _CAST
         casts += 1
     if backward := converted - {Role.FORWARD}:
         passes = 1 if in_blocks else 2
@@ -200,7 +200,7 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
     launches = len(roles) + casts
     launches = launches + _GROUPED_LAUNCHES if site.is_grouped else launches * site.stack
     bf16 = sum(in_bf16.values()) + len(roles) * work.is_widened * k * n * _CAST / gpu.bandwidth
-    bf16 += m * (are_copies * k + is_summed * n) * _ROUTING / gpu.bandwidth
+    bf16 += m * (copies * k + is_summed * n) * _ROUTING / gpu.bandwidth
     if work.loop_itemsize and m > 1:  # with fewer tokens it may skip most experts
         # At best, fp32 runs as TF32, at half of bf16's rate.
         return step(bf16 * work.loop_itemsize / 2, site.stack * len(roles)) / step(fp8, launches)

@@ -143,6 +143,22 @@ def test_auto_counts_on_the_cheap_casts_of_routed_tokens(tokens, converted):
     assert [site.converted for site in experts] == [converted] * 2
 
 
+def test_auto_counts_the_saving_on_copies_once_and_only_where_casts_see_them():
+    def speedup(shared=False, factor=()):
+        def layer(s, x):
+            numbers, ends = torch.arange(8 * len(x), device=x.device) // 8, _count(s.a).int()
+            first, second = (x[numbers] * x.new_ones(factor) for _ in range(2))
+            pairs = (first, s.a), (first if shared else second, s.b)
+            return [F.grouped_mm(tokens.bfloat16(), w.mT, offs=ends) for tokens, w in pairs]
+
+        with torch.device("meta"):
+            model = Lambda(layer, a=torch.empty(128, 768, 2048), b=torch.empty(128, 768, 2048))
+            x = torch.empty(8192, 2048, dtype=torch.bfloat16, requires_grad=True)
+        return fp8inductor.explain(model.bfloat16(), x, options={"target": "h100"}).sites[0].speedup
+
+    assert speedup(factor=(65536, 1)) == speedup() > speedup(shared=True) > speedup(factor=(2048,))
+
+
 @interpreted
 @pytest.mark.parametrize("layer", ["masked", "padded"])
 def test_gemms_that_gather_equal_those_that_read_copies(device, layer, monkeypatch):
