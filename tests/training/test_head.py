@@ -122,7 +122,8 @@ def gemma(**settings):
 
 
 def prepared(plain, head):
-    return fp8inductor.prepare(copy.deepcopy(plain), {"head": head, "exclude": ["*.layers.*"]})
+    options = {"head": head, "exclude": ["*.layers.*"], "policy": "always"}
+    return fp8inductor.prepare(copy.deepcopy(plain), options)
 
 
 MODELS = {
