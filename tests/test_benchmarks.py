@@ -20,7 +20,7 @@ from bench.workloads import Workload
 from fp8inductor.core.formats import ALL, Format
 from fp8inductor.inspection import measure
 from fp8inductor.kernels import casts, codegen, indexing
-from fp8inductor.kernels.gemm import contraction, epilogue, rows
+from fp8inductor.kernels.gemm import contraction, epilogue, gathering, rows
 from fp8inductor.kernels.tiling import Tiling
 
 
@@ -204,7 +204,8 @@ def test_gemms_with_an_epilogue_count_as_gemms():
 
 
 def test_grouped_kernels_count_as_gemms_if_they_multiply_matrices():
-    kernels = [x.fn for name, x in (vars(rows) | vars(contraction)).items() if name[:4] == "fp8_"]
+    members = vars(rows) | vars(gathering) | vars(contraction)
+    kernels = [x.fn for name, x in members.items() if name[:4] == "fp8_"]
     calls_template = re.compile(r"\bmultiply(_rows)?\(").search
     sources = {x.__name__: inspect.getsource(x) for x in kernels}
     kinds = {(measure.category(name), bool(calls_template(text))) for name, text in sources.items()}
