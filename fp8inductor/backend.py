@@ -9,7 +9,7 @@ from torch import fx
 
 from .cache import copies as weight_copies
 from .cache import weights
-from .compat import inductor, monkeypatches
+from .compat import hooks, inductor, monkeypatches
 from .core import diagnostics, tags
 from .core.options import Options, parse
 from .passes import runner
@@ -84,6 +84,7 @@ class Compiler:
         patches: Mapping[str, Any] | None = None,
     ) -> Any:
         compiler = replace(self, patches={**self.patches, **(patches or {})})
+        hooks.guard_module_hooks()
         decisions = compiler.decide(module)
         if not self.reports:
             return runs.counted(compiler.compile(module, inputs, decisions))

@@ -83,7 +83,7 @@ def plain_call(module: nn.Module) -> Callable[..., Any]:
 
 
 def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
-    """As ``Module.compile`` does. Dynamo ignores it when inlining, and copies drop it."""
+    """As ``Module.compile`` does. Copies drop it, and dynamo ignores it in a plain module."""
     module._compiled_call_impl = call
 
 

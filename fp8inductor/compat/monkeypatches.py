@@ -103,6 +103,7 @@ def _patcher(limit: int, accumulated_limit: int) -> Callable[[], Callable[[], No
         recompile_limit=limit,
         accumulated_recompile_limit=accumulated_limit,
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        skip_nnmodule_hook_guards=False,  # also in a frame that sends no graph to the backend
     )
 
 

@@ -106,9 +106,12 @@ def _compile(
 
 
 def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """Make eager code that calls `module` run `call`. A tracer still sees the plain module."""
+
     @dynamo.untraced
     def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_exporting():  # it runs no backend, so no warning would be true
+        # Dynamo traces into this function if the module has a hook or a `forward` of its own.
+        if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
             return dynamo.plain_call(module)(*args, **kwargs)
         if dynamo.is_called_for_replica():  # it would run the original's weights
             raise RuntimeError(
@@ -123,6 +126,36 @@ def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
 @dynamo.untraced
 def _apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def linear_call(linear: nn.Module) -> Callable[..., Any]:
+    """Return the call of a block's linear that a graph break has left outside the block's graph.
+
+    A hook that dynamo cannot trace does that. Dynamo starts no graph in a `forward` of torch.nn's,
+    so the linear gets a frame of its own, and with it stays in FP8.
+    """
+    call = dynamo.plain_call(linear)
+    if not dynamo.is_stock(linear):
+        return call
+    forward = dynamo.in_own_frame(_forward, linear)
+
+    @dynamo.untraced
+    def run(*args: Any, **kwargs: Any) -> Any:
+        attributes = vars(linear)
+        if "forward" in attributes:
+            return call(*args, **kwargs)
+        try:
+            attributes["forward"] = forward
+            return call(*args, **kwargs)
+        finally:
+            if attributes.get("forward") is forward:
+                del attributes["forward"]
+
+    return run
+
+
+def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(self).forward(self, *args, **kwargs)
 
 
 def _call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,14 @@ from ..planning.heads import is_output_head
 from ..reporting import names
 from . import blocks, checkpoints
 from .all_gather import enable_fp8_all_gather
-from .calls import SKIPPED, compiled_call, expecting_graphs, replace_call, with_fused_heads
+from .calls import (
+    SKIPPED,
+    compiled_call,
+    expecting_graphs,
+    linear_call,
+    replace_call,
+    with_fused_heads,
+)
 from .uncalled import UncalledLinears
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -107,7 +114,7 @@ def _choose_regions(
             continue
         if module not in inside:
             left_out.append(name)
-        call = dynamo.plain_call(module)
+        call = linear_call(module) if module in inside else dynamo.plain_call(module)
         is_plain = not rule.keeps_high_precision and (rule.included or _is_wanted(module, options))
         if is_plain or is_head:
             message = SKIPPED if module in inside else _OUTSIDE
