@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..integrations.export import checkpoint, files
+from ..integrations.export import checkpoint, staging
 from ..integrations.export.errors import CannotExportError, listed
 from . import models
 from .errors import UsageError, first_line
@@ -27,7 +27,7 @@ _COPIED = (*_TOKENIZER, "chat_template*", "additional_chat_templates/*", "*proce
 def run(args: argparse.Namespace) -> str:
     folder = Path(args.out)
     try:
-        files.check_free(folder)  # ahead of the slow part
+        staging.check_free(folder)  # ahead of the slow part
     except OSError as error:
         raise UsageError(first_line(error)) from None
     is_function = not os.path.isdir(args.model) and (

@@ -1,3 +1,5 @@
+"""Layouts, wrappers and refusals, and the helpers that the other tests of `export` share."""
+
 import copy
 import errno
 import json
@@ -5,6 +7,7 @@ import os
 import warnings
 from pathlib import Path
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -63,6 +66,11 @@ def config(folder):
     return json.loads((folder / "config.json").read_text())
 
 
+def ignored(folder):
+    settings = config(folder)["quantization_config"]
+    return set(settings.get("ignore") or settings["ignored_layers"])
+
+
 def contents(folder):
     return {k: (x.dtype, x.shape, x.view(torch.uint8).tolist()) for k, x in tensors(folder).items()}
 
@@ -80,7 +88,7 @@ def error(got, expected):
 
 @torch.no_grad()
 def assert_loads(model, folder, auto=AutoModelForCausalLM):
-    loaded, report = auto.from_pretrained(folder, output_loading_info=True)
+    loaded, report = auto.from_pretrained(folder, output_loading_info=True, dtype=model.dtype)
     assert not any(report.values())
     x = tokens()
     assert 0 < error(loaded(x).logits, model.eval()(x).logits) < 0.1
@@ -133,6 +141,7 @@ def test_transformers_loads_each_recipe(recipe, out):
     fp8inductor.export(model, out, {"recipe": recipe, "exclude": ["*.0.mlp.down_proj"]})
     kept = ["lm_head", "model.layers.0.mlp.down_proj"]
     assert in_fp8(out) == linears(model) - set(kept)
+    kept.insert(0, "layers.0.mlp.down_proj")  # its name under AutoModel
     lists = ["modules_to_not_convert", "ignored_layers"] if recipe == "blockwise" else ["ignore"]
     assert all(config(out)["quantization_config"][name] == kept for name in lists)
     assert "lm_head.weight" not in tensors(out) and (out / "generation_config.json").exists()
@@ -141,14 +150,54 @@ def test_transformers_loads_each_recipe(recipe, out):
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("options", [{"head": "all"}, {"include": ["lm_head"]}])
-def test_a_tied_head_in_fp8_gets_its_own_weight(options, out):
-    model = llama(tie_word_embeddings=True)
-    with pytest.warns(UserWarning, match="SGLang reads no output head"):
-        fp8inductor.export(model, out, options)
-    assert in_fp8(out) == linears(model) and not config(out)["tie_word_embeddings"]
-    assert torch.equal(tensors(out)["model.embed_tokens.weight"], model.lm_head.weight)
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_option_head_leaves_a_served_head_in_high_precision(tied, out):
+    model = build("gemma2", tie_word_embeddings=tied, head_dim=16, num_key_value_heads=4)
+    fp8inductor.export(model, out, {"head": "all", "strict": True})
+    assert in_fp8(out) == linears(model) - {"lm_head"} and "lm_head" in ignored(out)
+    assert config(out)["tie_word_embeddings"] == tied == ("lm_head.weight" not in tensors(out))
     assert_loads(model, out)
+
+
+def test_an_included_head_is_cast_unless_it_is_tied(tmp_path, out):
+    model, options = llama(), {"include": ["lm_head"]}
+    with pytest.warns(UserWarning, match="lm_head is exported in FP8"):
+        fp8inductor.export(model, out, options)
+    assert in_fp8(out) == linears(model) and "lm_head" not in ignored(out)
+    assert_loads(model, out)
+    with pytest.warns(UserWarning, match="lm_head is exported in high precision.*tied"):
+        tied = exported(llama(tie_word_embeddings=True), tmp_path / "tied", options)
+    assert "lm_head.weight" not in tied and config(tmp_path / "tied")["tie_word_embeddings"]
+
+
+def test_a_plain_models_head_follows_the_option(out):
+    model = nn.ModuleDict({"body": nn.Linear(32, 32), "head": nn.Linear(32, 32)})
+    fp8inductor.export(model, out, {"head": "all"})
+    assert in_fp8(out) == {"body", "head"}
+
+
+def test_the_configs_dtype_is_the_one_that_the_model_computes_in(tmp_path):
+    def dtype(model, name):
+        fp8inductor.export(model, tmp_path / name)
+        return config(tmp_path / name)["dtype"]
+
+    model = llama()
+    assert dtype(model, "masters") == "bfloat16"
+    assert torch.equal(tensors(tmp_path / "masters")["model.norm.weight"], model.model.norm.weight)
+    with torch.autocast("cpu", torch.float16):
+        assert dtype(model, "autocast") == "float16"
+    model.half().model.embed_tokens.float()
+    assert dtype(model, "mixed") == "float16"
+
+
+def test_the_configs_dtype_follows_accelerate(out):
+    try:
+        accelerator = accelerate.Accelerator(mixed_precision="fp16", cpu=True)
+        accelerator.native_amp = True  # as it is on a GPU
+        fp8inductor.export(accelerator.prepare(llama()), out)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert config(out)["dtype"] == "float16"
 
 
 def test_a_head_that_is_no_longer_tied_is_written(out):
@@ -167,9 +216,9 @@ def test_experts_are_split_and_routers_stay(out):
     experts = {f"{moe(1)}.experts.{e}.w{w}" for e in range(3) for w in (1, 2, 3)}
     assert in_fp8(out) == linears(model, "self_attn") | experts
     assert len(tensors(out)[f"{moe(1)}.experts.2.w3.weight_scale"].unique()) > 1  # by row
-    ignored = set(config(out)["quantization_config"]["ignore"])
-    assert {f"{moe(1)}.gate", "model.layers.1.mlp.gate", f"{moe(0)}.experts.0.up_proj"} <= ignored
-    assert not any(name.startswith(f"{moe(1)}.experts") for name in ignored)
+    kept = ignored(out)
+    assert {f"{moe(1)}.gate", "model.layers.1.mlp.gate", f"{moe(0)}.experts.0.up_proj"} <= kept
+    assert not any(name.startswith(f"{moe(1)}.experts") for name in kept)
     assert_loads(model, out)
 
 
@@ -214,6 +263,44 @@ def test_lora_must_be_merged(out):
     assert_loads(plain, out)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"trainable_token_indices": [3, 5]},
+        {"modules_to_save": ["lm_head", "norm"]},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_peft_wrappers_export_the_weights_in_use(settings, tied, out):
+    lora = peft.LoraConfig(target_modules=["q_proj"], **settings)
+    model = peft.get_peft_model(llama(tie_word_embeddings=tied), lora)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.02 * torch.randn_like(parameter)
+    model.merge_adapter()
+    fp8inductor.export(model, out)
+    assert "model.embed_tokens.weight" in tensors(out)
+    model.unmerge_adapter()
+    assert_loads(model.merge_and_unload(), out)
+
+
+def test_a_subclass_is_exported_as_the_class_that_servers_know(out):
+    class Logged(transformers.LlamaForCausalLM):
+        def __init__(self, config, log):
+            super().__init__(config)
+
+    fp8inductor.export(Logged(llama().config, []), out)
+    assert config(out)["architectures"] == ["LlamaForCausalLM"]
+
+
+def test_a_constructors_switch_is_no_mismatch(out):
+    model = transformers.BertModel(transformers.BertConfig(**SIZES), add_pooling_layer=False)
+    fp8inductor.export(model, out)
+    assert in_fp8(out) == linears(model)
+
+
 def changed(change):
     model = llama()
     change(model, model.model.layers[1].mlp.down_proj)
@@ -222,15 +309,13 @@ def changed(change):
 
 BLOCKS = {"recipe": "blockwise"}
 REFUSED = {
-    r"h.\*.attn.c_attn.*Conv1D": (lambda: build("gpt2"), {}),
+    r"h.\*.attn.c_attn.*no blocks into a Conv1D": (lambda: build("gpt2", hidden_size=128), BLOCKS),
     "mlp.experts: experts train with a scale for each row": (
         lambda: build("mixtral", **EXPERTS),
         BLOCKS,
     ),
-    "experts: .*stored transposed": (lambda: build("gpt_oss", **EXPERTS), {}),
-    "experts: .*holds a stack": (lambda: build("granitemoe", **EXPERTS), {}),
-    "down_proj: blocks of 128 by 128 do not divide": (lambda: llama(intermediate_size=192), BLOCKS),
-    "lm_head: servers read no output head": (llama, BLOCKS | {"head": "all"}),
+    "no weight would be in FP8.*whole blocks": (llama, BLOCKS),
+    "lm_head: servers read no output head": (llama, BLOCKS | {"include": ["lm_head"]}),
     "v_proj in FP8 and .*k_proj in high precision": (llama, {"exclude": ["*.k_proj"]}),
     "gate_proj in FP8 and model.layers.0.mlp.up_proj": (llama, {"exclude": ["*.0.mlp.up_proj"]}),
     "no weight would be in FP8": (llama, {"exclude": ["*"]}),
@@ -250,9 +335,18 @@ REFUSED = {
         lambda: changed(lambda x, _: x.model.norm.weight.data[0].fill_(torch.nan)),
         {},
     ),
-    "lm_head: PEFT trains a copy": (
+    "lacks model.norm.weight": (lambda: changed(lambda x, _: delattr(x.model, "norm")), {}),
+    "down_proj.bias: the LlamaForCausalLM .* has no such tensor": (
+        lambda: changed(lambda _, x: setattr(x, "bias", nn.Parameter(torch.ones(64)))),
+        {},
+    ),
+    r"lm_head.weight: its shape is \[8, 64\], and \[96, 64\]": (
+        lambda: changed(lambda x, _: setattr(x, "lm_head", nn.Linear(64, 8, bias=False))),
+        {},
+    ),
+    "embed_tokens.token_adapter.*not merged": (
         lambda: peft.get_peft_model(
-            llama(), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+            llama(), peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3])
         ),
         {},
     ),
@@ -268,17 +362,13 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 def test_refusals(message, out):
     make, options = REFUSED[message]
-    model = make()
-    if "copy" in message:
-        model.merge_adapter()
-    assert_refused(model, out, message, options)
+    assert_refused(make(), out, message, options)
 
 
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
         (llama, {"exclude": ["down_proj"]}, "'down_proj' matches no layer"),
-        (llama, BLOCKS, "vLLM and SGLang may refuse.*q_proj"),
         (lambda: nn.ModuleDict({"policy": llama()}), {}, "that of its module 'policy'"),
         (lambda: nn.TransformerEncoderLayer(32, 2, 32), {}, "out_proj is exported in high"),
     ],
@@ -288,200 +378,3 @@ def test_warnings(make, options, message, out):
         fp8inductor.export(make(), out, options)
 
 
-def test_shards_are_written_as_they_fill(out, monkeypatch):
-    model, sizes = llama(), []
-
-    def save(shard, *args, **kwargs):
-        sizes.append(sum(x.nbytes for x in shard.values()))
-        save_file(shard, *args, **kwargs)
-
-    monkeypatch.setattr(files, "SHARD_BYTES", 30_000)
-    monkeypatch.setattr(files, "save_file", save)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "fp8inductor")
-        fp8inductor.export(model, out)
-    index = json.loads((out / "model.safetensors.index.json").read_text())
-    assert len(sizes) > 3 and max(sizes) <= 30_000 and sum(sizes) == index["metadata"]["total_size"]
-    assert index["weight_map"] == {k: f.name for f in out.glob("*tensors") for k in load_file(f)}
-    assert len({file.stat().st_mode for file in out.iterdir()}) == 1
-    assert_loads(model, out)
-
-
-@pytest.mark.parametrize("exists", [False, True])
-@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError, FileExistsError])
-def test_a_failure_leaves_nothing_and_overwrites_nothing(exists, failure, out, monkeypatch):
-    def save(shard, *args, **kwargs):
-        save_file(shard, *args, **kwargs)
-        if DOWN in shard and failure is FileExistsError:
-            out.mkdir(exist_ok=True)
-            (out / "config.json").write_text("mine")
-        elif DOWN in shard:
-            raise failure
-
-    monkeypatch.setattr(files, "SHARD_BYTES", 30_000)
-    monkeypatch.setattr(files, "save_file", save)
-    if exists:
-        out.mkdir()
-    with pytest.raises(failure):
-        fp8inductor.export(llama(), out)
-    if failure is FileExistsError:
-        assert (out / "config.json").read_text() == "mine"
-        assert sorted(out.parent.rglob("*")) == [out, out / "config.json"]
-    else:
-        assert list(out.parent.rglob("*")) == [out] * exists
-
-
-def test_the_folder_must_be_new_or_empty(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    first = exported(Layer(32, 32), Path("."))
-    assert sorted(os.listdir()) == ["config.json", "model.safetensors"]
-    for folder, message in ((".", "already holds"), ("config.json", "is not a folder")):
-        with pytest.raises(FileExistsError, match=message):
-            fp8inductor.export(Layer(32, 32), folder)
-    assert contents(tmp_path) == first
-
-
-class Mlp(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.up, self.down, self.head = nn.Linear(33, 64), nn.Linear(64, 33), nn.Linear(33, 1)
-
-
-def on_two_ranks(device, root):
-    mesh = init_device_mesh(device, (2,))
-    fsdp = fully_shard(Mlp(), mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
-    fp8inductor.export(fsdp, root / "fsdp")
-    assert (root / "fsdp" / "config.json").exists()
-    tp = parallelize_module(Mlp(), mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
-    fp8inductor.export(tp, root / "tp")
-    fp8inductor.export(nn.parallel.DistributedDataParallel(Mlp()), root / "ddp")
-
-    def failure(model, folder):
-        with pytest.raises((ValueError, RuntimeError, OSError)) as caught:
-            fp8inductor.export(model, root / folder)
-        return str(caught.value)
-
-    failures = [failure(tp, "tp")]
-    if dist.get_rank():
-        tp.up.weight.data.to_local()[0, 0] = torch.nan
-    failures.append(failure(tp, "nan"))
-    if dist.get_rank():
-        del tp.head
-    return [*failures, failure(tp, "pipeline")]
-
-
-def test_sharded_models_on_two_ranks(tmp_path):
-    results = ranks.run(on_two_ranks, 2, tmp_path, seconds=200)
-    assert sorted(os.listdir(tmp_path)) == ["ddp", "fsdp", "tp"]
-    plain = exported(Mlp(), tmp_path / "plain")
-    model = Mlp()
-    for layer in (model.up, model.down):
-        layer.weight.data = layer.weight.data.bfloat16()
-    rounded = exported(model, tmp_path / "rounded")
-    assert contents(tmp_path / "tp") == contents(tmp_path / "ddp") == plain
-    assert contents(tmp_path / "fsdp") == rounded != plain
-    for taken, nan, pipeline in results:
-        assert "already holds" in taken and "up.weight: it holds" in nan
-        assert "head.weight: only some ranks" in pipeline
-
-
-def sharded_llama(device, root):
-    """FSDP2 over TP, after a forward pass that leaves the outermost module gathered."""
-    mesh = init_device_mesh(device, (2, 1), mesh_dim_names=("dp", "tp"))
-    model = llama(tie_word_embeddings=True)
-    plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
-    fp8inductor.export(model, root / "plain")
-    for layer in model.model.layers:
-        parallelize_module(layer.mlp, mesh["tp"], plan | {"down_proj": RowwiseParallel()})
-        fully_shard(layer, mesh=mesh["dp"])
-    fully_shard(model, mesh=mesh["dp"])
-    model(tokens())
-    fp8inductor.export(model, root / "sharded")
-    model(tokens()).logits.sum().backward()
-
-
-@pytest.mark.slow
-def test_a_sharded_llama_keeps_its_class_and_its_tie(tmp_path):
-    ranks.run(sharded_llama, 2, tmp_path, seconds=200)
-    assert contents(tmp_path / "sharded") == contents(tmp_path / "plain")
-    assert config(tmp_path / "sharded") == config(tmp_path / "plain")
-
-
-def run(model, folder, **options):
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    return commands.run(arguments.parse(["export", str(model), f"--out={folder}", *flags])).output
-
-
-def test_the_command_keeps_the_stored_type_and_the_tokenizer(tmp_path, out):
-    model, source = llama(use_cache=True).half(), tmp_path / "source"
-    model.generation_config.max_new_tokens = 7
-    model.save_pretrained(source)
-    (source / "config.json").write_text(json.dumps(config(source) | {"dtype": "float32"}))
-    for name in ("tokenizer.json", "chat_template.jinja", "optimizer.pt"):
-        (source / name).write_text(name)
-    assert run(source, out, recipe="tensorwise") == f"wrote {out}: 14 matrices in FP8, 0.1 MB"
-    assert contents(out) == exported(model, tmp_path / "api", {"recipe": "tensorwise"})
-    assert config(out)["dtype"] == "float16" and config(out)["use_cache"]
-    assert json.loads((out / "generation_config.json").read_text())["max_new_tokens"] == 7
-    copied = set(os.listdir(out)) - set(os.listdir(tmp_path / "api"))
-    assert copied == {"tokenizer.json", "chat_template.jinja"}
-    assert all((out / name).read_text() == name for name in copied)
-
-
-def example():
-    return Layer(32, 32), (torch.randn(2, 32),)
-
-
-def test_the_command_takes_a_function(out):
-    assert "1 matrices in FP8" in (line := run(f"{__name__}:example", out))
-    assert "no tokenizer" in line and in_fp8(out) == {"proj"}
-
-
-def test_the_commands_mistakes(tmp_path, out, monkeypatch):
-    source, new = tmp_path / "source", tmp_path / "new"
-    llama().save_pretrained(source)
-    run(source, out)
-
-    def fails(message, model, folder=new, **options):
-        with pytest.raises(UsageError, match=message):
-            run(model, folder, **options)
-        assert not new.exists()
-
-    def full(*_, **__):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    fails("already holds", source, source)
-    fails("cannot write to .*config.json", source, out / "config.json" / "below")
-    fails("no such file or folder", tmp_path / "missing")
-    fails("cannot load", tmp_path)
-    fails("already quantised", out)
-    fails("Did you mean 'rowwise'", source, recipe="rowise")
-    fails("k_proj in high precision", source, exclude="*.k_proj")
-    monkeypatch.setattr(files, "save_file", full)
-    fails("cannot write to .*No space left", source)
-    save_file({k: v for k, v in tensors(source).items() if k != DOWN}, source / "model.safetensors")
-    fails(f"lack {DOWN}", source)
-    (tmp_path / "adapter_config.json").write_text("{}")
-    fails("only an adapter", tmp_path)
-
-
-@pytest.mark.slow
-@torch.no_grad()
-def test_smollm2_keeps_its_logits(out):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert "210 matrices in FP8" in run(name, out)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
-    assert tokenizer.chat_template == transformers.AutoTokenizer.from_pretrained(name).chat_template
-    text = (Path(commands.__file__).parent / "sample.txt").read_text()
-    x = tokenizer(text, return_tensors="pt").input_ids[:, :256]
-    plain, served = (
-        AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(x, labels=x)
-        for source in (name, out)
-    )
-    assert x.shape == (1, 256)
-    p, q = (result.logits[0].log_softmax(-1) for result in (plain, served))
-    divergence = (p.exp() * (p - q)).sum(-1).mean()
-    agreement = (p.argmax(-1) == q.argmax(-1)).float().mean()
-    print(f"loss {plain.loss:.3f} -> {served.loss:.3f}, KL {divergence:.4f}, top-1 {agreement:.1%}")
-    assert 0 < divergence < 0.05 and agreement > 0.8 and abs(served.loss - plain.loss) < 0.06

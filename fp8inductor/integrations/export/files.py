@@ -1,11 +1,7 @@
-"""Writes sharded safetensors, into a folder that gets all of its files or none."""
+"""Writes sharded safetensors, and their index."""
 
-import contextlib
 import json
-import os
-import shutil
-import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -17,43 +13,8 @@ SHARD_BYTES = 2**30
 """One shard is in memory at a time."""
 
 
-def check_free(folder: Path, ours: Path | None = None) -> None:
-    if os.path.lexists(folder) and not folder.is_dir():
-        raise FileExistsError(f"fp8inductor: {folder} exists, and is not a folder")
-    if folder.is_dir() and (other := next((x for x in folder.iterdir() if x != ours), None)):
-        raise FileExistsError(
-            f"fp8inductor: {folder} already holds {other.name}. Export to a new or empty folder"
-        )
-
-
-@contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yields a hidden folder, whose files become `folder`'s if the block succeeds."""
-    # A folder that exists is not replaced: it may be a mount point, a link or a shell's directory.
-    exists = folder.is_dir()
-    staging = (folder if exists else folder.parent) / f".fp8inductor-export-{uuid.uuid4().hex[:8]}"
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-        check_free(folder, staging)
-        if exists:
-            _move_up(staging)
-        else:
-            staging.rename(folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def _move_up(staging: Path) -> None:
-    """config.json goes last, since no loader takes a folder without it for a checkpoint."""
-    with contextlib.ExitStack() as undo:
-        for file in sorted(staging.iterdir(), key=lambda file: file.name == "config.json"):
-            undo.callback(file.rename(staging.parent / file.name).rename, file)
-        undo.pop_all()
-
-
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
-    """Returns the tensors' size in bytes."""
+    """Write the tensors, and return their size in bytes."""
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     total = written = 0

@@ -1,8 +1,8 @@
-"""Chooses the weights that are written in FP8, by the backend's rules that need no graph."""
+"""Chooses the weights that are written in FP8: those that train in it, and that loaders read."""
 
 import json
-import re
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,159 +11,186 @@ from ...core.diagnostics import fp8_did_not_run, warn_once
 from ...core.formats import Format
 from ...core.options import Options
 from ...core.recipes import RECIPES
-from ...planning import linears, plan, rules
-from ...reporting.names import join, parent
-from .. import blocks
+from ...planning import plan, rules
+from ...reporting.names import parent
+from . import servers
 from .errors import CannotExportError, listed
+from .kinds import Kinds
+from .layouts import Layout
+from .renaming import Group
+from .skeleton import is_pretrained
 from .state import State
 
 
 class Choice(NamedTuple):
+    layout: Layout
     formats: dict[str, Format]
-    """Of the weights that go into FP8, by key."""
+    """The format of each weight that goes into FP8, by key."""
     kept: list[str]
     """The keys of the other weights that a loader may take for a linear's."""
     heads: list[str]
     """The keys of the output heads that go into FP8."""
+    towers: list[str]
+    """The encoders and projectors of a multimodal model."""
 
 
-def choose(state: State, options: Options) -> Choice:
-    recipe, kinds = RECIPES[options.recipe], _Kinds(state)
-    choice = Choice({}, [], [])
-    refused: dict[str, list[str]] = {}
-    left: dict[str, list[str]] = {}
-    for key in filter(kinds.is_weight, state.tensors):
-        name = parent(key)
-        if not _trains_in_fp8(key, state, kinds, options):
-            choice.kept.append(key)
-        elif reason := kinds.why_loaders_keep(name):
-            left.setdefault(reason, []).append(name)
-            choice.kept.append(key)
-        elif problem := _obstacle(key, state, kinds, options):
-            refused.setdefault(problem, []).append(name)
-        else:
-            own = recipe.for_heads if kinds.is_head(name) else recipe
-            choice.formats[key] = (own.for_groups if kinds.is_stack(key) else own).weight_format
-            choice.heads.extend([key] if kinds.is_head(name) else [])
-    for problem, names in refused.items():
-        raise CannotExportError(f"{listed(names)}: {problem}")
-    if not choice.formats:
+def choose(state: State, groups: list[Group], options: Options) -> Choice:
+    """Return the choice, and warn of each weight that trains in FP8 but that no loader reads so."""
+    recipe, kinds = RECIPES[options.recipe], Kinds(state)
+    group_of = {key: group for group in groups for key in group.keys}
+    weights = {key: _rule(key, state, options) for key in state.tensors if kinds.is_weight(key)}
+    wanted = [key for key, rule in weights.items() if _is_wanted(key, rule, state, kinds, options)]
+    layout = Layout(recipe.weight_format, any(kinds.is_conv1d(parent(key)) for key in wanted))
+
+    left: dict[str, str] = {}
+    refused: dict[str, str] = {}
+    for key in wanted:
+        if reason := _why_kept(key, weights[key], group_of[key], state, kinds, layout):
+            left[key] = reason
+        elif layout.to.in_blocks and (problem := _why_no_blocks(key, group_of[key], state, kinds)):
+            refused[key] = problem
+    for problem, names in _by_reason(refused).items():
+        raise CannotExportError(
+            f"{listed(names)}: {problem}. Use the recipe 'rowwise', or name these layers in "
+            "`exclude`"
+        )
+    in_fp8 = set(wanted).difference(left)
+    for keys, how in _fused_weights(weights, group_of, state):
+        if (cast := [x for x in keys if x in in_fp8]) and len(cast) < len(keys):
+            _check_patterns(cast, [x for x in keys if x not in in_fp8], weights, how)
+            left |= dict.fromkeys(cast, "it is fused with a layer that is")
+            in_fp8.difference_update(cast)
+    if not in_fp8:
+        why = "".join(f". {listed(names)}: {reason}" for reason, names in _by_reason(left).items())
         raise CannotExportError(
             "this model: no weight would be in FP8. It has no linear, or each is excluded, a head, "
-            f"a router, or smaller than {plan.MIN_WEIGHT} by {plan.MIN_WEIGHT}"
+            f"a router, or smaller than {plan.MIN_WEIGHT} by {plan.MIN_WEIGHT}{why}"
         )
-    for reason, names in left.items():
+    for reason, names in _by_reason(left).items():
         message = f"{listed(names)} is exported in high precision, because {reason}"
         fp8_did_not_run(message, strict=options.strict)
-    sites = [parent(key) for key, tensor in state.tensors.items() if tensor.dim() > 1]
-    for pattern in (*options.include, *options.exclude):
-        if not any(rules.matching(name, [pattern]) for name in sites):
-            warn_once(f"the pattern {pattern!r} matches no layer of the exported model")
-    return choice
+    _warn_of_idle_patterns(state, options)
+
+    formats, heads = {}, [key for key in wanted if key in in_fp8 and kinds.is_head(parent(key))]
+    for key in filter(in_fp8.__contains__, wanted):
+        own = recipe.for_heads if key in heads else recipe
+        own = own.for_groups if kinds.is_stack(key) else own
+        formats[key] = (RECIPES["tensorwise"] if layout.per_tensor else own).weight_format
+    return Choice(layout, formats, [x for x in weights if x not in in_fp8], heads, kinds.towers)
 
 
-class _Kinds:
-    """Tells layers apart by their names and classes."""
-
-    def __init__(self, state: State) -> None:
-        self._state, model = state, state.model
-        tables = [x for x in state.modules.values() if isinstance(x, nn.Embedding)]
-        self._tables = {id(table.weight) for table in tables}
-        self._vocabularies = {table.num_embeddings for table in tables}
-        self._in_blocks = {
-            x for block in blocks.repeated(model) or [model] for x in block.modules()
-        }
-        self._head = getattr(model, "get_output_embeddings", lambda: None)()
-        self._in_fp32 = getattr(model, "_keep_in_fp32_modules", None) or ()
-
-    def is_stack(self, key: str) -> bool:
-        tensor = self._state.tensors[key]
-        of_experts = "Experts" in type(self._state.modules.get(parent(key))).__name__
-        of_experts |= "experts" in parent(key).split(".")
-        return of_experts and tensor.dim() == 3 and isinstance(tensor, nn.Parameter)
-
-    def is_weight(self, key: str) -> bool:
-        name = parent(key)
-        is_matrix = key == join(name, "weight") and self._state.tensors[key].dim() == 2
-        is_layer = is_matrix and (self._is_linear(name) or self.is_router(name))
-        return is_layer or self.is_stack(key)
-
-    def _is_linear(self, name: str) -> bool:
-        return name in self._state.modules and bool(linears.weight_shape(self._state.modules[name]))
-
-    def is_router(self, name: str) -> bool:
-        """The backend knows Hugging Face's `mlp.gate` by its top-k, and this by its neighbour."""
-        gate = re.fullmatch(r"(.*\.)?(\w*gate|\w*router)(\..*)?", name)
-        return "router" in name.split(".") or bool(
-            gate and f"{gate[1] or ''}experts" in self._state.modules
-        )
-
-    def is_head(self, name: str) -> bool:
-        module = self._state.modules[name]
-        if not self._is_linear(name) or self.is_router(name):
-            return False
-        is_wide = "." not in name and getattr(module, "out_features", 0) in self._vocabularies
-        is_known = module is self._head or id(module.weight) in self._tables
-        is_named = bool(rules.by_name(name, Options()).head)
-        return is_named or is_known or (is_wide and self._head is None)
-
-    def is_in_a_block(self, name: str) -> bool:
-        return self._state.modules[name] in self._in_blocks
-
-    def why_loaders_keep(self, name: str) -> str | None:
-        if self.is_router(name):
-            return "servers read no router in FP8"
-        if isinstance(self._state.modules[parent(name)], nn.MultiheadAttention):
-            return "nn.MultiheadAttention reads its weights without their scales"
-        if any(f".{part}." in f".{name}." for part in self._in_fp32):
-            return "transformers loads it in float32"
-        return None
-
-
-def _trains_in_fp8(key: str, state: State, kinds: _Kinds, options: Options) -> bool:
+def _stamp(key: str, state: State) -> rules.Rule | None:
+    """Return the rule that `prepare` stored for a weight, if the model is prepared."""
     name, _, attribute = key.rpartition(".")
-    tensor, rule = state.tensors[key], rules.by_name(name, options)
     stamp = json.loads(getattr(state.modules[name], rules._STAMP, "{}")).get(attribute)
-    if stamp:  # the patterns that `prepare` was given hold, unless others replace them
-        prepared = rules.Rule(*stamp)
+    return rules.Rule(*stamp) if stamp else None
+
+
+def _rule(key: str, state: State, options: Options) -> rules.Rule:
+    """Return a weight's rule. The patterns that `prepare` got hold, unless others replace them."""
+    rule = rules.by_name(parent(key), options)
+    if prepared := _stamp(key, state):
         rule = rule if options.exclude else rule._replace(excluded=prepared.excluded)
         rule = rule if options.include else rule._replace(included=prepared.included)
+    return rule
+
+
+def _is_wanted(key: str, rule: rules.Rule, state: State, kinds: Kinds, options: Options) -> bool:
+    name, tensor = parent(key), state.tensors[key]
     if rule.excluded or tensor.dtype == torch.float64 or not tensor.numel():
         return False
     if rule.included:
         return True
-    if kinds.is_head(name):
-        if options.head != "all":
+    if kinds.is_head(name):  # whether a server reads a head in FP8 differs from family to family
+        if options.head != "all" or is_pretrained(state.model):
             return False
-    elif kinds.is_router(name) or (stamp and not kinds.is_in_a_block(name)):
+    elif kinds.is_router(name) or not kinds.is_in_a_language_layer(name):
+        return False
+    elif _stamp(key, state) and not kinds.is_in_a_block(name):
         return False
     return options.policy == "always" or min(tensor.shape[-2:]) >= plan.MIN_WEIGHT
 
 
-def _obstacle(key: str, state: State, kinds: _Kinds, options: Options) -> str | None:
-    """Why a loader could not read the bytes that training uses."""
-    module, to = state.modules[parent(key)], RECIPES[options.recipe].weight_format
-    if kinds.is_stack(key):
-        if getattr(module, "is_transposed", False):
-            return "loaders read no FP8 experts that are stored transposed. Name them in `exclude`"
-    elif not isinstance(module, nn.Linear):
-        return (
-            f"loaders read FP8 into an nn.Linear, and not into a {type(module).__name__}. "
-            "Name these layers in `exclude`"
-        )
-    if not to.in_blocks:
+def _why_kept(
+    key: str, rule: rules.Rule, group: Group, state: State, kinds: Kinds, layout: Layout
+) -> str | None:
+    """Return why a loader needs this weight in high precision, or None."""
+    name = parent(key)
+    model: Any = state.skeleton
+    if kinds.is_router(name):
+        return "servers read no router in FP8"
+    if isinstance(state.modules[parent(name)], nn.MultiheadAttention):
+        return "nn.MultiheadAttention reads its weights without their scales"
+    is_transposed = getattr(state.modules[name], "is_transposed", False) and not group.is_transposed
+    is_rearranged = layout.per_tensor and group.reshape is not None
+    if is_transposed or is_rearranged or not group.saves_matrices(state.tensors):
+        return "the checkpoint holds it in another shape than a linear's, which loses the scales"
+    if not is_pretrained(model):
         return None
-    remedy = "Use the recipe 'rowwise', or name these layers in `exclude`"
+    if kinds.is_tied_to_embedding(name):
+        return "it is tied to the embedding, which servers then use in its place"
+    in_fp32 = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+    if any(f".{part}." in f".{name}." for part in in_fp32):
+        return "transformers loads it in float32"
+    if layout.to.in_blocks and not (kinds.is_stack(key) or kinds.is_head(name)):
+        sides = zip(state.tensors[key].shape, layout.to.block, strict=True)
+        if any(size % side for size, side in sides):
+            return "loaders need whole blocks of {} by {}".format(*layout.to.block)
+    return None if rule.included else servers.why_misread(name, model.config.model_type)
+
+
+def _why_no_blocks(key: str, group: Group, state: State, kinds: Kinds) -> str | None:
+    """Return why loaders read this weight with a scale for each row but not in blocks, or None."""
+    module = state.modules[parent(key)]
     if kinds.is_stack(key):
-        return f"experts train with a scale for each row, which blocks cannot hold. {remedy}"
+        return "experts train with a scale for each row, which blocks cannot hold"
     if kinds.is_head(parent(key)):
-        return f"servers read no output head that is scaled in blocks. {remedy}"
+        return "servers read no output head that is scaled in blocks"
     if type(module).forward is not nn.Linear.forward:
-        return f"transformers reads no blocks into a {type(module).__name__}. {remedy}"
-    shape = state.tensors[key].shape
-    if any(size > side and size % side for size, side in zip(shape, to.block, strict=True)):
-        return (
-            "blocks of {} by {} do not divide the weight, ".format(*to.block)
-            + f"so transformers would apply the wrong scales. {remedy}"
-        )
+        return f"transformers reads no blocks into a {type(module).__name__}"
+    if group.reshape:
+        return "transformers rearranges the weights, and would lose the scales of their blocks"
     return None
+
+
+def _fused_weights(
+    weights: Iterable[str], group_of: Mapping[str, Group], state: State
+) -> list[tuple[list[str], str]]:
+    """Return the sets of weights that must share a precision, each with the reason."""
+    joined: dict[tuple[str, ...], list[str]] = {}
+    fused: dict[str, list[str]] = {}
+    layers = {parent(saved) for key in weights for saved in group_of[key].saved_keys}
+    for key in weights:
+        joined.setdefault(group_of[key].keys, []).append(key)
+        if is_pretrained(state.model):
+            for name in {servers.fused_name(parent(x), layers) for x in group_of[key].saved_keys}:
+                fused.setdefault(name, []).append(key)
+    return [(keys, "the checkpoint holds them as one tensor") for keys in joined.values()] + [
+        (keys, "vLLM and SGLang run them as one layer") for keys in fused.values()
+    ]
+
+
+def _check_patterns(
+    cast: list[str], kept: list[str], weights: Mapping[str, rules.Rule], how: str
+) -> None:
+    """Raise `CannotExportError` if the user's patterns are what splits a fused layer."""
+    is_included = any(weights[x].included for x in cast)
+    if any(weights[x].excluded or (is_included and not weights[x].included) for x in kept):
+        raise CannotExportError(
+            f"{listed(map(parent, cast))} in FP8 and {listed(map(parent, kept))} in high "
+            f"precision: {how}. Name all of them in `exclude`, or in `include`"
+        )
+
+
+def _by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for key, reason in reasons.items():
+        names.setdefault(reason, []).append(parent(key))
+    return names
+
+
+def _warn_of_idle_patterns(state: State, options: Options) -> None:
+    sites = [parent(key) for key, tensor in state.tensors.items() if tensor.dim() > 1]
+    for pattern in (*options.include, *options.exclude):
+        if not any(rules.matching(name, [pattern]) for name in sites):
+            warn_once(f"the pattern {pattern!r} matches no layer of the exported model")

@@ -1,21 +1,20 @@
-"""What a transformers model's checkpoint holds besides its weights: ties and config files."""
+"""What a transformers model's checkpoint holds besides its weights: ties, dtype and config files."""
 
 import copy
 import json
 import sys
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
 
 from .errors import CannotExportError, listed
+from .skeleton import is_pretrained
 from .state import State
 
-
-def is_pretrained(model: nn.Module) -> bool:
-    module = sys.modules.get("transformers.modeling_utils")
-    return module is not None and isinstance(model, module.PreTrainedModel)
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Ties(NamedTuple):
@@ -25,46 +24,80 @@ class Ties(NamedTuple):
     """Whether the head differs from the embedding that the config ties it to."""
 
 
+def tied_keys(state: State) -> dict[str, str]:
+    """Return the keys that the config ties, each with the key that a loader fills it from."""
+    model: Any = state.skeleton
+    if not is_pretrained(model):
+        return {}
+    pairs = model.get_expanded_tied_weights_keys(all_submodels=True)
+    return {key: source for key, source in pairs.items() if {key, source} <= state.tensors.keys()}
+
+
 def ties(state: State, in_fp8: Container[str]) -> Ties:
-    model: Any = state.model
+    """Return which keys the checkpoint omits, and whether its config must untie the head."""
+    model: Any = state.skeleton
     if not is_pretrained(model):
         return Ties(set(), False)
-    tensors = state.tensors
-    pairs = {
-        copied: source
-        for copied, source in model.get_expanded_tied_weights_keys(all_submodels=True).items()
-        if copied in tensors and source in tensors
-    }
-    mixed = [key for key, source in pairs.items() if (key in in_fp8) != (source in in_fp8)]
-    same = {key for key, source in pairs.items() if tensors[key] is tensors[source]}
+    pairs = tied_keys(state)
+    same = {key for key, source in pairs.items() if state.tensors[key] is state.tensors[source]}
     # The config has one switch for all ties, which in an encoder-decoder also changes the forward.
     can_untie = len(pairs) == 1 and not getattr(model.config, "is_encoder_decoder", False)
-    if mixed and not can_untie:
+    untie = can_untie and not same
+    mixed = [key for key, source in pairs.items() if (key in in_fp8) != (source in in_fp8)]
+    if mixed and not untie:
         raise CannotExportError(
             f"{listed(mixed)}: it is tied to {listed(pairs[key] for key in mixed)}, and only one "
             "of the two would be in FP8. Name its layer in `exclude`"
         )
-    omitted = {key for key in same if key not in in_fp8 and key not in mixed}
-    untie = can_untie and (bool(mixed) or not same)
+    omitted = {key for key in same if key not in in_fp8}
     return Ties(omitted.union(model._keys_to_ignore_on_save or ()), untie)
 
 
-def write_configs(model: Any, folder: Path, quantization: dict[str, Any], untie: bool) -> None:
+def compute_dtype(state: State, in_fp8: Iterable[str]) -> torch.dtype:
+    """Return the 16-bit dtype that the model computes in, or else bfloat16.
+
+    It is never float32, which SGLang would serve in float16, where activations can overflow.
+    """
+    device = next(iter(state.tensors.values())).device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    accelerate = sys.modules.get("accelerate.state")
+    if accelerate and accelerate.is_initialized() and hasattr(state.model, "_original_forward"):
+        return _HALVES.get(accelerate.AcceleratorState().mixed_precision, torch.bfloat16)
+    [(dtype, _)] = Counter(map(state.forward_dtype, in_fp8)).most_common(1)
+    return dtype if dtype in _HALVES.values() else torch.bfloat16
+
+
+def write_configs(
+    state: State, folder: Path, quantization: dict[str, Any], dtype: torch.dtype, untie: bool
+) -> None:
+    """Write config.json, and for a transformers model its generation config and remote code."""
+    model: Any = state.model
     if not is_pretrained(model):
         text = json.dumps({"quantization_config": quantization}, indent=2)
         (folder / "config.json").write_text(text + "\n")
         return
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    config.dtype, config.quantization_config = model.dtype, quantization
+    config.architectures = [type(state.skeleton).__name__.removeprefix("FSDP")]
+    config.quantization_config = quantization
+    _set_dtype(config, dtype)
     if untie:
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        text_config = config.get_text_config(decoder=True)
+        config.tie_word_embeddings = text_config.tie_word_embeddings = False
     if model.is_remote_code():
         from transformers.dynamic_module_utils import custom_object_save
 
-        custom_object_save(model, folder, config=config)
+        custom_object_save(state.skeleton, folder, config=config)
     config.save_pretrained(folder)
     if model.can_generate():  # its `save_pretrained` refuses settings that published models have
         model.generation_config.to_json_file(
             folder / "generation_config.json", keys_to_pop=["compile_config"]
         )
+
+
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    """Set the dtype in the nested configs too, since SGLang reads the text config's."""
+    config.dtype = dtype
+    for name in config.sub_configs:
+        if hasattr(nested := getattr(config, name, None), "sub_configs"):
+            _set_dtype(nested, dtype)

@@ -1,43 +1,55 @@
-"""What vLLM and SGLang need of a checkpoint, because they run several layers as one."""
+"""What vLLM and SGLang need of a checkpoint beyond its layout, as their model files have it."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Container
 
-from ...core.diagnostics import warn_once
-from ...core.formats import Format
 from ...reporting.names import join, parent
-from .errors import CannotExportError, listed
 
-_SIBLINGS = (
+# Siblings that run as one GEMM, if the last of them exists. The first match holds.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"),  # Kimi delta attention
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
+    ("wq", "wk", "wv"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
+    ("c_fc_0", "c_fc_1"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("wq_a", "wkv"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_a", "in_proj_b"),
 )
 _EXPERT = ("0.gate_proj", "0.up_proj", "0.down_proj")
 
+# Layers whose scales a server mishandles, by regexes for the model type and for the layer's name.
+_MISREAD = {
+    (".*", r".*\.(indexer\.(weights_proj|wk)|input_mix_weight_\w+|block_inject_weight)"): (
+        "servers build it unquantised"
+    ),
+    ("olmo", r".*\.self_attn\..*"): "SGLang builds it unquantised",
+    ("llama4.*", r".*\.self_attn\.[qkv]_proj"): (
+        "SGLang permutes the rows of q and k, but not their scales"
+    ),
+}
 
-def check(in_fp8: Mapping[str, int], kept: Iterable[str], to: Format) -> None:
-    """Takes the checkpoint's names of layers, and for those in FP8 their number of rows."""
-    fused = {_fused(name) for name in in_fp8}
-    if odd := [name for name in kept if _fused(name) in fused]:
-        mixed = set(map(_fused, odd))
-        others = listed(name for name in in_fp8 if _fused(name) in mixed)
-        raise CannotExportError(
-            f"{others} in FP8 and {listed(odd)} in high precision: vLLM and SGLang run them as one "
-            "layer. Name all of them in `exclude`, or in `include`"
-        )
-    if to.in_blocks and (
-        short := [x for x, rows in in_fp8.items() if rows % to.block[0] and _fused(x) != x]
-    ):
-        warn_once(
-            f"vLLM and SGLang may refuse this export: they join {listed(short)} to other layers, "
-            f"which takes a multiple of {to.block[0]} rows. The recipe 'rowwise' has no such limit"
-        )
+
+def why_misread(name: str, model_type: str) -> str | None:
+    """Return why a server would misread this layer in FP8, or None."""
+    for (types, layers), reason in _MISREAD.items():
+        if re.fullmatch(types, model_type) and re.fullmatch(layers, name):
+            return reason
+    return None
+
+
+def fused_name(name: str, layers: Container[str]) -> str:
+    """Return a name that is equal for those of a checkpoint's `layers` that servers run as one."""
+    owner, own = parent(name), name.rpartition(".")[2]
+    fused = (x for x in _FUSED if own in x and join(owner, x[-1]) in layers)
+    return _experts(name) or join(owner, "+".join(next(fused, [own])))
 
 
 def aliases(name: str) -> list[str]:
-    """The names under which servers look a layer up. For experts they assume one family's."""
+    """Return the names under which servers look a layer up. Experts get one family's names."""
     experts = _experts(name)
     return [name, experts, *(join(experts, part) for part in _EXPERT)] if experts else [name]
 
@@ -45,10 +57,3 @@ def aliases(name: str) -> list[str]:
 def _experts(name: str) -> str:
     before, experts, _ = f"{name}.".partition(".experts.")
     return f"{before}.experts" if experts else ""
-
-
-def _fused(name: str) -> str:
-    """Equal for the layers that run as one."""
-    own = name.rpartition(".")[2]
-    siblings = next((names for names in _SIBLINGS if own in names), [own])
-    return _experts(name) or join(parent(name), "+".join(siblings))

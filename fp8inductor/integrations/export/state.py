@@ -10,26 +10,28 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...fsdp.precision import parameter_dtypes
 from ...planning.provenance import unwrapped
-from ...reporting.names import is_within, join, parent
+from ...reporting.names import join, parent
+from . import adapters, ranks, skeleton
 from .errors import CannotExportError, listed
-
-_MERGE = "Export the result of merge_and_unload()"
 
 
 class State(NamedTuple):
     """Names are those of the plain model. No tensor is a copy."""
 
     model: nn.Module
+    skeleton: nn.Module
+    """The model as a loader builds it, with no wrapper and no values."""
     modules: dict[str, nn.Module]
     tensors: dict[str, Tensor]
     gathered_as: dict[nn.Module, torch.dtype]
 
     def forward_dtype(self, key: str) -> torch.dtype:
-        """FSDP2 rounds a master weight ahead of its cast. Autocast's rounding is fused away."""
+        """Return the dtype that a weight is cast from: FSDP2 rounds it first, autocast does not."""
         return self.gathered_as.get(self.modules[parent(key)], self.tensors[key].dtype)
 
 
 def read(wrapped: nn.Module) -> State:
+    """Return the plain model's state, or raise `CannotExportError` if no checkpoint can hold it."""
     if any(isinstance(module, FullyShardedDataParallel) for module in wrapped.modules()):
         raise CannotExportError(
             "a model under FSDP1, whose parameters are flat. Load its checkpoint into a plain "
@@ -39,16 +41,18 @@ def read(wrapped: nn.Module) -> State:
     if getattr(getattr(model, "config", None), "quantization_config", None):
         raise CannotExportError("a model that is already quantised: it has a quantization_config")
     modules = {unwrapped(name): x for name, x in model.named_modules(remove_duplicate=False)}
-    adapted = _adapted(modules)
+    wrappers = adapters.find_wrappers(modules)
 
     def plain(by_name: dict[str, Any]) -> dict[str, Any]:
-        names = {name: _without_adapters(unwrapped(name), adapted) for name in by_name}
+        names = {name: adapters.plain_name(unwrapped(name), wrappers) for name in by_name}
         return {new: by_name[old] for old, new in names.items() if new is not None}
 
     tensors = plain(model.state_dict(keep_vars=True))
-    state = State(model, plain(modules), tensors, parameter_dtypes(wrapped))
+    if ranks.is_sharded(tensors):  # first, so that the checks below fail on all ranks or on none
+        ranks.check_same_keys(tensors)
+    state = State(model, model, plain(modules), tensors, parameter_dtypes(wrapped))
     _check_tensors(state)
-    return state
+    return state._replace(skeleton=skeleton.build(model, tensors))
 
 
 def _innermost(model: Any) -> nn.Module:
@@ -61,30 +65,6 @@ def _innermost(model: Any) -> nn.Module:
             raise CannotExportError("PEFT's learned prompts, which no weight of the model holds")
         return _innermost(model.get_base_model())
     return model
-
-
-def _adapted(modules: dict[str, Any]) -> set[str]:
-    """PEFT's layers, all of whose adapters must have been merged."""
-    layers = {name: x for name, x in modules.items() if hasattr(type(x), "get_base_layer")}
-    if unmerged := [name for name, layer in layers.items() if _has_unmerged_adapter(layer)]:
-        raise CannotExportError(f"{listed(unmerged)}: the adapters are not merged. {_MERGE}")
-    if copies := [parent(name) for name in modules if name.endswith(".original_module")]:
-        raise CannotExportError(f"{listed(copies)}: PEFT trains a copy in its place. {_MERGE}")
-    return set(layers)
-
-
-def _has_unmerged_adapter(layer: Any) -> bool:
-    own = {name for kind in layer.adapter_layer_names for name in getattr(layer, kind)}
-    return bool(own.intersection(layer.active_adapters).difference(layer.merged_adapters))
-
-
-def _without_adapters(name: str, adapted: set[str]) -> str | None:
-    """None for a part of an adapter."""
-    layer = name
-    while layer := parent(layer):
-        if layer in adapted and not is_within(name, join(layer, "base_layer")):
-            return None
-    return name.replace(".base_layer", "") if adapted else name
 
 
 def _check_tensors(state: State) -> None:
