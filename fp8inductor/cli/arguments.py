@@ -35,11 +35,10 @@ BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
     "exclude": _GLOBS | {"help": "never convert these modules"},
     "head": _one_of("head", "which of the output head's GEMMs run in FP8"),
     "target": _one_of("target", "the GPU to plan for", "this machine"),
-    "fast_accum": _SWITCH | {"help": "fast accumulation in forward GEMMs and in experts"},
+    "fast_accum": _SWITCH | {"help": "in all forward GEMMs, or in none (default: in short sums)"},
     "cache_weights": _SWITCH | {"help": "under prepare, keep FP8 weights until they change"},
     "fp8_activations": _SWITCH | {"help": "save the inputs of activations in FP8 for backward"},
-    "fast_casts": _SWITCH | {"help": "has no effect"},
-    "fp8_all_gather": _SWITCH | {"help": "gather FSDP2's weights in FP8"},
+    "fp8_all_gather": _SWITCH | {"help": "send FP8 between ranks, under FSDP2, TP and EP"},
     "strict": _SWITCH | {"help": "fail where the backend would warn that FP8 did not run"},
     "mode": {"help": "one of Inductor's modes"},
 }
@@ -82,7 +81,7 @@ def _add_command(
         "--config",
         type=Path,
         metavar="FILE",
-        help="read them from accelerate's, axolotl's or torchtune's YAML",
+        help="read them from a config of accelerate, axolotl, torchtitan or torchtune",
     )
     sub.set_defaults(tp=None, rank=None, text=None, json=False, batch_size=None, seq_len=None)
     sub.set_defaults(layers=None, lora=None, prepare=False, inference=False, checkpointing=False)

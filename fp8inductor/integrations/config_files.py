@@ -1,5 +1,6 @@
-"""Turns the FP8 settings of accelerate, axolotl and torchtune into the backend's options."""
+"""Turns the FP8 settings of accelerate, axolotl, torchtitan and torchtune into our options."""
 
+import glob
 import os
 import warnings
 from collections.abc import Iterator
@@ -21,6 +22,14 @@ _TORCHAO = {"backend", "pad_inner_dim", "enable_fsdp_float8_all_gather"}
 _MXFP8 = "use_mxfp8_block_scaling"
 _TORCHAO_RECIPES = ["tensorwise", "rowwise", "rowwise_with_gw_hp"]
 _SWITCHES = "`mixed_precision: fp8`, `fp8: true` or `enable_fp8_training: true`"
+_MX_RECIPES = ["mxfp8", "mxfp8_cublas", "mxfp8_cublas_rceil", "mxfp8_emulated"]
+# Each of torchtitan's converters is set up in the table of its name. 0.1 has the short names.
+_LINEAR_CONVERTERS = ("quantize.linear.float8", "quantize.linear.mx", "float8", "mx")
+_EXPERT_CONVERTERS = ("quantize.grouped_mm.float8", "quantize.grouped_mm.mx")
+_NOT_NEEDED = {
+    *("precompute_float8_dynamic_scale_for_fsdp", "force_recompute_fp8_weight_in_bwd", "emulate"),
+    *("mxfp8_dim1_cast_kernel_choice", "use_fp8_dim1_cast_triton_kernel"),
+}
 
 
 class Loaded(NamedTuple):
@@ -29,7 +38,7 @@ class Loaded(NamedTuple):
 
 
 def load_options(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The options that an accelerate, axolotl or torchtune config asks for.
+    """Return the options that an accelerate, axolotl, torchtitan or torchtune config asks for.
 
     It warns of each FP8 setting that has no equivalent. If the file switches FP8 off, it warns and
     returns options that convert nothing. A malformed file, or another tool's, raises a ValueError.
@@ -42,6 +51,8 @@ def load_options(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def read(path: str | os.PathLike[str]) -> Loaded:
     file = settings.of_file(path)
+    if {"converters", "flavor"} & _section(file, "model").keys():
+        return _torchtitan(file, os.fspath(path))
     precision, switch = file.get("mixed_precision"), file.get("enable_fp8_training")
     if switch and switch.flag:
         return _torchtune(file)
@@ -56,17 +67,66 @@ def read(path: str | os.PathLike[str]) -> Loaded:
     else:
         raise ValueError(
             f"fp8inductor: {os.fspath(path)} is not a config of accelerate, axolotl or torchtune, "
-            f"which switch FP8 on with {_SWITCHES}. Pass the options as a dict instead"
+            f"which switch FP8 on with {_SWITCHES}, nor one of torchtitan, which has "
+            "`model.converters`. Pass the options as a dict instead"
         )
+    return _switched_off(why)
+
+
+def _switched_off(why: str) -> Loaded:
     return Loaded({"exclude": ["*"]}, [f"{why}, so FP8 is switched off: nothing is converted"])
 
 
 def _is_known_format(file: dict[str, Setting]) -> bool:
     """By the keys that each tool's files have whether or not they mention FP8."""
     is_accelerate = "compute_environment" in file or "distributed_type" in file
-    model = file.get("model")
-    is_torchtune = model is not None and model.is_mapping and "_component_" in model.members()
-    return is_accelerate or is_torchtune or "base_model" in file
+    return is_accelerate or "_component_" in _section(file, "model") or "base_model" in file
+
+
+def _section(file: dict[str, Setting], path: str) -> dict[str, Setting]:
+    """Return the settings under a dotted path, or none if it leads to no mapping."""
+    for key in path.split("."):
+        file = file[key].members() if key in file and file[key].is_mapping else {}
+    return file
+
+
+def _torchtitan(file: dict[str, Setting], name: str) -> Loaded:
+    """Return the options for the converters that are listed. A table alone switches none on."""
+    listed = _section(file, "model").get("converters")
+    converters = [x.lower() for x in listed.names] if listed else []
+    linear = next((x for x in converters if x in _LINEAR_CONVERTERS), None)
+    experts = next((x for x in converters if x in _EXPERT_CONVERTERS), None)
+    remarks = [
+        f"{name}: the converter {x!r} has no equivalent, and is ignored"
+        for x in converters
+        if x not in (linear, experts)
+    ]
+    if linear:
+        options, unread = _torchtitan_linears(_section(file, linear), linear.endswith("mx"))
+        remarks += unread
+    elif experts:
+        options = {"recipe": "mxfp8" if experts.endswith("mx") else "rowwise"}
+        remarks.append(f"{name} converts only experts. Instead, linears run in FP8 too")
+    else:
+        options, off = _switched_off(f"{name} has no float8 or mx converter in `model.converters`")
+        return Loaded(options, remarks + off)
+    fqns = _section(file, experts).get("fqns") if experts else None
+    if fqns and fqns.names != ["experts"]:
+        remarks.append(_no_equivalent(fqns, "all experts are converted, unless you exclude some"))
+    return Loaded(options, remarks)
+
+
+def _torchtitan_linears(table: dict[str, Setting], is_mx: bool) -> Loaded:
+    named, filters = table.pop("recipe_name", None), table.pop("filter_fqns", None)
+    gather = table.pop("enable_fsdp_float8_all_gather", None)
+    recipe = named.choice(_MX_RECIPES if is_mx else _TORCHAO_RECIPES) if named else "tensorwise"
+    unread = [setting for key, setting in table.items() if key not in _NOT_NEEDED]
+    loaded = _with_recipe("mxfp8" if is_mx else recipe, gather.flag if gather else False, unread)
+    # A filter matches anywhere in a name. The one for small layers is what policy="auto" does.
+    names = [x for x in filters.names if x != "auto_filter_small_kn"] if filters else []
+    if names:
+        loaded.options["exclude"] = [f"*{glob.escape(x)}*" for x in names]
+    return loaded
 
 
 def _torchtune(file: dict[str, Setting]) -> Loaded:

@@ -1,16 +1,23 @@
-"""Settings from a YAML file or from the environment, each with the place that it came from.
+"""Settings from a YAML or TOML file or from the environment, each with the place that it came from.
 
-A file is parsed but never constructed, so its tags run nothing and its aliases cannot blow up.
+YAML is parsed but never constructed, so its tags run nothing and its aliases cannot blow up.
 """
 
 import codecs
 import os
+import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from ..core.options import BOOLEANS
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 _MAX_BYTES = 256 * 1024
 _MAX_DEPTH = 32
@@ -20,7 +27,7 @@ _NOTHING = ("", "~", "null", "none")
 
 class Setting(NamedTuple):
     place: str
-    """Such as ``config.yaml, line 3: margin``."""
+    """Such as ``config.yaml, line 3: margin``, or ``job.toml: model.converters``."""
     node: yaml.Node
 
     def error(self, problem: str) -> ValueError:
@@ -53,6 +60,15 @@ class Setting(NamedTuple):
             return [self._replace(node=item).flag for item in self.node.value]
         return [of_text(self.place, part).flag for part in self.text.strip("()[]").split(",")]
 
+    @property
+    def names(self) -> list[str]:
+        """Return the items of a list, or the values between commas, in their own letter case."""
+        if isinstance(self.node, yaml.SequenceNode):
+            return [name for item in self.node.value for name in self._replace(node=item).names]
+        if self.is_mapping:
+            raise self.error("must be a list of names")
+        return [name.strip() for name in self.node.value.split(",") if name.strip()]
+
     def choice(self, choices: Sequence[str]) -> str:
         if self.text not in choices:
             raise self.error(f"must be one of {', '.join(choices)}, not {self.node.value[:80]!r}")
@@ -61,10 +77,14 @@ class Setting(NamedTuple):
     def members(self) -> dict[str, "Setting"]:
         """By their keys in lower case, without the empty ones."""
         if not self.is_mapping:
-            raise self.error("must hold `key: value` lines")
+            lines = "`key: value` lines" if self.node.start_mark else "a table"
+            raise self.error(f"must hold {lines}")
         found: dict[str, Setting] = {}
         for key, value in _pairs(self.node):
-            place = f"{key.start_mark.name}, line {key.start_mark.line + 1}: {key.value}"
+            if key.start_mark:
+                place = f"{key.start_mark.name}, line {key.start_mark.line + 1}: {key.value}"
+            else:  # tomllib gives no line numbers
+                place = f"{self.place}{' ' if self.place.endswith(':') else '.'}{key.value}"
             found.setdefault(key.value.strip().lower(), Setting(place, value))
         return {key: setting for key, setting in found.items() if not setting.is_empty}
 
@@ -120,7 +140,24 @@ class _Loader(yaml.SafeLoader):
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
 
 
+def _node_of(value: Any) -> yaml.Node:
+    """Return a value from TOML as the kind of node that a `Setting` holds."""
+    if isinstance(value, dict):
+        return yaml.MappingNode("", [(_node_of(key), _node_of(x)) for key, x in value.items()])
+    if isinstance(value, list):
+        return yaml.SequenceNode("", [*map(_node_of, value)])
+    return yaml.ScalarNode("", str(value))
+
+
+def _of_toml(name: str, text: str) -> dict[str, Setting]:
+    try:
+        return Setting(f"{name}:", _node_of(tomllib.loads(text))).members()
+    except (ValueError, RecursionError) as problem:
+        raise ValueError(f"fp8inductor: {name}: malformed TOML: {problem}") from None
+
+
 def of_file(path: str | os.PathLike[str]) -> dict[str, Setting]:
+    """Return the top-level settings of a file, which is TOML if its name says so and else YAML."""
     name = os.fspath(path)
 
     def error(line: int, problem: str) -> ValueError:
@@ -134,6 +171,8 @@ def of_file(path: str | os.PathLike[str]) -> dict[str, Setting]:
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # A comment in a legacy encoding is no reason to refuse a file.
     text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    if ".toml" in Path(name.lower()).suffixes:
+        return _of_toml(name, text)
     if text.lstrip().startswith("{"):  # accelerate also writes JSON, which allows tabs
         text = text.replace("\t", " ")
     try:

@@ -26,6 +26,19 @@ fp8_config:
   override_linear_precision: [false, false, true]
   use_autocast_during_eval: true
 """
+TITAN = """\
+[job]
+description = "a run"  # a comment
+
+[model]
+flavor = "405B"
+converters = ["quantize.linear.float8"]
+
+[quantize.linear.float8]
+enable_fsdp_float8_all_gather = true
+precompute_float8_dynamic_scale_for_fsdp = true
+filter_fqns = ["output", "attention.wK", "auto_filter_small_kn"]
+"""
 
 
 def options(recipe="tensorwise", gather=False):
@@ -38,11 +51,11 @@ def load(tmp_path, monkeypatch):
     for variable in [name for name in os.environ if name.startswith("ACCELERATE_")]:
         monkeypatch.delenv(variable)
 
-    def run(content):
+    def run(content, name="config.yaml"):
         data = content if isinstance(content, bytes) else content.encode()
-        (tmp_path / "config.yaml").write_bytes(data)
+        (tmp_path / name).write_bytes(data)
         with our_warnings() as said:
-            loaded = fp8inductor.load_options("config.yaml")
+            loaded = fp8inductor.load_options(name)
         parse(loaded)
         return loaded, said
 
@@ -197,3 +210,62 @@ def test_aliases_are_not_expanded(load):
     loaded = load("\n".join(["a0: &a0 {enable_fp8_training: true}", *lines, "<<: *a60"]))
     assert loaded == (options(gather=True), [])
     assert time.monotonic() - start < 5
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TITAN,
+        TITAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        TITAN.encode("utf-16"),
+        TITAN.replace("quantize.linear.", ""),
+        TITAN.replace('= ["', '= "').replace('"]', '"').replace('", "', ","),
+    ],
+    ids=["clean", "bom and crlf", "utf-16", "0.1", "commas"],
+)
+def test_torchtitans_toml(load, content):
+    expected = options(gather=True) | {"exclude": ["*output*", "*attention.wK*"]}
+    assert load(content, "Llama3_405b.TOML") == (expected, [])
+
+
+def titan(*converters, table=""):
+    return f"model.converters = {json.dumps(converters)}\n{table}"
+
+
+LINEAR, EXPERTS = "quantize.linear.float8", "quantize.grouped_mm.float8"
+
+
+@pytest.mark.parametrize(
+    ("content", "expected", "remark"),
+    [
+        (titan(LINEAR), options(), None),
+        (titan(LINEAR, table=f"{LINEAR}.recipe_name = 'rowwise'"), options("rowwise"), None),
+        (titan("quantize.linear.mx"), options("mxfp8"), None),
+        (titan(LINEAR, EXPERTS, table=f"{EXPERTS}.fqns = ['experts']"), options(), None),
+        (titan(LINEAR, EXPERTS, table=f"{EXPERTS}.fqns = ['0']"), options(), "all experts"),
+        (titan(EXPERTS), {"recipe": "rowwise"}, "linears run in FP8 too"),
+        (titan(LINEAR, table=f"{LINEAR}.margin = 1"), options(), f"a.toml: {LINEAR}.margin has no"),
+        (titan(LINEAR, "other"), options(), "'other' has no equivalent"),
+        (TITAN.replace("converters", "# converters"), {"exclude": ["*"]}, "switched off"),
+    ],
+    ids=range(9),
+)
+def test_torchtitans_converters(load, content, expected, remark):
+    loaded, said = load(content, "a.toml")
+    assert loaded == expected
+    assert [remark in message for message in said] == [True] * bool(remark)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TITAN.replace("true", "True"), r"a\.toml: malformed TOML: .*line 9"),
+        ("a = " + "[" * 5000, r"a\.toml: malformed TOML"),
+        (TITAN + "recipe_name = 'rows'", f"a.toml: {LINEAR}.recipe_name must be one of"),
+        ("[project]\nname = 'a'", r"a\.toml is not a config of"),
+    ],
+    ids=range(4),
+)
+def test_a_bad_toml_file_is_named_with_the_cause(load, content, message):
+    with pytest.raises(ValueError, match=message):
+        load(content, "a.toml")
