@@ -55,6 +55,8 @@ class BlockCall:
     ops: list[Hashable] = field(default_factory=list)
     multiplied: set[int] = field(default_factory=set)
     """The storages of those of its inputs that go straight into a GEMM with a weight."""
+    sites: set[str] = field(default_factory=set)
+    """The names of the matmuls that it runs, which a shared module may give from outside it."""
 
 
 def metadata_of(x: Tensor) -> Hashable:
@@ -129,6 +131,8 @@ class EagerTrace(Watcher):
         grouped: bool = False,
     ) -> None:
         site = self.site_of(weights) if weights else self.module
+        for block in self._open:
+            block.sites.add(site)
         activations = x.numel() + sum(y.numel() for y in tensors_in(result)[:1])
         is_broadcast = w.dim() == 3 and w.stride(0) == 0
         sizes = (activations, w.shape[is_broadcast:].numel())

@@ -145,7 +145,9 @@ class FakeRun:
 
         try:
             breaks = self.trace(plan_only, repeats)
-            is_faithful = folding.is_faithful(graph_runs, repeats)
+            found = self._explanation(folding.unfold(graph_runs.entries, repeats), breaks)
+            is_complete = folding.accounts_for(found.report.unreached, repeats)
+            is_faithful = is_complete and folding.is_faithful(graph_runs, repeats)
         except Exception:
             if not repeats:
                 raise
@@ -156,7 +158,6 @@ class FakeRun:
             return self.explain()
         if shortfalls and self.options.strict:
             fp8_did_not_run(shortfalls[0], strict=True)
-        found = self._explanation(folding.unfold(graph_runs.entries, repeats), breaks)
         messages.log_sites(lambda: found.report, "model")
         return found
 

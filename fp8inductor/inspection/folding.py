@@ -19,6 +19,7 @@ from ..planning.host_time import Copies
 from ..planning.rules import matching
 from ..reporting import names
 from ..reporting.graph_runs import Entry, GraphRuns
+from ..reporting.records import Unreached
 from .eager_trace import BlockCall, metadata_of
 
 
@@ -30,6 +31,7 @@ class Repeat(NamedTuple):
     previous: str
     module: nn.Module
     bypass: Callable[..., Any]
+    sites: set[str]
 
 
 def find_repeats(calls: Sequence[BlockCall], options: Options, keep_ends: bool) -> list[Repeat]:
@@ -48,7 +50,10 @@ def find_repeats(calls: Sequence[BlockCall], options: Options, keep_ends: bool) 
             end = at if keep_ends and at in (0, len(stack) - 1) else None
             original = originals.setdefault((end, _signature(call, options)), call.name)
             if original != call.name and (bypass := _bypass(call, stack[at - 1])):
-                repeats.append(Repeat(call.name, original, stack[at - 1].name, call.module, bypass))
+                previous = stack[at - 1].name
+                repeats.append(
+                    Repeat(call.name, original, previous, call.module, bypass, call.sites)
+                )
     return repeats
 
 
@@ -134,6 +139,11 @@ def is_faithful(graph_runs: GraphRuns, repeats: Sequence[Repeat]) -> bool:
             if any(inside) and not (all(inside) and entry.weights):
                 return False
     return True
+
+
+def accounts_for(unreached: Sequence[Unreached], repeats: Sequence[Repeat]) -> bool:
+    """Return whether `unfold` gave the skipped blocks all their matmuls, so that none is missing."""
+    return not any(matmul.name in repeat.sites for matmul in unreached for repeat in repeats)
 
 
 def copies(model: nn.Module, repeats: Sequence[Repeat]) -> Copies:

@@ -79,11 +79,13 @@ def measure(
     factors = [(name, operands[name].float(), dim) for name, dim in _FACTORS[role]]
     medians = [_median_magnitude(x) for _, x, _ in factors]
 
+    def by_expert(name: str, x: Tensor) -> Sequence[Tensor]:
+        if not groups:
+            return [x]
+        return x.chunk(len(groups)) if name == "weight" else x.split(list(groups))
+
     def product(a: Tensor, b: Tensor) -> Tensor:
-        pairs = [(a, b)]
-        if groups:
-            right = b.chunk(len(groups)) if factors[1][0] == "weight" else b.split(list(groups))
-            pairs = list(zip(a.split(list(groups)), right, strict=True))
+        pairs = zip(by_expert(factors[0][0], a), by_expert(factors[1][0], b), strict=True)
         products = [a.movedim(factors[0][2], -1) @ b.movedim(factors[1][2], -2) for a, b in pairs]
         return torch.cat(products) if groups else products[0]
 
@@ -99,7 +101,9 @@ def measure(
         if formats not in by_formats:
             rounded, casts = [], {}
             for (name, x, dim), to, median in zip(factors, formats, medians, strict=True):
-                values, casts[name] = _round(x, dim, to, median)
+                # Where experts lie along the contraction, each has scales of its own.
+                parts = by_expert(name, x) if dim == -2 else [x]
+                values, casts[name] = _round(x, _amaxes(parts, dim, to), to, median)
                 rounded.append(values)
             sqnr = _decibels(signal, _energy(product(*rounded).sub_(exact)))
             by_formats[formats] = Errors(casts, {RESULTS[role]: sqnr})
@@ -107,16 +111,22 @@ def measure(
     return errors
 
 
-def _round(x: Tensor, dim: int, to: Format, median: float) -> tuple[Tensor, CastError]:
-    """`x` as a GEMM that contracts `dim` sees it, and what was lost."""
-    if x.stride(-2) < x.stride(-1):
-        rounded, error = _round(x.mT, -1 if dim == -2 else -2, to, median)
-        return rounded.mT, error
+def _amaxes(parts: Sequence[Tensor], dim: int, to: Format) -> Tensor:
+    """Return the amaxes of a matrix, given in parts of rows, for a GEMM that contracts `dim`."""
+    if len(parts) > 1:
+        return torch.cat([_amaxes([x], dim, to).expand_as(x) for x in parts if len(x)])
+    (x,) = parts
     if to.in_blocks:
-        amax = reference.block_maxima(x, to.block if dim == -1 else to.block[::-1])
-    else:
-        dims = (dim,) if to.per_row else (-2, -1)
-        amax = torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
+        return reference.block_maxima(x, to.block if dim == -1 else to.block[::-1])
+    dims = (dim,) if to.per_row else (-2, -1)
+    return torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
+
+
+def _round(x: Tensor, amax: Tensor, to: Format, median: float) -> tuple[Tensor, CastError]:
+    """Return `x` as its GEMM sees it, and what was lost."""
+    if x.stride(-2) < x.stride(-1):
+        rounded, error = _round(x.mT, amax.mT, to, median)
+        return rounded.mT, error
     limit, largest = torch.finfo(to.dtype).max, amax.max().item()
     rounded = torch.empty_like(x)
     counts = x.new_zeros(3, dtype=torch.long)

@@ -1,6 +1,7 @@
 """Recognises output heads and MoE routers, whose results are too sensitive for FP8."""
 
 import re
+from collections.abc import Iterable
 
 import torch
 from torch import fx
@@ -13,7 +14,7 @@ from .sites import Site
 
 TIED = "output head: its weight is tied to an embedding"
 _FUSED = "output head: it is fused with a loss"
-_PART = "output head: by the name of the module around it"
+PART = "output head: by the name of the module around it"
 _HEAD_NAMES = {"lm_head", "embed_out", "output_layer", "classifier", "head", "score"}
 _HEAD_PATHS = ("predictions.decoder", "lm_head.decoder")
 
@@ -43,10 +44,10 @@ def reason_by_name(name: str) -> str | None:
     return None
 
 
-def _parts_of_heads(sites: list[Site]) -> set[str]:
-    """The names of a head's LoRA adapters, and of the last linear in a head of several layers."""
+def parts_of_heads(names: Iterable[str]) -> set[str]:
+    """Return those linears that are a head's LoRA adapters, or the last in a head of several."""
     adapters, last = set(), {}
-    for name in filter(None, (site.name for site in sites)):
+    for name in filter(None, names):
         layer = re.sub(r"\.lora_[AB]\.[^.]+$", "", name)
         if layer != name and is_output_head(reason_by_name(layer)):
             adapters.add(name)
@@ -66,7 +67,7 @@ class Heads:
             for parameter in provenance.parameters(operand)
         }
         self._logits = Logits(provenance)
-        self._parts = _parts_of_heads([site for site in sites if site.weight_position is not None])
+        self._parts = parts_of_heads(x.name for x in sites if x.weight_position is not None)
         # A fused loss multiplies by its head's weight again, to get the input's gradient.
         self._fused = {
             parameter
@@ -83,7 +84,7 @@ class Heads:
         if site.unsupported and (parameters & self._fused or self._is_in_a_loss(site.node)):
             return _FUSED
         consumer = self._logits.consumer(site.node, site.out_features)
-        return consumer or (_PART if site.name in self._parts else None)
+        return consumer or (PART if site.name in self._parts else None)
 
     def _is_in_a_loss(self, node: fx.Node) -> bool:
         """Whether the call takes one weight matrix and labels, and gives a loss or one per token.

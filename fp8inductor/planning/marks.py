@@ -9,7 +9,7 @@ from torch import fx
 from ..core import tags
 from ..core.options import Options
 from ..core.recipes import Recipe
-from . import expert_loop, probe, saving, shards
+from . import expert_loop, linear_functions, probe, saving, shards
 from .plan import Decision
 from .provenance import Provenance, value_of
 from .saving import Saving
@@ -20,8 +20,9 @@ class SitePlan(NamedTuple):
 
     label: str
     recipe: Recipe
-    same_on_all_ranks: bool
-    """Whether every rank converts and traces it alike, so that its collectives may be changed."""
+    fp8_collectives: bool
+    """Whether the collectives that feed it may carry FP8. Every rank must then run the same graph,
+    which no rank can know of the others: the option `fp8_all_gather` is the user's word for it."""
     saving: Saving
     batch_as_groups: bool = False
 
@@ -32,14 +33,14 @@ def mark(
     """Returns each converted site's plan, by its tag."""
     # A site that is left alone counts too: where its shard is empty, it no longer reads its input.
     weighted = [x.site for x in decisions if x.site.weight_position is not None]
-    alike = not any(map(shards.has_empty_shard, weighted))
+    alike = options.fp8_all_gather and not any(map(shards.has_empty_shard, weighted))
     provenance = Provenance(module)
     converted = {str(number): x.site for number, x in enumerate(decisions) if x.converted}
     plans = {
         tag: SitePlan(
             site.label,
             site.recipe(options.recipe),
-            same_on_all_ranks=alike and (shards.is_distributed(site) or site.is_dispatched),
+            fp8_collectives=alike and (shards.is_distributed(site) or site.is_dispatched),
             saving=saving.choose(decisions[int(tag)], options, provenance),
             batch_as_groups=site.batch_as_groups,
         )
@@ -55,6 +56,8 @@ def mark(
         probe.replace_argument(site.node, site.weight_position, alias)
         if site.is_loop:
             expert_loop.spell_out(site.node)
+        elif site.function:
+            linear_functions.inline(site.node, site.function)
     for graph_module in module.modules():
         if isinstance(graph_module, fx.GraphModule):
             graph_module.recompile()

@@ -70,10 +70,15 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
     found = shards.with_dispatch(list(sites.find(provenance)), provenance)
     if any(site.obstacle == torchao_layers.REASON for site in found):
         return [Decision(site, False, torchao_layers.REASON, "foreign") for site in found]
-    heads = Heads(provenance, found)
+    heads, full_names = Heads(provenance, found), rules.FullNameRules(provenance, options)
     ruled = []
     for at, site in enumerate(found):
-        rule = _rule_for(site, heads, provenance, options, setting.stamped)
+        if not site.name:
+            found[at] = site = replace(site, prefix=full_names.prefix(site))
+        rule = rules.stamped(site, provenance) if setting.stamped else None
+        rule = rule or rules.unstamped(site, provenance, options, full_names)
+        if not rule.head and (not site.obstacle or site.unsupported):
+            rule = rule._replace(head=heads.reason(site))
         if rule.head:
             found[at] = site = replace(site, is_head=True)
         elif _can_group_batch(site, options):
@@ -160,16 +165,6 @@ def _sibling_key(site: Site) -> Hashable:
     is_wrapped = op_name(site.input) in ("from_local", "prim from_local")  # the latter in 2.11
     shared = site.input.args[0] if is_wrapped else site.input
     return (shared, site.tokens, site.in_features, site.stack, type(site), site.is_head)
-
-
-def _rule_for(
-    site: Site, heads: Heads, provenance: Provenance, options: Options, stamped: bool
-) -> rules.Rule:
-    rule = rules.stamped(site, provenance) if stamped else None
-    rule = rule or rules.unstamped(site, provenance, options)
-    if not rule.head and (not site.obstacle or site.unsupported):
-        return rule._replace(head=heads.reason(site))
-    return rule
 
 
 def _under_head_option(site: Site, rule: rules.Rule, options: Options) -> tuple[Site, rules.Rule]:

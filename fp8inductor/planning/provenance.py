@@ -74,10 +74,18 @@ def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def module_name(node: fx.Node) -> str:
-    """The innermost module whose forward made this node, relative to what was compiled."""
-    stack = list(node.meta.get("nn_module_stack", {}).values())
-    return dotted_name(stack[-1][0]) if stack else ""
+def module_name(node: fx.Node, parameter: str = "") -> str:
+    """Return the innermost module of the model whose forward made this node.
+
+    The model is the variable that holds the source `parameter`, or else the outermost caller.
+    Other modules are passed over, such as the global ones that Hugging Face wraps kernels in.
+    """
+    stack = sources.module_stack(node)
+    if not stack:
+        return ""
+    is_registered = re.search(r"\b_parameters\b", parameter)
+    variable = (parameter if is_registered else stack[0]).partition("]")[0].rpartition("(")[2]
+    return next((dotted_name(x) for x in reversed(stack) if f"{variable}]" in x), "")
 
 
 class Provenance:
@@ -165,7 +173,7 @@ def _as_input(node: fx.Node) -> frozenset[fx.Node] | None:
     value = value_of(node)
     if isinstance(value, torch.nn.Parameter):
         return frozenset([node])
-    if "._buffers[" in sources.source_of(node):
+    if re.search(r"\b_buffers('\])?\[", sources.source_of(node)):
         return frozenset()
     owner = sources.owner_of(node) if isinstance(value, torch.Tensor) else None
     if owner is None:

@@ -4,6 +4,9 @@ The backend sees names relative to the compiled block, and one graph serves many
 `prepare` matches full names ahead of time and stores the result in an attribute of each module, its
 stamp. A graph is guarded on the stamps that its plan read, so it is shared by exactly those blocks
 that would get that plan.
+
+Without `prepare`, the compiled module is looked up in the model around it, and the graph is guarded
+on what the full names add.
 """
 
 import json
@@ -12,10 +15,11 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from torch import nn
+from torch import fx, nn
 
 from ..compat import sources
 from ..core.options import Options
+from . import hierarchy
 from .heads import TIED, is_output_head, reason_by_name
 from .provenance import Provenance, dotted_name, unwrapped
 from .sites import Site
@@ -39,6 +43,9 @@ class Rule(NamedTuple):
         """Whether the option `head` asks for it, and no pattern has settled it."""
         is_open = not (self.excluded or self.included)
         return is_open and options.head != "high" and is_output_head(self.head)
+
+
+_NO_RULE = Rule(None, None, None)
 
 
 def matching(name: str, patterns: Sequence[str]) -> str | None:
@@ -103,8 +110,10 @@ def stamped(site: Site, provenance: Provenance) -> Rule | None:
     return _together(found) if found else None
 
 
-def unstamped(site: Site, provenance: Provenance, options: Options) -> Rule:
-    """The rule for a site's own name, in a model that `prepare` has not stamped.
+def unstamped(
+    site: Site, provenance: Provenance, options: Options, full_names: "FullNameRules"
+) -> Rule:
+    """Return the rule for a site's names, in a model that `prepare` has not stamped.
 
     An unsupported call, such as a fused loss, also matches by the layers whose weights it takes.
     """
@@ -113,7 +122,86 @@ def unstamped(site: Site, provenance: Provenance, options: Options) -> Rule:
         for parameter in sorted(site.parameters(provenance)):
             paths = map(dotted_name, sources.aliases(parameter))
             names += [path.rpartition(".")[0] or path for path in paths]
-    return _together([by_name(name, options) for name in names])
+    return _together([*(by_name(name, options) for name in names), full_names.rule(site)])
+
+
+class FullNameRules:
+    """The rules that the model around a graph's modules adds to those of their relative names."""
+
+    def __init__(self, provenance: Provenance, options: Options) -> None:
+        self._provenance, self._options = provenance, options
+        self._locations: dict[nn.Module, hierarchy.Location] = {}
+        self._rules: dict[nn.Module, dict[nn.Module, Rule]] = {}
+
+    def prefix(self, site: Site) -> str:
+        """Return the full name of the compiled module that holds the site's weight."""
+        roots = filter(None, map(sources.root_of, self._parameters(site)))
+        return next((self._locate(root.module).prefix for root in roots), "")
+
+    def rule(self, site: Site) -> Rule:
+        """Return the rule for the site's weights, and guard the graph on it."""
+        found = [_NO_RULE]
+        for parameter in self._parameters(site):
+            root, owner = sources.root_of(parameter), sources.owner_of(parameter)
+            if root and owner:
+                found.append(self._guarded_rules(root).get(owner.module, _NO_RULE))
+        return _together(found)
+
+    def _parameters(self, site: Site) -> list[fx.Node]:
+        return sorted(site.parameters(self._provenance))
+
+    def _locate(self, module: nn.Module) -> hierarchy.Location:
+        if module not in self._locations:
+            self._locations[module] = hierarchy.locate(module)
+        return self._locations[module]
+
+    def _guarded_rules(self, root: sources.Root) -> dict[nn.Module, Rule]:
+        if root.module not in self._rules:
+            options = self._options
+            rules = _rules_within(root.module, self._locate(root.module), options)
+            expected = _effects(rules)
+
+            def is_planned_alike(module: nn.Module) -> bool:
+                location = hierarchy.last_location(module)
+                return _effects(_rules_within(module, location, options)) == expected
+
+            root.guard(is_planned_alike, "fp8inductor: the same sites are heads or match a pattern")
+            self._rules[root.module] = {
+                module: rules[name]
+                for path, module in root.module.named_modules()
+                if (name := unwrapped(path)) in rules
+            }
+        return self._rules[root.module]
+
+
+def _rules_within(
+    module: nn.Module, location: hierarchy.Location, options: Options
+) -> dict[str, Rule]:
+    """Return what their full names add for the submodules that have parameters, by relative name.
+
+    A pattern may be relative to any module around the compiled one, such as a trainer's wrapper.
+    """
+    if not location.prefix:
+        return {}
+    outer, rules = location.prefix.split("."), {}
+    for path, member in module.named_modules():
+        if next(member.parameters(recurse=False), None) is None:
+            continue
+        name = f".{unwrapped(path)}".partition(".parametrizations.")[0][1:]
+        names = [f"{'.'.join(outer[at:])}.{name}".rstrip(".") for at in range(len(outer))]
+        found = [by_name(x, options) for x in names]
+        head = found[0].head or location.heads.get(name)
+        rule = _together(found)._replace(head=head)
+        # What the relative name says needs no guard: it is the same for every module.
+        added = zip(rule, by_name(name, options) if name else _NO_RULE, strict=True)
+        if any(rule := Rule(*(None if relative else full for full, relative in added))):
+            rules[unwrapped(path)] = rule
+    return rules
+
+
+def _effects(rules: dict[str, Rule]) -> dict[str, tuple[bool, ...]]:
+    """Return the rules without their wording, which is no reason to compile another graph."""
+    return {name: (*map(bool, rule), is_output_head(rule.head)) for name, rule in rules.items()}
 
 
 def _together(rules: Sequence[Sequence[str | None]]) -> Rule:

@@ -70,6 +70,7 @@ def largest_shard(site: Site) -> Site:
     weight = value_of(site.weight)
     rank = weight.dim()
     has_rows_out = op_name(site.node) == "linear" or site.weight_position == 0
+    has_rows_out = site.function.has_rows_out if site.function else has_rows_out
     sizes = {
         name: getattr(site, name) for name in ("tokens", "in_features", "out_features", "stack")
     }

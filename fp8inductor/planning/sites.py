@@ -1,5 +1,6 @@
 """Finds the sites of a dynamo graph: its matmuls, each with its weight, name and sizes."""
 
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,8 @@ from ..compat.dispatch import tensors_in
 from ..core.formats import E4M3
 from ..core.recipes import RECIPES, Recipe, Role
 from ..fsdp.gathered import GatheredWeight
-from . import expert_loop, opaque, probe, torchao_layers
+from . import expert_loop, linear_functions, opaque, probe, torchao_layers
+from .linear_functions import LinearFunction
 from .provenance import Provenance, dotted_name, is_torch_op, module_name, op_name, value_of
 
 _MATMULS = {
@@ -45,6 +47,7 @@ _TRANSPARENT = {
     *("wrap_with_autocast", "wrap_with_set_grad_enabled", "dynamo_bypassing_wrapper"),
     "invoke_subgraph",
 }
+_HIGHER_ORDER_NAMES = {"autograd_function_apply": "an autograd.Function that is not a plain linear"}
 _FUSED_PRODUCERS = re.compile(r"(rms|layer)_norm|mul|add|to|type_as|dropout|\w+elu|silu|tanh")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -76,6 +79,10 @@ class Site:
     """Whether its batched GEMMs against a stack of weights run as grouped ones."""
     is_dispatched: bool = False
     """Whether it is a rank's experts, with as many tokens as an all-to-all happens to bring."""
+    function: LinearFunction | None = None
+    """Set if the node calls an ``autograd.Function`` that is a plain linear."""
+    prefix: str = ""
+    """The full name of the module that was compiled, if the site has no name within it."""
 
     @property
     def weight(self) -> fx.Node:
@@ -146,6 +153,8 @@ class Site:
 
     @property
     def label(self) -> str:
+        if self.prefix:
+            return f"{self.prefix}.{self.weight_name}".removesuffix(".weight").rstrip(".")
         return self.name or self.weight_name or self.node.name
 
     @property
@@ -165,24 +174,47 @@ def users_line(frames: Sequence[tuple[str, Any]]) -> str:
 
 
 def find(provenance: Provenance) -> Iterator[Site]:
+    matched: set[fx.Node | None] = set()
     for node, enclosing in provenance.enclosing.items():
         name = op_name(node)
+        if provenance.callers.get(node.graph) in matched:
+            continue
         if torchao_layers.is_fp8_matmul(node):
             yield Site(node, module_name(node), obstacle=torchao_layers.REASON)
+        elif linear := _function_site(node, provenance):
+            matched.add(node)
+            yield _with_limits(linear, enclosing)
         elif name in _OPAQUE and is_torch_op(node):
             obstacle = f"{name} is not supported"
             if name in _FAST_PATHS:
                 obstacle += "; call torch.backends.mha.set_fastpath_enabled(False) to avoid it"
             yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
         elif (name in _CONVERTIBLE and is_torch_op(node)) or expert_loop.is_one(node):
-            for site in _sites_of(node, provenance):
-                limit = "" if site.obstacle else _why_unsupported(site, enclosing)
-                yield replace(site, obstacle=limit, unsupported=True) if limit else site
+            yield from (_with_limits(site, enclosing) for site in _sites_of(node, provenance))
         elif "grouped_mm" in name and not is_torch_op(node):
             obstacle = f"{name} is a custom op"
             yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
         elif kind := opaque.kind_of(node):
             yield from _hidden_sites(node, kind, provenance)
+
+
+def _with_limits(site: Site, enclosing: tuple[str, ...]) -> Site:
+    limit = "" if site.obstacle else _why_unsupported(site, enclosing)
+    return replace(site, obstacle=limit, unsupported=True) if limit else site
+
+
+def _function_site(node: fx.Node, provenance: Provenance) -> Site | None:
+    """Return the site of a call of an ``autograd.Function`` that is a plain linear, or None."""
+    if (linear := linear_functions.match(node)) is None:
+        return None
+    x, weight = (probe.arguments(node)[at] for at in (linear.input, linear.weight))
+    if provenance.parameters(x) or not provenance.parameters(weight) or _why_not_plain(node):
+        return None
+    *leading, in_features = map(symbolic.hint, value_of(x).shape)
+    out_features = symbolic.hint(value_of(weight).shape[0 if linear.has_rows_out else 1])
+    sizes = (math.prod(leading), in_features, out_features)
+    site = Site(node, *_names(node, weight, provenance), linear.weight, x, *sizes, function=linear)
+    return replace(site, obstacle="an operand is empty") if 0 in sizes else site
 
 
 def _hidden_sites(node: fx.Node, kind: str, provenance: Provenance) -> Iterator[Site]:
@@ -208,7 +240,19 @@ def _why_unsupported(site: Site, enclosing: tuple[str, ...]) -> str:
     if weight.dtype not in _DTYPES and not is_widened:  # as autocast does
         return f"{str(weight.dtype).removeprefix('torch.')} is not supported"
     if closed := [op for op in enclosing if op not in _TRANSPARENT]:
-        return f"matmuls inside {closed[0]} are not supported"
+        name = _HIGHER_ORDER_NAMES.get(closed[0], closed[0])
+        return f"matmuls inside {name} are not supported"
+    return ""
+
+
+def _why_not_plain(node: fx.Node) -> str:
+    """Return which kind of operand cannot be cast, such as a sparse tensor or a subclass."""
+    for tensor in probe.tensor_arguments(node):
+        local = distributed.local_tensor(tensor)
+        if not (dispatch.is_plain_tensor(local) or isinstance(local, GatheredWeight)):
+            kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout
+            kind = "torch.func" if kind == "Tensor" else kind
+            return f"{kind} operands are not supported"
     return ""
 
 
@@ -231,13 +275,8 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
     weights = _weight_positions(node, provenance)
     if not weights:
         return [replace(unconvertible, obstacle="no operand is a weight")]
-    for tensor in probe.tensor_arguments(node):
-        local = distributed.local_tensor(tensor)
-        if not (dispatch.is_plain_tensor(local) or isinstance(local, GatheredWeight)):
-            kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout
-            kind = "torch.func" if kind == "Tensor" else kind
-            obstacle = f"{kind} operands are not supported"
-            return [replace(unconvertible, obstacle=obstacle, unsupported=True)]
+    if obstacle := _why_not_plain(node):
+        return [replace(unconvertible, obstacle=obstacle, unsupported=True)]
 
     if unconvertible.is_grouped:
         return [_grouped_site(unconvertible, weights, provenance)]
@@ -287,11 +326,11 @@ def _names(node: fx.Node, weight: Any, provenance: Provenance) -> tuple[str, str
 
     A site is named after the module that calls it, or after the child that owns its weight.
     """
-    caller = module_name(node)
     parameters = provenance.parameters(weight)
     if len(parameters) != 1:
-        return caller, ""
-    weight_name = dotted_name(sources.source_of(*parameters))
+        return module_name(node), ""
+    source = sources.source_of(*parameters)
+    caller, weight_name = module_name(node, source), dotted_name(source)
     owner = weight_name.rpartition(".")[0].partition(".parametrizations")[0]
     # An adapter may multiply by the weight of the linear that it sits beside.
     is_adapted = owner.endswith(".base_layer") and caller.startswith(owner[: -len("base_layer")])

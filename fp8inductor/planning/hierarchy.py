@@ -1,0 +1,115 @@
+"""Finds where a compiled module sits in the model around it, which its graph does not show.
+
+Regional compilation, and the graph breaks of DeepSpeed's hooks, give the backend a bare
+``nn.Linear``. Only the model around it says that it is ``lm_head``, a router or excluded.
+"""
+
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import nn
+
+from ..compat import sources
+from . import heads, linears
+from .provenance import unwrapped
+
+_GATES = {"gate", "gating"}
+_LORA_LAYER = {"base_layer", "lora_A"}
+
+
+class Location(NamedTuple):
+    prefix: str
+    """The module's full name. Empty if no model holds it."""
+    heads: dict[str, str]
+    """Why the model shows a submodule to be a head or a router, by its name within the module."""
+
+
+_located: weakref.WeakKeyDictionary[nn.Module, Location] = weakref.WeakKeyDictionary()
+
+
+def locate(module: nn.Module) -> Location:
+    """Search for the module's location, and remember it for `last_location`."""
+    found = _find_among_callers(module)
+    if found is None and _is_single_layer(module):
+        found = _find_in_heap(module)
+    location = _describe(module, *found) if found else Location("", {})
+    _located[module] = location
+    return location
+
+
+def last_location(module: nn.Module) -> Location:
+    """Return the module's location, searching only if it has not been located before."""
+    return _located.get(module) or locate(module)
+
+
+def _find_among_callers(module: nn.Module) -> tuple[nn.Module, str] | None:
+    """Return the outermost running module that holds this one, and the path between them."""
+    for model in reversed(sources.running_modules()):
+        path = next((name for name, x in model.named_modules() if x is module), "")
+        if unwrapped(path):
+            return model, path
+    return None
+
+
+def _is_single_layer(module: nn.Module) -> bool:
+    """Return whether the module has no submodule whose name could tell what it is."""
+    children = {name for name, _ in module.named_children()}
+    return children <= {"parametrizations"} or children >= _LORA_LAYER
+
+
+def _find_in_heap(module: nn.Module) -> tuple[nn.Module, str] | None:
+    """Return the outermost live module that holds this one, and the path between them.
+
+    A module has no reference to its parent, which need not be running, as in
+    ``torch.compile(model.lm_head)(hidden)``. The search takes about 0.1 s.
+    """
+    parents: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
+    for parent in gc.get_objects():
+        if issubclass(type(parent), nn.Module):
+            for name, child in sources.children_of(parent).items():
+                parents[id(child)].append((parent, name))
+    found, seen = [(module, "")], {id(module)}
+    for child, path in found:
+        for parent, name in parents[id(child)]:
+            if id(parent) not in seen:
+                seen.add(id(parent))
+                found.append((parent, f"{name}.{path}".rstrip(".")))
+    named = [(model, path) for model, path in found if unwrapped(path)]
+    return max(named, key=lambda x: (unwrapped(x[1]).count("."), x[1]), default=None)
+
+
+def _describe(module: nn.Module, model: nn.Module, path: str) -> Location:
+    modules = {unwrapped(name): x for name, x in model.named_modules(remove_duplicate=False)}
+    embeddings = _parameter_ids(x for x in modules.values() if isinstance(x, nn.Embedding))
+    prefix = unwrapped(path)
+    parts = heads.parts_of_heads(name for name, x in modules.items() if linears.weight_shape(x))
+    reasons = {}
+    for name, member in module.named_modules():
+        full_name = ".".join(filter(None, [prefix, unwrapped(name)]))
+        if embeddings & _parameter_ids([member]):
+            reasons[unwrapped(name)] = heads.TIED
+        elif full_name in parts:
+            reasons[unwrapped(name)] = heads.PART
+        elif reason := _reason_by_siblings(full_name, modules):
+            reasons[unwrapped(name)] = reason
+    return Location(prefix, reasons)
+
+
+def _parameter_ids(modules: Iterable[nn.Module]) -> set[int]:
+    """Return the ids of the modules' own parameters. Reading ``.weight`` makes ZeRO-3 gather it."""
+    return {id(x) for module in modules for x in module.parameters(recurse=False)}
+
+
+def _reason_by_siblings(name: str, modules: dict[str, nn.Module]) -> str | None:
+    """Return why a linear is a router or a head, although its top-k or loss is in another graph."""
+    parts = name.split(".")
+    for at, part in enumerate(parts):
+        if part in _GATES and ".".join([*parts[:at], "experts"]) in modules:
+            return "router: it is the gate beside the experts"
+    if parts[-1] == "output" and (parent := modules.get(".".join(parts[:-1]))) is not None:
+        is_top_level = any(isinstance(x, nn.Embedding) for x in parent.children())
+        return heads.reason_by_name("output") if is_top_level else None
+    return None
