@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .compat import symbolic
 from .core.formats import Format
 from .kernels import casts, launch, reference
 from .kernels.gemm import accumulating, epilogue, scaled
-from .kernels.indexing import COL, ROW, Size, shape_of
+from .kernels.indexing import COL, ROW, shape_of
 from .kernels.program import Program, aligned, block_count
 
 aten = torch.ops.aten
@@ -30,15 +29,19 @@ def _define(schema: str, fake: Any) -> Any:
     return getattr(torch.ops.fp8inductor, name).default
 
 
-def _fake_amax(x: Tensor, *_: Tensor | None) -> tuple[Tensor, ...]:
-    shapes: list[tuple[int, ...]] = [(x.shape[0], 1), (1, x.shape[1]), ()]
+def _fake_amax(x: Tensor, ends: Tensor | None = None, stack: int = 1) -> tuple[Tensor, ...]:
+    groups = stack if ends is None else ends.shape[0]
+    shapes: list[tuple[int, ...]] = [(x.shape[0], 1), (groups, x.shape[1]), ()]
     return tuple(x.new_empty(shape, dtype=torch.float32) for shape in shapes)
 
 
-amax = _define("amax(Tensor x, Tensor? counted=None) -> (Tensor, Tensor, Tensor)", _fake_amax)
+amax = _define(
+    "amax(Tensor x, Tensor? ends=None, int stack=1) -> (Tensor, Tensor, Tensor)", _fake_amax
+)
 """The largest magnitude of each row, of each column and of the whole matrix.
 
-`counted` is a mask of the rows, or of the columns, that it takes into account.
+The columns have one for each group of rows, if the groups' `ends` are given or `x` is a `stack` of
+several matrices. The rows after the last group count towards no column's.
 """
 
 PER_ROW, PER_COLUMN, PER_TENSOR = range(3)
@@ -49,20 +52,20 @@ def amax_for(to: Format, transpose: bool = False) -> int:
     return PER_TENSOR if to.per_tensor else PER_COLUMN if transpose else PER_ROW
 
 
-def amax_program(shape: Sequence[Size], counted: Tensor | None = None) -> Program:
-    if counted is None:
-        return casts.amax(shape)
-    of_rows = [*map(symbolic.expression, counted.shape)] == [shape[0], 1]
-    return casts.amax(shape, ROW if of_rows else COL)
-
-
 def _fake_quantize(
-    x: Tensor, amax: Tensor | None, format: str, transpose: bool, pad_rows: bool
+    x: Tensor,
+    amax: Tensor | None,
+    format: str,
+    transpose: bool,
+    pad_rows: bool,
+    group_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     to, (rows, cols) = Format.decode(format), (x.t() if transpose else x).shape
     padded_rows = aligned(rows, to.multiples[0]) if to.pads_rows(pad_rows) else rows
     scales: tuple[int, ...] = (padded_rows, 1) if to.per_row else ()
-    if to.is_mx:
+    if amax is not None and group_ids is not None:
+        scales = (*amax.shape, 1)
+    elif to.is_mx:
         scales = shape_of(casts.swizzled((rows, cols), ROW, COL))
     elif to.in_blocks:
         down = block_count(rows, to.block[1]) * (to.block[1] // to.block[0])
@@ -73,13 +76,14 @@ def _fake_quantize(
 
 
 quantize = _define(
-    "quantize(Tensor x, Tensor? amax, str format, bool transpose, bool pad_rows)"
-    " -> (Tensor, Tensor)",
+    "quantize(Tensor x, Tensor? amax, str format, bool transpose, bool pad_rows,"
+    " Tensor? group_ids=None) -> (Tensor, Tensor)",
     _fake_quantize,
 )
 """`x`, or its transpose, as a row-major FP8 matrix with padded rows, and its scale.
 
-`format` is an encoded `Format`. One that is in blocks takes no `amax`.
+`format` is an encoded `Format`. One that is in blocks takes no `amax`. A transposing cast may take
+the group of each row of `x`, and then has an amax and a scale for each group and column.
 """
 
 
@@ -101,13 +105,26 @@ def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
         return launch.run(program, inputs)
 
 
-def _run_amax(x: Tensor, counted: Tensor | None = None) -> list[Tensor]:
-    return run(amax_program(x.shape, counted), [x] if counted is None else [x, counted])
+def _run_amax(x: Tensor, ends: Tensor | None = None, stack: int = 1) -> list[Tensor]:
+    if ends is None:
+        return run(casts.amax(x.shape, stack=stack), [x])
+    return run(casts.amax(x.shape, len(ends)), [x, ends])
 
 
-def _run_quantize(x: Tensor, amax: Tensor | None, format: str, *layout: bool) -> list[Tensor]:
-    program = casts.quantize(x.shape, Format.decode(format), *layout)
-    return run(program, [x] if amax is None else [x, amax])
+def _run_quantize(
+    x: Tensor,
+    amax: Tensor | None,
+    format: str,
+    transpose: bool,
+    pad_rows: bool,
+    group_ids: Tensor | None = None,
+) -> list[Tensor]:
+    to = Format.decode(format)
+    if amax is None or group_ids is None:
+        program = casts.quantize(x.shape, to, transpose, pad_rows)
+        return run(program, [x] if amax is None else [x, amax])
+    inverse, scale = run(casts.group_scales(amax.shape, to), [amax])
+    return [*run(casts.quantize_groups(x.shape, to, len(amax)), [x, group_ids, inverse]), scale]
 
 
 # Besides kernels on a CPU, freezing and compiled autograd run these ops as they stand.
@@ -140,7 +157,7 @@ _library.impl("block_scaled_mm", scaled.block_scaled, _EVERYWHERE)
 
 def _fake_grouped(a: Tensor, b: Tensor, scale_a: Tensor, *rest: Any) -> Tensor:
     groups = rest[1].shape if b.dim() == 2 else ()
-    return a.new_empty((*groups, scale_a.shape[0], b.shape[-2]), dtype=torch.bfloat16)
+    return a.new_empty((*groups, scale_a.shape[-2], b.shape[-2]), dtype=torch.bfloat16)
 
 
 grouped_scaled_mm = _define(
@@ -150,6 +167,7 @@ grouped_scaled_mm = _define(
 )
 """``_grouped_mm(a, b.mT, ends)`` with a scale for each row of `a` and of `b`.
 
+If the groups are ranges of the contraction, each has scales of its own.
 With `sources`, the rows are those of ``scaled.gathered(a, sources)``, and `b` is a stack.
 """
 _library.impl("grouped_scaled_mm", scaled.grouped, _EVERYWHERE)

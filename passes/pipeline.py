@@ -31,7 +31,7 @@ from .joint.fp8_activations import save_activations_in_fp8
 from .joint.gathers import sink_gathers
 from .joint.grouped import rewrite_grouped_gemms
 from .joint.label import label_gemms
-from .joint.mutations import save_mutated_inputs
+from .joint.mutations import save_copied_inputs, save_mutated_inputs
 from .joint.recompute import recompute_casts
 from .joint.refresh_views import refresh_views, refresh_views_again
 from .joint.rewrite import rewrite_gemms
@@ -78,8 +78,9 @@ STAGES = {
     # The last word before the partitioner chooses what is saved for backward.
     "joint_custom_post_pass": [
         Pass(save_mutated_inputs),
+        Pass(save_copied_inputs, rewrite_gemms),
         Pass(save_activations_in_fp8, rewrite_gemms),
-        Pass(recompute_casts, save_mutated_inputs),
+        Pass(recompute_casts, save_mutated_inputs, save_copied_inputs),
         Pass(refresh_views_again, refresh_views),
     ],
     # Forward and backward apart: it is now known which tensors are in memory.

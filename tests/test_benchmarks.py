@@ -19,7 +19,7 @@ from bench.models import DENSE, LlamaBlock
 from bench.workloads import Workload
 from fp8inductor.core.formats import ALL, Format
 from fp8inductor.inspection import measure
-from fp8inductor.kernels import casts, codegen, indexing
+from fp8inductor.kernels import casts, indexing, writer
 from fp8inductor.kernels.gemm import contraction, epilogue, gathering, rows
 from fp8inductor.kernels.tiling import Tiling
 
@@ -193,7 +193,7 @@ def _inputs(program):
 @pytest.mark.parametrize("program", _PROGRAMS)
 def test_generated_casts_do_not_count_as_gemms(program):
     strides = [x.stride() for x in _inputs(program)]
-    name = codegen.Writer(program, strides, Tiling(128, 128, warps=8, stages=3)).name()
+    name = writer.Writer(program, strides, Tiling(128, 128, warps=8, stages=3)).name()
     assert measure.category(name) == "other"
 
 

@@ -40,12 +40,11 @@ OPTIONS = {
     "policy": ["auto", "always"],
     "include": [(), ("a",)],
     "exclude": [(), ("a",)],
-    "fast_accum": [True, False],
+    "fast_accum": [None, True, False],
     "target": [None, "h100", "h200", "b200", "l40s", "rtx4090", "rtx5090"],
     "fp8_all_gather": [False, True],
     "strict": [False, True],
     "mode": ["default", "reduce-overhead", "max-autotune"],
-    "fast_casts": [False, True],
     "head": ["high", "backward", "all"],
     "cache_weights": [False, True],
     "fp8_activations": [False, True],
@@ -65,30 +64,30 @@ def test_the_options_and_their_variables(monkeypatch):
 
 FLAGS = {
     "explain": (
-        "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
-        "--head --help --include --json --min-coverage --mode --no-fast-accum --no-fast-casts "
+        "--batch-size --config --exclude --fast-accum --fp8-all-gather "
+        "--head --help --include --json --min-coverage --mode --no-fast-accum "
         "--no-fp8-all-gather --no-strict --policy --rank --recipe --seq-len --strict "
         "--target --tp --checkpointing --inference --lora --prepare "
         "--cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations"
     ),
     "bench": (
-        "--batch-size --checkpointing --compare --config --exclude --fast-accum --fast-casts "
+        "--batch-size --checkpointing --compare --config --exclude --fast-accum "
         "--fp8-all-gather --head --help --include --inference --json --layers --lora --mode "
-        "--no-fast-accum --no-fast-casts --no-fp8-all-gather --no-strict --policy --recipe "
+        "--no-fast-accum --no-fp8-all-gather --no-strict --policy --recipe "
         "--seq-len --strict --target --cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations"
     ),
     "dump": (
-        "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
-        "--head --help --include --mode --no-fast-accum --no-fast-casts --no-fp8-all-gather "
+        "--batch-size --config --exclude --fast-accum --fp8-all-gather "
+        "--head --help --include --mode --no-fast-accum --no-fp8-all-gather "
         "--no-strict --out --policy --rank --recipe --seq-len --strict --target --tp "
         "--cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations"
     ),
     "numerics": (
-        "--batch-size --config --exclude --fast-accum --fast-casts --fp8-all-gather "
-        "--head --help --include --json --mode --no-fast-accum --no-fast-casts "
+        "--batch-size --config --exclude --fast-accum --fp8-all-gather "
+        "--head --help --include --json --mode --no-fast-accum "
         "--no-fp8-all-gather --no-strict --policy --recipe --seq-len --strict --target "
         "--text --all --cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations"

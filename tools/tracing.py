@@ -97,6 +97,10 @@ def random_inputs(
     inputs = [random_like(x, device) for x in like]
     for position, _, rows in (value.attr for value in program.values if value.op == "index"):
         inputs[position].copy_(torch.randperm(len(like[position])) % int(rows))
+    for position, _, count in (value.attr for value in program.values if value.op == "ends"):
+        inputs[position].copy_(torch.randint(int(program.shape[0]) + 1, (count,)).sort().values)
+    for position, _ in (value.attr for value in program.values if value.op == "lookup"):
+        inputs[position].abs_()
     return inputs
 
 

@@ -1,5 +1,6 @@
 """Lets a compiled backward pass add to a parameter's ``.grad`` itself, unnoticed by autograd."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,14 +24,17 @@ def gradients_of_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
 def grad_to_add_to(weight: Tensor) -> Tensor | None:
     """Its ``.grad``, if the running autograd node's gradient goes there without being looked at."""
     node = torch._C._current_autograd_node()
-    if node is None or not weight.is_leaf or weight._backward_hooks:
+    if node is None or not weight.is_leaf or weight._backward_hooks or torch.is_anomaly_enabled():
         return None
     grad = weight.grad
     if type(grad) is not Tensor or grad.layout != torch.strided or grad.requires_grad:
         return None
     edges = (x for x, _ in node.next_functions if getattr(x, "variable", None) is weight)
     accumulator = next(edges, None)
-    if accumulator is None or grad.dtype != weight.dtype or _has_prehooks(accumulator):
+    if accumulator is None or grad.dtype != weight.dtype:
+        return None
+    watchers = (node.register_hook, accumulator.register_prehook, accumulator.register_hook)
+    if any(map(_has_hooks, watchers)):
         return None
     try:
         return grad if torch._C._will_engine_execute_node(accumulator) else None
@@ -38,15 +42,15 @@ def grad_to_add_to(weight: Tensor) -> Tensor | None:
         return None
 
 
-def _has_prehooks(node: Any) -> bool:
-    """A node shows them only through the handle of one more."""
-    with node.register_prehook(print) as handle:
+def _has_hooks(register: Callable[..., Any]) -> bool:
+    """Return whether a node has Python hooks, which it shows only in the handle of one more."""
+    with register(print) as handle:
         return len(handle.hooks_dict_ref()) > 1
 
 
 class Zeros(Tensor):
     """Has no memory, and adding it to ``.grad`` takes no kernel. Unlike None, it still triggers the
-    hooks that follow accumulation.
+    hooks that follow accumulation. A hook in C++ cannot be detected, so reading it is an error.
     """
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
@@ -62,5 +66,11 @@ class Zeros(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.add_.Tensor and not isinstance(args[0], cls):
             return args[0]
+        if func.overloadpacket not in (torch.ops.aten.add, torch.ops.aten.add_):
+            raise RuntimeError(
+                f"fp8inductor: a C++ autograd hook ran {func} on a gradient that its GEMM has "
+                "already added to .grad. Any Python hook on the weight keeps the two apart: "
+                "weight.register_hook(lambda grad: None)"
+            )
         args, kwargs = tree_map_only(cls, cls._written_out, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -60,7 +60,19 @@ def custom_passes(hook: str, patches: Mapping[str, Any]) -> list[Any]:
 
 
 def run(module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
-    return compile_fx.compile_fx(module, inputs, config_patches=patches)
+    with _keyed_by_autocast():
+        return compile_fx.compile_fx(module, inputs, config_patches=patches)
+
+
+def _keyed_by_autocast() -> contextlib.AbstractContextManager[Any]:
+    """Add autocast's dtypes to AOTAutograd's cache key, which lacks them before torch 2.13."""
+    dtypes = {
+        x: torch.get_autocast_dtype(x) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)
+    }
+    if not dtypes or torch.__version__ >= "2.13":
+        return contextlib.nullcontext()
+    settings: Any = torch.compiler.config
+    return settings.patch(cache_key_tag=f"{settings.cache_key_tag}{dtypes}")
 
 
 def run_through(

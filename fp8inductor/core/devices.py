@@ -74,6 +74,8 @@ class Gemms(NamedTuple):
     triton: bool = True
     """Our grouped GEMMs and those with epilogues, which are written for Hopper."""
     mxfp8: bool = True
+    rowwise_on_any_stream: bool = True
+    """On sm_89 before torch 2.12 it ignores the current stream (pytorch#177651)."""
 
     @property
     def accumulating(self) -> bool:
@@ -88,7 +90,8 @@ class Gemms(NamedTuple):
         is_hopper = capability[0] == 9
         cublas = is_hopper and cuda >= _CUBLAS_SCALES
         mxfp8 = capability[0] >= 10 and cuda >= _CUBLAS_MX
-        return cls(cublas or not windows, cublas, cublas, is_hopper, mxfp8)
+        any_stream = capability != (8, 9) or torch.__version__ >= "2.12"
+        return cls(cublas or not windows, cublas, cublas, is_hopper, mxfp8, any_stream)
 
 
 def gemms(device: torch.device, target: str | None) -> Gemms:

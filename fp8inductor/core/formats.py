@@ -12,6 +12,10 @@ E8M0 = torch.float8_e8m0fnu
 ALIGNMENT = 16
 """FP8 GEMMs need their contraction and their output's columns to be multiples of this."""
 
+FAST_ACCUM_MAX_K = 1280
+"""Fast accumulation truncates each term to the precision of the running sum. On terms of one sign,
+Hopper thus loses 2% of a sum of this length, and 22% of one of 14336."""
+
 ALL = 0
 """As the side of a block: the whole length of the matrix."""
 

@@ -23,19 +23,19 @@ class Options:
     policy: str = "auto"
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    fast_accum: bool = True
+    fast_accum: bool | None = None
+    """None uses it only on sums that are short enough to stay accurate."""
     target: str | None = None
     fp8_all_gather: bool = False
     strict: bool = False
     mode: str = "default"
-    fast_casts: bool = False
-    """Has no effect. Programs that set it keep working."""
     head: str = "high"
     cache_weights: bool = False
     fp8_activations: bool = False
 
 
 _DEFAULTS = dataclasses.asdict(Options())
+_SWITCHES = {x.name for x in dataclasses.fields(Options) if x.type in (bool, bool | None)}
 
 
 def parse(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
@@ -68,7 +68,7 @@ def _from_environment() -> dict[str, Any]:
             )
         name = variables[variable]
         value: Any = text.lower()
-        if isinstance(_DEFAULTS[name], bool):
+        if name in _SWITCHES:
             value = BOOLEANS.get(value, text)
         elif isinstance(_DEFAULTS[name], tuple):
             value = [pattern.strip() for pattern in text.split(",") if pattern.strip()]
@@ -78,8 +78,8 @@ def _from_environment() -> dict[str, Any]:
 
 def _checked(name: str, value: Any, origin: str) -> Any:
     default = _DEFAULTS[name]
-    if isinstance(default, bool):
-        if not isinstance(value, bool):
+    if name in _SWITCHES:
+        if not isinstance(value, bool) and value is not default:
             raise ValueError(f"fp8inductor: {origin} must be True or False, not {value!r}")
         return value
     if isinstance(default, tuple):

@@ -9,17 +9,24 @@ from .indexing import AXES, COL, ROW, Digit, Index, Size, matrix_index
 from .program import Builder, Output, Program, block_count
 
 
-def amax(shape: Sequence[Size], masked_axis: int | None = None) -> Program:
+def amax(shape: Sequence[Size], ends: int = 0, stack: int = 1) -> Program:
+    """Return the program that finds the amaxes of a matrix's rows, its columns and its whole.
+
+    The columns have one for each group of rows if the program loads that many `ends` of groups, or
+    if the matrix is a `stack` of several.
+    """
     builder = Builder(shape)
     rows, cols = matrix_index(shape)
-    x = builder.load("x", (rows, cols))
-    if masked_axis is not None:
-        counted = builder.load("counted", (rows, ()) if masked_axis == ROW else ((), cols))
-        x = builder.add("where", counted, x, builder.const(0))
-    reductions = [((COL,), (rows, ())), ((ROW,), ((), cols)), (AXES, ())]
+    x, groups = builder.load("x", (rows, cols)), []
+    if ends:
+        groups.append(builder.add("ends", attr=("ends", (), ends)))
+    elif stack > 1:
+        groups.append(builder.add("stack", attr=stack))
+    by_group = (Digit(ROW, 1, ends or stack),) if groups else ()
     outputs = [
-        Output(builder.add("amax", x, attr=axes), torch.float32, index)
-        for axes, index in reductions
+        Output(builder.add("amax", x, attr=(COL,)), torch.float32, (rows, ())),
+        Output(builder.add("amax", x, *groups, attr=(ROW,)), torch.float32, (by_group, cols)),
+        Output(builder.add("amax", x, attr=AXES), torch.float32, ()),
     ]
     return builder.finish(outputs)[0]
 
@@ -43,6 +50,26 @@ def quantize(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool)
         else Output(scale, to.scale_dtype, ()),
     ]
     return builder.finish(outputs)[0]
+
+
+def group_scales(shape: Sequence[Size], to: Format) -> Program:
+    """Return the program that turns each group's column amaxes into inverse scales and scales."""
+    builder, cells = Builder(shape), matrix_index(shape)
+    inverse, scale = _inverse_and_scale(builder, builder.load("amax", cells), to)
+    outputs = [
+        Output(inverse, torch.bfloat16 if to.power_of_two else torch.float32, cells),
+        Output(scale, to.scale_dtype, (*cells, ())),
+    ]
+    return builder.finish(outputs)[0]
+
+
+def quantize_groups(shape: Sequence[Size], to: Format, groups: int) -> Program:
+    """Return the transposing cast that loads a matrix, each row's group and the inverse scales."""
+    builder, (rows, cols) = Builder(shape), matrix_index(shape)
+    x = builder.load("x", (rows, cols))
+    inverse = builder.gather("inverse", groups, "group", (rows, cols), op="lookup")
+    data = Output(builder.add("mul", x, inverse), to.dtype, (cols, rows), (to.multiples[1], 1))
+    return builder.finish([data])[0]
 
 
 def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool) -> Program:
@@ -91,9 +118,13 @@ def _by_axis(rows: int, cols: int, transpose: bool) -> tuple[int, int]:
 
 def _scaled(builder: Builder, x: int, amax: int, to: Format) -> tuple[int, int]:
     """The values to store, and their scale."""
+    inverse, scale = _inverse_and_scale(builder, amax, to)
+    return builder.add("mul", x, inverse), scale
+
+
+def _inverse_and_scale(builder: Builder, amax: int, to: Format) -> tuple[int, int]:
     scale = builder.add("scale", amax, attr=(to.dtype, to.power_of_two))
     if to.is_mx:
         exponent = builder.add("e8m0", scale, amax)
-        return builder.add("mul", x, builder.add("invert_e8m0", exponent)), exponent
-    inverse = builder.add("invert_power_of_two" if to.power_of_two else "invert", scale)
-    return builder.add("mul", x, inverse), scale
+        return builder.add("invert_e8m0", exponent), exponent
+    return builder.add("invert_power_of_two" if to.power_of_two else "invert", scale), scale

@@ -1,76 +1,12 @@
-"""Writes a program as a Triton kernel.
+"""Generates a program's Triton kernel, in the loop structure that its reductions and tiles need."""
 
-A block walks down a column of tiles. What does not vary along the rows is computed ahead of that
-loop, and reductions over the rows are accumulated in it and written after it. A reduction that
-spans several blocks ends in an atomic max or, for a sum, in one partial result per block, so the
-result never depends on the order in which blocks run.
-"""
-
-import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-import sympy
-import torch
-
-from ..core.formats import SWIZZLE_TILE
 from . import indexing
-from .indexing import AXES, COL, ROW, Index, Size, contiguous_strides
-from .pointwise import OPS
-from .program import LOADS, REDUCTIONS, Builder, Output, Program, Value, aligned
-from .tiling import Tiling
-
-HEADER = """\
-import triton
-import triton.language as tl
-from triton.language.extra import libdevice
-
-from fp8inductor.kernels.device_functions import exact_scale, power_of_two_scale, checked_rows
-from fp8inductor.kernels.device_functions import magnitude, one_plus_erf, sigmoid, tanh, four_rows
-"""
-_COORDINATE = {ROW: "r", COL: "c"}
-_TILE = {ROW: "tile", COL: "col_block"}
-_INT32_MAX = 2**31 - 1
-_CROWDED_WARPS = 16
-"""With this many in a block, a thread has at most 128 registers."""
-_SHARED_LOAD = 32
-"""A value that this many adjacent columns share is loaded once for them all."""
-_CAST_OPS = {*LOADS, "amax", "scale", "e8m0", "invert", "invert_power_of_two", "invert_e8m0", "mul"}
-
-# Triton's own cast is not safe. ptxas folds two conversions and a `mov` of their 16-bit results
-# into one register, and any other use of those results then reads garbage: a value stored in both
-# layouts, or a padding zero. Joining the halves with `prmt` keeps ptxas from folding them.
-_TO_FP8 = (
-    'tl.inline_asm_elementwise("{{ .reg .b16 a, b; .reg .b32 c, d; '
-    "cvt.rn.satfinite.{1}x2.f32 a, $2, $1; cvt.rn.satfinite.{1}x2.f32 b, $4, $3; "
-    'cvt.u32.u16 c, a; cvt.u32.u16 d, b; prmt.b32 $0, c, d, 0x5410; }}", '
-    '"=r,r,r,r,r", {0}, tl.{2}, is_pure=True, pack={3})'
-)
-_FP8 = {torch.float8_e4m3fn: ("e4m3", "float8e4nv"), torch.float8_e5m2: ("e5m2", "float8e5")}
-
-
-class Buffer(NamedTuple):
-    """What the launcher allocates for one output."""
-
-    shape: tuple[Size, ...]
-    dtype: torch.dtype
-    zeroed: bool = False
-    partial: bool = False
-    """The output is the sum over the first dimension of this buffer."""
-
-
-class Kernel(NamedTuple):
-    """Its arguments are the program's inputs, then `buffers`, then `sizes`."""
-
-    name: str
-    source: str
-    tiling: Tiling
-    blocks: Size
-    buffers: tuple[Buffer, ...]
-    sizes: tuple[sympy.Expr, ...]
-
-
-Strides = Sequence[Size]
+from .indexing import COL, ROW
+from .program import GROUPS, Builder, Output, Program, Value
+from .tiling import Tiling, power_of_two_above
+from .writer import HEADER, Buffer, Kernel, Strides, Writer, atomic_max, function, indented
 
 
 def generate(
@@ -82,13 +18,8 @@ def generate(
     """Outputs that `output_strides` does not list are contiguous."""
     if tiling.slabs:
         return _in_slabs(program, tiling, input_strides, output_strides or {})
-    return Writer(program, input_strides, tiling).kernel(output_strides or {})
-
-
-def function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
-    return "\n".join(
-        ["\n\n@triton.jit", f"def {name}({', '.join(parameters)}):", *indented(*body), ""]
-    )
+    writer = _GroupedWriter if program.groups else Writer
+    return writer(program, input_strides, tiling).kernel(output_strides or {})
 
 
 def _in_slabs(
@@ -120,7 +51,7 @@ def _in_slabs(
         writer.sizes = whole.sizes
         strides = {at: output_strides[i] for at, i in enumerate(chosen) if i in output_strides}
         buffers |= zip(chosen, writer.write(strides), strict=True)
-        lines, name = writer.body(), f"blocks_{_COORDINATE[axis]}"
+        lines, name = writer.body(), "blocks_c" if axis == COL else "blocks_r"
         source += function(name, ["block", *writer.parameters()], lines)
         args = [*(f"in{i}" for i in inputs), *(f"out{i}" for i in chosen), *whole.sizes.values()]
         body += [test, *indented(f"{name}({block}, {', '.join(args)})")]
@@ -130,367 +61,79 @@ def _in_slabs(
     return Kernel(whole.name(), source, tiling, blocks, in_order, tuple(whole.sizes))
 
 
-class Writer:
-    def __init__(
-        self,
-        program: Program,
-        input_strides: Sequence[Strides],
-        tiling: Tiling,
-        block: str = "tl.program_id(0)",
-    ) -> None:
-        self.block = block
-        self.program = program
-        self.input_strides = input_strides
-        self.tiling = tiling
-        self.sizes: dict[sympy.Expr, str] = {}
-        self.column_indices: list[str] = []
-        self.before: list[str] = []
-        self.loads = [f"r = tile * {tiling.rows} + i"]
-        self.loop: list[str] = []
-        self.after: list[str] = []
-        self.accumulators: dict[str, str] = {}
-        self.tile = f"[{tiling.rows}, {tiling.cols}]"
-        self.extent = {ROW: tiling.rows, COL: tiling.cols}
-        for axis, side in program.block_sides:
-            assert self.extent[axis] == side or (axis == COL and self.extent[axis] % side == 0)
-        self.narrow: dict[int, int] = {}
-        """The values with a column for each of several blocks, and the length of those blocks."""
-        widest = [max(program.outputs, key=lambda x: x.multiples[axis]) for axis in AXES]
-        self.tiles = {
-            axis: indexing.ceil_div(self.bound(axis, widest[axis]), self.extent[axis])
-            for axis in AXES
-        }
-        self.blocks = dict(self.tiles)
-        few_tiles = sympy.sympify(self.tiles[ROW] <= tiling.row_blocks) is sympy.true
-        if tiling.row_blocks and not (few_tiles and self.tiles[ROW] != 0):
-            self.blocks[ROW] = tiling.row_blocks
+class _GroupedWriter(Writer):
+    """Writes a kernel that finds column amaxes for each group of rows.
 
-    def kernel(self, output_strides: Mapping[int, Strides]) -> Kernel:
-        buffers, source = self.write(output_strides), self.source()
-        blocks = self.blocks[ROW] * self.blocks[COL]
-        return Kernel(self.name(), source, self.tiling, blocks, buffers, tuple(self.sizes))
+    A block takes one contiguous range of rows and cuts it where groups end, so no tile spans two
+    groups, and skewed groups still give every block the same work.
+    """
 
-    def source(self) -> str:
-        body = self.body()  # it may name more sizes
-        return HEADER + function(self.name(), self.parameters(), body)
-
-    def write(self, output_strides: Mapping[int, Strides]) -> tuple[Buffer, ...]:
-        buffers = {}
-        for position in self.order():
-            self.compute(position, self.program.values[position])
-            # Storing a value at once frees its registers.
-            for i, output in enumerate(self.program.outputs):
-                if output.value == position:
-                    strides = output_strides.get(i, contiguous_strides(output.shape))
-                    buffers[i] = self.store(f"out{i}", output, strides)
-        return tuple(buffers[i] for i in sorted(buffers))
-
-    def order(self) -> list[int]:
-        """Where registers are few, column sums go first: their operands then need not be held
-        while a row is reduced.
-        """
-        values = self.program.values
-        first = set()
-        if self.tiling.warps >= _CROWDED_WARPS and self.program.needs_whole_rows:
-            first = {i for i, x in enumerate(values) if x.op == "sum" and x.reduces_rows}
-        for position in reversed(range(len(values))):
-            if position in first:
-                first.update(values[position].args)
-        if first:
-            first |= {i for i, x in enumerate(values) if x.op in LOADS}
-        return sorted(range(len(values)), key=lambda position: position not in first)
-
-    def name(self) -> str:
-        """A name that tells kernels apart in a profile."""
-        ops = {value.op.removeprefix("block_") for value in self.program.values}
-        parts = {
-            "gather": "gather" in ops,
-            "fused": bool(ops - _CAST_OPS),
-            "sum": "sum" in ops,
-            "amax": "amax" in ops,
-            "cast": "scale" in ops,
-            "transpose": self.program.transposes,
-        }
-        return "_".join(["fp8", *(part for part, present in parts.items() if present)])
-
-    def parameters(self) -> list[str]:
-        inputs = [f"in{i}" for i in range(len(self.input_strides))]
-        outputs = [f"out{i}" for i in range(len(self.program.outputs))]
-        return [*inputs, *outputs, *self.sizes.values()]
-
-    def coordinates(self) -> list[str]:
-        """The columns, and the rows within a tile."""
-        rows, cols = self.tiling[:2]
-        lines = [
-            f"c = col_block * {cols} + tl.arange(0, {cols})[None, :]",
-            f"i = tl.arange(0, {rows})[:, None]",
-        ]
-        if lanes := self.tiling.lanes:
-            # Triton deals rows out to `lanes` threads in turn. This gives each four adjacent ones.
-            lines.append(f"c = tl.max_contiguous(c, [1, {self.tiling.vector}])")
-            lines.append(f"i = i // {4 * lanes} * {4 * lanes} + i % {lanes} * 4 + i // {lanes} % 4")
-        return lines + self.column_indices
-
-    def body(self) -> list[str]:
-        start = [
-            f"row_block = {self.block} // {self.size(self.blocks[COL])}",
-            f"col_block = {self.block} % {self.size(self.blocks[COL])}",
-            *self.coordinates(),
-        ]
-        if self.tiling.down_first:
-            down = self.size(self.blocks[ROW])
-            start[:2] = f"row_block = {self.block} % {down}", f"col_block = {self.block} // {down}"
-        if self.blocks[ROW] == self.tiles[ROW]:
-            # No load is moved past a barrier, and spreading a vector over the tile takes one.
-            return [*start, "tile = row_block", *self.loads, *self.before, *self.loop, *self.after]
-        turns = f"row_block, {self.size(self.tiles[ROW])}, {self.blocks[ROW]}"
-        header = f"for tile in tl.range({turns}, num_stages={self.tiling.stages}):"
-        return [*start, *self.before, header, *indented(*self.loads, *self.loop), *self.after]
-
-    def size(self, size: Size) -> str:
-        """A literal where the size is static, so that Triton can prove alignment."""
-        size = sympy.sympify(size)
-        return str(size) if size.is_number else self.sizes.setdefault(size, f"n{len(self.sizes)}")
-
-    def bound(self, axis: int, output: Output | None) -> Size:
-        size = self.program.shape[axis]
-        return aligned(size, output.multiples[axis]) if output and axis in output.padded else size
+    def __init__(self, program: Program, input_strides: Sequence[Strides], tiling: Tiling) -> None:
+        super().__init__(program, input_strides, tiling)
+        self.loads = [f"r = start + tile * {tiling.rows} + i"]
+        self.group_start: list[str] = []
+        self.group_end: list[str] = []
 
     def inside(
         self, axes: frozenset[int], output: Output | None = None, row: str = "r", col: str = "c"
     ) -> list[str]:
-        """The conditions for a cell to lie in the matrix, or in an output's padding."""
-        conditions = []
-        for axis in sorted(axes):
-            bound = self.bound(axis, output)
-            if bound != self.tiles[axis] * self.extent[axis]:
-                conditions.append(f"({row if axis == ROW else col} < {self.size(bound)})")
-        return conditions
-
-    def zero_outside(self, name: str, axes: frozenset[int]) -> str:
-        conditions = self.inside(axes)
-        return f"tl.where({' & '.join(conditions)}, {name}, 0.0)" if conditions else name
-
-    def address(
-        self,
-        base: str,
-        index: Index,
-        strides: Strides,
-        block: Sequence[int] = (1, 1),
-        col: str = "c",
-    ) -> str:
-        parts = [base]
-        for axis in AXES:
-            if block[axis] > 1:
-                parts.append(self.block_offset(axis, index, strides, block[axis]))
-                continue
-            terms = indexing.strided_digits(index, strides, axis)
-            reach = sympy.sympify(sum((d.size + self.extent[axis]) * stride for d, stride in terms))
-            wide = not (reach.is_number and reach <= _INT32_MAX)
-            offsets = []
-            for digit, stride in terms:
-                text = col if axis == COL else "r"
-                if digit.step != 1:
-                    text = f"({text} // {self.size(digit.step)})"
-                if digit != terms[-1][0] or digit.step * digit.size != self.program.shape[axis]:
-                    text = f"({text} % {self.size(digit.size)})"
-                if stride != 1:
-                    text = f"{text}{'.to(tl.int64)' if wide else ''} * {self.size(stride)}"
-                offsets.append(text)
-            if offsets:
-                parts.append(f"({' + '.join(offsets)})")
-            elif axis in indexing.axes_of(index):  # a dimension of size 1, perhaps padded
-                stride = _stride_along(axis, index, strides)
-                parts.append(f"{_COORDINATE[axis]} * {self.size(stride)}")
-        return " + ".join(parts if len(parts) > 1 else [base, "tl.zeros([1, 1], tl.int32)"])
-
-    def block_offset(self, axis: int, index: Index, strides: Strides, side: int) -> str:
-        """Along an axis whose digits count blocks."""
-        number = f"tl.full([1, 1], {_TILE[axis]}, tl.int64)"
-        if (count := self.extent[axis] // side) > 1:
-            number = f"({number} * {count} + tl.arange(0, {count})[None, :])"
-        if not self.program.is_mx:
-            return f"{number} * {self.size(_stride_along(axis, index, strides))}"
-        return " + ".join(
-            f"{number} // {digit.step} % {self.size(digit.size)} * {self.size(stride)}"
-            for digit, stride in indexing.strided_digits(index, strides, axis)
-        )
-
-    def in_blocks(self, side: int) -> str:
-        """The tile's shape, with its columns cut into blocks."""
-        return f"[{self.tiling.rows}, {self.tiling.cols // side}, {side}]"
-
-    def block_starts(self, side: int) -> str:
-        """The first column of each block of this length in the tile."""
-        cols = self.tiling.cols
-        return f"(col_block * {cols} + tl.arange(0, {max(cols // side, 1)})[None, :] * {side})"
-
-    def spread(self, name: str, side: int) -> str:
-        """Makes a tile of a value that has a column for each block."""
-        if side >= self.tiling.cols:
-            return f"tl.broadcast_to({name}, {self.tile})"
-        return f"tl.broadcast_to({name}[:, :, None], {self.in_blocks(side)}).reshape({self.tile})"
-
-    def load(self, source: int, index: Index, span: frozenset[int]) -> str:
-        """Triton would load a value that a block shares, such as its scale, for each element."""
-        side = indexing.shared_columns(index) if len(span) == len(AXES) else 1
-        col = self.block_starts(side) if side >= _SHARED_LOAD else "c"
-        address = self.address(f"in{source}", index, self.input_strides[source], col=col)
-        text = f"tl.load({address}{_mask(self.inside(span, col=col))}).to(tl.float32)"
-        return text if col == "c" else self.spread(text, side)
-
-    def row_numbers(self, source: int, index: Index, count: Size) -> str:
-        address = self.address(f"in{source}", index, self.input_strides[source])
-        mask = _mask(self.inside(indexing.axes_of(index)))
-        return f"checked_rows({address}, {self.size(count)}{mask})"
-
-    def gather(self, source: int, index: Index, numbers: str) -> str:
-        first, *strides = self.input_strides[source]
-        address = self.address(f"in{source} + {numbers} * {self.size(first)}", index[1:], strides)
-        return f"tl.load({address}{_mask(self.inside(indexing.axes_of(index)))}).to(tl.float32)"
-
-    def operand(self, position: int, user: int) -> str:
-        if position in self.narrow and user not in self.narrow:
-            return self.spread(f"v{position}", self.narrow[position])
-        spans = self.program.spans
-        if spans[position] != {COL} or ROW not in spans[user]:
-            return f"v{position}"
-        # With no matrix to take a layout from, Triton would give every thread the whole vector.
-        if user in self.program.without_matrix or self.program.values[user].op in REDUCTIONS:
-            return f"v{position}"
-        # Through one dimension, or Triton gives the tile the layout in which it loaded the vector.
-        flat = f"v{position}.reshape({self.tiling.cols})"
-        if self.tiling.lanes and _triton_sees_through_reshapes():
-            flat = f"tl.gather({flat}, tl.arange(0, {self.tiling.cols}), 0)"  # changes no value
-        return f"{flat}[None, :]"
+        return [f"({row} < stop)"] * (ROW in axes) + super().inside(axes, output, row, col)
 
     def compute(self, position: int, value: Value) -> None:
-        op, attr = value.op, value.attr
-        if value.args and all(arg in self.narrow for arg in value.args):
-            self.narrow[position] = self.narrow[value.args[0]]
-        name, args = f"v{position}", [self.operand(arg, position) for arg in value.args]
-        if op in REDUCTIONS:
-            self.reduce(name, op, args[0], attr)
-            return
-        if op == "load":
-            text = self.load(attr[0], attr[1], self.program.spans[position])
-        elif op == "index":
-            text = self.row_numbers(*attr)
-        elif op == "gather":
-            text = self.gather(attr[0], attr[1], f"v{value.args[0]}")
-        elif op == "const":
-            number = attr if math.isfinite(float(attr)) else f'float("{attr}")'
-            text = f"tl.full([1, 1], {number}, tl.float32)"
-        elif op == "block_amax":
-            length = self.program.shape[COL]
-            is_whole = attr[COL] > 1 and indexing.divides(max(attr[COL], SWIZZLE_TILE), length)
-            inside = self.zero_outside(args[0], frozenset({ROW} if is_whole else AXES))
-            text = f"magnitude(tl.broadcast_to({inside}, {self.tile}))"
-            for axis in (axis for axis in reversed(AXES) if attr[axis] > 1):
-                if attr[axis] == self.extent[axis]:
-                    text = f"tl.max({text}, {axis}, keep_dims=True)"
-                else:
-                    text = f"tl.max({text}.reshape({self.in_blocks(attr[axis])}), 2)"
-                    self.narrow[position] = attr[axis]
-            text += ".to(tl.float32, bitcast=True)"
-        elif op == "scale":
-            limit = torch.finfo(attr[0]).max
-            if attr[1]:
-                text = f"power_of_two_scale({args[0]}, {int(math.log2(limit))})"
-            else:
-                text = f"exact_scale({args[0]}, {1 / limit!r})"
+        name = f"v{position}"
+        if value.op in GROUPS:
+            self.find_group(name, value)
+        elif value.is_grouped_amax:
+            term = self.zero_outside(self.operand(value.args[0], position), frozenset({ROW}))
+            term = f"magnitude(tl.broadcast_to({term}, {self.tile}))"
+            self.group_start.append(f"{name} = tl.zeros({self.tile}, tl.int32)")
+            self.loop.append(f"{name} = tl.maximum({name}, {term})")
         else:
-            text = OPS[op].triton.format(*args)
-        per_tile = self.loads if op in LOADS else self.loop
-        once = self.column_indices if op == "index" else self.before
-        (per_tile if ROW in self.program.spans[position] else once).append(f"{name} = {text}")
+            super().compute(position, value)
 
-    def reduce(self, name: str, op: str, operand: str, axes: tuple[int, ...]) -> None:
-        term = f"tl.broadcast_to({self.zero_outside(operand, frozenset(axes))}, {self.tile})"
-        if op == "amax":
-            term, dtype, combine, fold = f"magnitude({term})", "int32", "tl.maximum({}, {})", "max"
+    def find_group(self, name: str, groups: Value) -> None:
+        """Add the lines that set `group`, to which row `start` belongs, and the row `stop`."""
+        if groups.op == "stack":
+            height = self.size(self.program.shape[ROW] // groups.attr)
+            self.group_start += [f"group = start // {height}", f"stop = (group + 1) * {height}"]
         else:
-            dtype, combine, fold = "float32", "{} + {}", "sum"
-        lines = self.loop
-        if ROW in axes:
-            if term not in self.accumulators:  # the columns' amaxes and the whole's share one
-                total = self.accumulators[term] = f"{name}_all"
-                self.before.append(f"{total} = tl.zeros({self.tile}, tl.{dtype})")
-                self.loop.append(f"{total} = {combine.format(total, term)}")
-            term, lines = self.accumulators[term], self.after
-        for axis in reversed(axes):
-            term = f"tl.{fold}({term}, {axis}, keep_dims=True)"
-        lines.append(f"{name} = {term}{'.to(tl.float32, bitcast=True)' if op == 'amax' else ''}")
+            source, _, count = groups.attr
+            lanes = f"tl.arange(0, {power_of_two_above(count)})"
+            address = f"in{source} + {lanes} * {self.size(self.input_strides[source][0])}"
+            self.before.append(f"{name} = tl.load({address}, mask={lanes} < {count}, other=limit)")
+            self.group_start += [
+                f"group = tl.sum(({name} <= start).to(tl.int32))",
+                f"stop = tl.min(tl.where({name} > start, {name}, limit))",
+            ]
+        self.group_start.append("stop = tl.minimum(stop, limit).to(tl.int32)")
 
     def store(self, base: str, output: Output, strides: Strides) -> Buffer:
-        op, _, attr = self.program.values[output.value]
-        reduced = attr if op in REDUCTIONS else ()
-        # An axis of size 1 may be missing from the index, though the value has it as a tile does.
-        implicit = self.program.spans[output.value] - indexing.axes_of(output.indices)
-        axes = indexing.axes_of(output.indices) | implicit
-        spread = "".join(f" + 0 * {_COORDINATE[axis]}" for axis in sorted(implicit))
-        padded = frozenset(x for x in AXES if self.bound(x, output) != self.program.shape[x])
-        name = self.zero_outside(f"v{output.value}", padded)
-        conditions = self.inside(axes - set(output.blocked), output)
-        if (
-            1 < output.block[COL] < self.extent[COL] and not self.program.is_mx
-        ):  # MX fills its tiles
-            conditions += self.inside(frozenset({COL}), col=self.block_starts(output.block[COL]))
-        lines = self.after if ROW in reduced else self.loop if ROW in axes else self.before
-        # Every block along a broadcast axis holds the same value, so the first one writes it.
-        for axis, block in ((ROW, "row_block"), (COL, "col_block")):
-            if axis not in axes and axis not in reduced and self.blocks[axis] != 1:
-                conditions.append(f"({block} == 0)")
-        mask = _mask(conditions)
+        if not self.program.values[output.value].is_grouped_amax:
+            return super().store(base, output, strides)
+        row = f"{base}.to(tl.pointer_type(tl.int32)) + group * {self.size(strides[0])}"
+        amaxes = f"tl.max(v{output.value}, 0, keep_dims=True)"
+        inside = [f"(group < {output.shape[0]})", *self.inside(frozenset({COL}))]
+        self.group_end.append(atomic_max(f"{row} + c * {self.size(strides[1])}", amaxes, inside))
+        return Buffer(output.shape, output.dtype, zeroed=True)
 
-        split = any(self.blocks[axis] != 1 for axis in reduced)
-        if split and op == "amax":
-            address = self.address(f"{base}.to(tl.pointer_type(tl.int32))", output.indices, strides)
-            bits = f"{name}.to(tl.int32, bitcast=True)"
-            # Told that nothing is contiguous, Triton gives neighbouring cells to neighbouring
-            # threads, whose atomics then share a memory transaction.
-            address = f"tl.max_contiguous({address}{spread}, [1, 1])"
-            lines.append(f'tl.atomic_max({address}, {bits}{mask}, sem="relaxed")')
-            return Buffer(output.shape, output.dtype, zeroed=True)
-        buffer = Buffer(output.shape, output.dtype)
-        if split:
-            buffer = Buffer((self.blocks[ROW], *output.shape), torch.float32, partial=True)
-            base = f"{base} + row_block.to(tl.int64) * {self.size(math.prod(output.shape))}"
-        if output.dtype in _FP8 and self.tiling.lanes and output.is_transposed:
-            self.store_words(base, name, output, strides)
-            return buffer
-        if output.dtype in _FP8:
-            name = _TO_FP8.format(f"[{name}]", *_FP8[output.dtype], 4)
-        address = self.address(base, output.indices, strides, output.block)
-        lines.append(f"tl.store({address}{spread}, {name}{mask})")
-        return buffer
-
-    def store_words(self, base: str, name: str, output: Output, strides: Strides) -> None:
-        """Transposes four rows at a time, which a thread first packs into one word."""
-        rows, lanes = self.tiling.rows, self.tiling.lanes
-        quarters = f"four_rows(tl.broadcast_to({name}, {self.tile}), {lanes})"
-        words = _TO_FP8.format(quarters, _FP8[output.dtype][0], "int32", 1)
-        word = f"(tile * {rows // 4} + tl.arange(0, {rows // 4})[:, None])"
-        inside = self.inside(frozenset(AXES), output, row=f"4 * {word}")
-        column = self.address(base, output.indices[:1], strides[:1])
-        address = f"({column}).to(tl.pointer_type(tl.int32)) + {word}"
-        self.loop.append(f"tl.store({address}, {words}{_mask(inside)})")
-
-
-def _triton_sees_through_reshapes() -> bool:
-    """It then computes a tile in several layouts at once, and runs out of registers."""
-    import triton
-
-    return tuple(map(int, triton.__version__.split(".")[:2])) > (3, 6)
-
-
-def _stride_along(axis: int, index: Index, strides: Strides) -> Size:
-    return next(s for d, s in zip(index, strides, strict=True) if d and d[0].axis == axis)
-
-
-def _mask(conditions: Sequence[str]) -> str:
-    return f", mask={' & '.join(conditions)}" if conditions else ""
-
-
-def indented(*lines: str) -> list[str]:
-    return [f"    {line}" for line in lines]
+    def body(self) -> list[str]:
+        rows = self.tiling.rows
+        share = self.size(indexing.ceil_div(self.tiles[ROW], self.blocks[ROW]) * rows)
+        height = self.size(self.tiles[ROW] * rows)
+        tiles = f"tl.range(tl.cdiv(stop - start, {rows}), num_stages={self.tiling.stages})"
+        one_group = [
+            *self.group_start,
+            f"for tile in {tiles}:",
+            *indented(*self.loads, *self.loop),
+            *self.group_end,
+            "start = stop",
+        ]
+        return [
+            *self.prologue(),
+            f"start = (row_block * {share}).to(tl.int32)",
+            f"limit = tl.minimum(start + {share}, {height}).to(tl.int32)",
+            *self.before,
+            "while start < limit:",
+            *indented(*one_group),
+            *self.after,
+        ]

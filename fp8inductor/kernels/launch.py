@@ -10,6 +10,7 @@ from torch import Tensor
 from ..compat import inductor
 from . import codegen, tiling
 from .program import Program
+from .writer import Buffer, Kernel
 
 
 @functools.cache
@@ -29,7 +30,7 @@ def _choose(program: Program, dtypes: Sequence[torch.dtype], device: torch.devic
     return tiling.choose(program, program.shape[1], dtypes, device)
 
 
-def allocate(kernel: codegen.Kernel, device: torch.device) -> list[Tensor]:
+def allocate(kernel: Kernel, device: torch.device) -> list[Tensor]:
     return [
         (torch.zeros if b.zeroed else torch.empty)(b.shape, dtype=b.dtype, device=device)
         for b in kernel.buffers
@@ -38,7 +39,7 @@ def allocate(kernel: codegen.Kernel, device: torch.device) -> list[Tensor]:
 
 def prepare(
     program: Program, inputs: Sequence[Tensor], tiles: tiling.Tiling
-) -> tuple[Callable[[], object], list[tuple[codegen.Buffer, Tensor]]]:
+) -> tuple[Callable[[], object], list[tuple[Buffer, Tensor]]]:
     """A function that launches the kernel, and the tensors that it writes."""
     kernel = _generate(program, tiles, tuple(x.stride() for x in inputs))
     tensors = allocate(kernel, inputs[0].device)

@@ -19,7 +19,8 @@ from . import indexing
 from .indexing import AXES, Digit, Index, Size
 
 REDUCTIONS = ("amax", "sum")
-LOADS = ("load", "index", "gather")
+LOADS = ("load", "index", "gather", "lookup", "ends")
+GROUPS = ("ends", "stack")
 
 
 class Value(NamedTuple):
@@ -31,6 +32,11 @@ class Value(NamedTuple):
 
     ``index`` loads a vector of row numbers, and ``gather`` takes one to load ``input[numbers]``.
     Both have an input position and an Index, and ``index`` also the count of rows to choose from.
+    ``lookup`` is a gather from a table that is small enough to stay in the cache.
+
+    An ``amax`` over the rows may have groups of rows as a second argument, and then has a row of
+    results for each. ``ends`` loads where each group ends, and has an input position, an empty
+    Index and their count. ``stack`` stands for as many equal groups as its `attr` says.
     """
 
     op: str
@@ -40,6 +46,10 @@ class Value(NamedTuple):
     @property
     def reduces_rows(self) -> bool:
         return self.op in REDUCTIONS and indexing.ROW in self.attr
+
+    @property
+    def is_grouped_amax(self) -> bool:
+        return self.op == "amax" and len(self.args) == 2
 
 
 class Output(NamedTuple):
@@ -114,7 +124,7 @@ class Program:
         return [
             value.attr
             for value, span in zip(self.values, self.spans, strict=True)
-            if value.op in LOADS and len(span) == len(AXES)
+            if value.op in ("load", "gather") and len(span) == len(AXES)
         ]
 
     @cached_property
@@ -136,6 +146,14 @@ class Program:
     @cached_property
     def reduces_rows(self) -> bool:
         return any(value.reduces_rows for value in self.values)
+
+    @cached_property
+    def groups(self) -> list[Value]:
+        return [value for value in self.values if value.op in GROUPS]
+
+    @cached_property
+    def is_cast(self) -> bool:
+        return any(value.op in ("scale", "lookup") for value in self.values)
 
     @cached_property
     def needs_whole_rows(self) -> bool:
@@ -183,6 +201,7 @@ class Program:
 
     def transposed(self) -> "Program":
         """The same computation with rows and columns swapped."""
+        assert not self.groups
 
         def swap(value: Value) -> Value:
             if value.op in LOADS:
@@ -261,11 +280,13 @@ class Builder:
     def load(self, source: Any, index: Index) -> int:
         return self.add("load", attr=(source, indexing.without_units(index)))
 
-    def gather(self, source: Any, rows: Size, numbers: Any, index: Index) -> int:
+    def gather(
+        self, source: Any, rows: Size, numbers: Any, index: Index, op: str = "gather"
+    ) -> int:
         """``source[numbers]``, of a source with that many rows."""
         index = indexing.without_units(index)
         chosen = self.add("index", attr=(numbers, index[:1], rows))
-        return self.add("gather", chosen, attr=(source, index))
+        return self.add(op, chosen, attr=(source, index))
 
     def sigmoid_of_inverse(self, position: int) -> int | None:
         """``sigmoid(x)``, if the value is ``exp(-x) + 1``, as torch decomposes SiLU."""

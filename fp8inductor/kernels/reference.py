@@ -1,5 +1,6 @@
 """Plain-torch references: they define what each kernel computes, and run where there is no GPU."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -38,12 +39,17 @@ def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
         args = [values[arg] for arg in arg_positions]
         if op == "load":
             result = _load(inputs[attr[0]], attr[1], program.shape)
-        elif op == "index":
+        elif op in ("index", "ends"):
             result = inputs[attr[0]]
-        elif op == "gather":
+        elif op == "stack":
+            result = torch.arange(1, attr + 1) * (program.shape[0] // attr)
+        elif op in ("gather", "lookup"):
             result = _load(inputs[attr[0]][args[0]], attr[1], program.shape)
         elif op == "const":
             result = inputs[0].new_full((1, 1), float(attr), dtype=torch.float32)
+        elif program.values[position].is_grouped_amax:
+            x, bounds = args[0].expand(program.shape), itertools.pairwise([0, *args[1].tolist()])
+            result = torch.cat([_amax(x[start:end], attr) for start, end in bounds])
         elif op == "amax":
             result = _amax(args[0].expand(program.shape), attr)
         elif op == "block_amax":
@@ -58,7 +64,12 @@ def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
         for arg in set(arg_positions) - stored:
             if last_use[arg] == position:
                 del values[arg]
-    return [_store(values[output.value], output, program.shape) for output in program.outputs]
+    return [
+        values[output.value]
+        if program.values[output.value].is_grouped_amax
+        else _store(values[output.value], output, program.shape)
+        for output in program.outputs
+    ]
 
 
 def _amax(x: Tensor, axes: tuple[int, ...]) -> Tensor:

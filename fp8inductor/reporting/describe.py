@@ -120,7 +120,7 @@ def _flops_by_shape(site: Site, provenance: Provenance) -> int:
 
 
 def _forward_flops(site: Site) -> int:
-    if site.hidden_weight:
+    if site.hidden_weight or site.function:
         return 2 * site.tokens * site.in_features * site.out_features
     if "grouped_mm" in op_name(site.node):
         return grouped_flops(*probe.tensor_arguments(site.node)[:2])

@@ -103,8 +103,10 @@ class GraphRuns:
                 name = names.of_site(frame, pairs[0][0]) if pairs else frame or site.name
             renamed = dataclasses.replace(site, name=name)
             full_names = frozenset(full for full, _ in pairs)
+            # A lone layer's graph bears the full name of the first layer that it served.
+            label = site.name if f".{name}".endswith(f".{site.name}") else name
             entry = Entry(
-                renamed, site.name, full_names, forward_flops, planned.gain, planned.cached_bytes
+                renamed, label, full_names, forward_flops, planned.gain, planned.cached_bytes
             )
             self.graphs[-1].append(entry)
 

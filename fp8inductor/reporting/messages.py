@@ -92,8 +92,8 @@ def shortfalls(decisions: Sequence[Decision]) -> Iterator[str]:
 
 
 def _listed(decisions: Sequence[Decision]) -> str:
-    others = f" and {len(decisions) - 1} more" if len(decisions) > 1 else ""
-    return decisions[0].site.label + others
+    first, *others = dict.fromkeys(decision.site.label for decision in decisions)
+    return f"{first} and {len(others)} more" if others else first
 
 
 def _nothing_converted_message(decisions: Sequence[Decision]) -> str:

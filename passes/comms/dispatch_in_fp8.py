@@ -63,7 +63,7 @@ def _casts_fed_by(exchange: fx.Node, context: Context) -> list[Quantize]:
     _, readers = graphs.downstream(exchange, _passes_on)
     casts = [Quantize(x) for x in readers if x.target not in (ops.amax, aten.sym_size.int)]
     for cast in casts:
-        if not Quantize.of(cast.node) or not context.site(cast.node).same_on_all_ranks:
+        if not Quantize.of(cast.node) or not context.site(cast.node).fp8_collectives:
             return []
         if cast.operand is Operand.WEIGHT or not cast.format.per_row:
             return []

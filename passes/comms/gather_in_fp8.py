@@ -58,7 +58,7 @@ def _casts_fed_by(gather: fx.Node, context: Context) -> list[Quantize]:
     _, readers = graphs.downstream(gather, graphs.one_of(*_PASSES_ON))
     casts = [Quantize(x) for x in readers if x.target not in (ops.amax, aten.sym_size.int)]
     for cast in casts:
-        if not Quantize.of(cast.node) or not context.site(cast.node).same_on_all_ranks:
+        if not Quantize.of(cast.node) or not context.site(cast.node).fp8_collectives:
             return []
         if cast.operand is Operand.WEIGHT or cast.format.dtype != casts[0].format.dtype:
             return []

@@ -1,11 +1,13 @@
-"""Applies a backward GEMM's row and column scales after the GEMM, in the kernel that reads it.
+"""Applies a GEMM's row and column scales after the GEMM, in the kernel that reads it.
 
     _scaled_mm(a, b, per_row, per_column)  ->  _scaled_mm(a, b, 1, 1) * per_row * per_column
 
 Without fast accumulation, cuBLAS has few kernels for such scales. They fall behind those for one
-scale as the contraction grows: by about 5% at 8192, and by 60% at 57344. The scales are powers of
-two and bf16 has fp32's range, so the result is the same. Without `fast_accum` this also applies to
-a forward GEMM, whose scales are exact: its result is then rounded to bf16 twice.
+scale as the contraction grows: by about 5% at 8192, and by 60% at 57344. Backward's scales are
+powers of two and bf16 has fp32's range, so its results are the same. A forward GEMM's scales are
+exact, so its result is rounded to bf16 twice.
+
+Where the row-scaled GEMM would run on the wrong stream, every GEMM is rewritten.
 """
 
 import torch
@@ -19,22 +21,28 @@ from ..ir.nodes import ScaledMm
 
 
 def defer_scales(graph: fx.Graph, context: Context) -> int:
-    gemms = [gemm for gemm in ScaledMm.ours(graph) if _gains(gemm)]
+    gemms = [gemm for gemm in ScaledMm.ours(graph) if _should_defer(gemm, context)]
     ones: dict[torch.device, fx.Node] = {}
     for gemm in gemms:
         with graphs.emit_before(gemm.node) as emit:
             if (device := val(gemm.node).device) not in ones:
                 one = emit.full(gemm.node, [1], 1.0, torch.float32)
                 ones[device] = emit.view(one, [])
-            result = gemm.with_operands(emit, gemm.a, ones[device], scale_b=ones[device])
+            result = gemm.with_operands(emit, gemm.a, ones[device], scale_b=ones[device], bias=None)
             for scale in (gemm.scale_a, gemm.scale_b):
                 result = emit(aten.mul.Tensor, result, scale)
+            if gemm.bias:
+                result = emit(aten.add.Tensor, result, gemm.bias)
             graphs.replace(gemm.node, emit.convert(result, gemm.out_dtype))
     return len(gemms)
 
 
-def _gains(gemm: ScaledMm) -> bool:
-    if gemm.fast_accum or gemm.bias or gemm.out_dtype == torch.float16 or not shape(gemm.scale_a):
+def _should_defer(gemm: ScaledMm, context: Context) -> bool:
+    if not shape(gemm.scale_a):
+        return False
+    if not context.target(gemm.node).gemms.rowwise_on_any_stream:  # its result is always bf16
+        return True
+    if gemm.fast_accum or gemm.bias or gemm.out_dtype == torch.float16:
         return False
     return gemm.is_slowed_by_scales or _is_fused_away(gemm.node)
 

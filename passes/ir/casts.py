@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import ops
 from ...compat import symbolic
-from ...core.formats import ALIGNMENT, Format
+from ...core.formats import ALIGNMENT, FAST_ACCUM_MAX_K, Format
 from ...core.recipes import Operand, Role
 from ...kernels.indexing import Size, divides
 from . import graphs
@@ -58,34 +58,30 @@ def quantize(
     use: tuple[Role, Operand],
     transpose: bool = False,
     pad_rows: bool = False,
+    group_ids: fx.Node | None = None,
 ) -> Cast:
-    cast = Quantize(emit(ops.quantize, x, amax, to.encode(), transpose, pad_rows))
+    cast = Quantize(emit(ops.quantize, x, amax, to.encode(), transpose, pad_rows, group_ids))
     cast.role, cast.operand = use
     return Cast(emit.item(cast.node, 0), emit.item(cast.node, 1), to)
 
 
-def cast_operand(
-    gemm: Gemm,
-    side: int,
-    x: fx.Node,
-    transpose: bool,
-    context: Context,
-    counted_rows: fx.Node | None = None,
-) -> Cast:
-    """One side of a GEMM: `x`, or its transpose, with the contraction along its rows."""
+def operand_format(gemm: Gemm, side: int, contraction: Size, context: Context) -> Format:
+    to = context.site(gemm.node).recipe.formats[gemm.role, gemm.operand(side)]
+    return to if to.in_blocks else replace(to, row_alignment=_row_alignment(gemm, contraction))
+
+
+def cast_operand(gemm: Gemm, side: int, x: fx.Node, transpose: bool, context: Context) -> Cast:
+    """One side of a dense GEMM: `x`, or its transpose, with the contraction along its rows."""
     emit, use = cast_emitter(Emitter(gemm.node)), (gemm.role, gemm.operand(side))
-    to = context.site(gemm.node).recipe.formats[use]
     x, flipped = under_transposes(x)
     transpose ^= flipped
+    to = operand_format(gemm, side, shape(x)[not transpose], context)
     if to.in_blocks:
         return quantize(emit, x, None, to, use, transpose, pad_rows=True)
-    to = replace(to, row_alignment=_row_alignment(gemm, shape(x)[not transpose]))
-    mask = [emit.transpose(counted_rows) if flipped else counted_rows] if counted_rows else []
-    amax = emit.item(emit(ops.amax, x, *mask), ops.amax_for(to, transpose))
+    amax = emit.item(emit(ops.amax, x), ops.amax_for(to, transpose))
     # The left operand may have any number of rows, but `_scaled_mm` must tell it from 1.
     unknown = symbolic.is_data_dependent(val(x).shape[transpose])
-    for_cublas = side == 1 and not gemm.is_grouped
-    pad_rows = unknown or (for_cublas and not graphs.is_aligned(shape(x)[transpose]))
+    pad_rows = unknown or (side == 1 and not graphs.is_aligned(shape(x)[transpose]))
     return quantize(emit, x, amax, to, use, transpose, pad_rows)
 
 
@@ -105,6 +101,16 @@ def _row_alignment(gemm: Gemm, length: Size) -> int:
 
 def dequantize(emit: Emitter, data: fx.Node, scale: fx.Node, dtype: torch.dtype) -> fx.Node:
     return emit.convert(emit(aten.mul.Tensor, emit.convert(data, torch.float32), scale), dtype)
+
+
+def uses_fast_accum(role: Role, a: Cast, context: Context) -> bool:
+    """Return whether a GEMM with this left operand never promotes its partial sums."""
+    if role is not Role.FORWARD:
+        return False
+    if (asked := context.options.fast_accum) is not None:
+        return asked
+    k = shape(a.data)[1]
+    return bool(k.is_number and k <= FAST_ACCUM_MAX_K)
 
 
 def scaled_mm(
@@ -131,7 +137,7 @@ def scaled_mm(
 
 def recast(emit: Emitter, like: Quantize, x: fx.Node, amax: fx.Node | None) -> Quantize:
     """A cast of other inputs, with the same format, layout and tags."""
-    node = emit(ops.quantize, x, amax, *like.settings)
+    node = emit(ops.quantize, x, amax, *like.settings, like.group_ids)
     node.meta = like.node.meta | {"val": val(node)}
     return Quantize(node)
 
@@ -173,4 +179,5 @@ def join(
     joined = emit(ops.concat, data, dim)
     if one_scale:
         return Cast(joined, scales[0], to)
-    return Cast(joined, emit(ops.concat, scales, 1 - dim if to.transposed_scales else dim), to)
+    is_next_dim = to.transposed_scales or casts[0].group_ids
+    return Cast(joined, emit(ops.concat, scales, 1 - dim if is_next_dim else dim), to)

@@ -37,10 +37,10 @@ def is_stored(node: fx.Node) -> bool:
     """Whether the node would be in memory even if no kernel loaded it."""
     while node.target in _SLICES:
         node = _base(arg(node, 0))
-    return not _is_fusible(node) or any(user.op == "output" for user in node.users)
+    return not is_fusible(node) or any(user.op == "output" for user in node.users)
 
 
-def _is_fusible(node: fx.Node) -> bool:
+def is_fusible(node: fx.Node) -> bool:
     target = node.target
     return isinstance(target, schemas.OpOverload) and (
         torch.Tag.pointwise in target.tags

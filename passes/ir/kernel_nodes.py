@@ -52,7 +52,7 @@ def replay(
 
 
 def is_cast(node: fx.Node) -> bool:
-    return any(value.op == "scale" for value in program_of(node).values)
+    return program_of(node).is_cast
 
 
 def matrix_loads(program: Program, inputs: Sequence[fx.Node]) -> list[tuple[fx.Node, Index]]:

@@ -72,8 +72,6 @@ class Gemm(View):
     weight = _Note("weight_side")
     """Which factor is the weight, if either is."""
     gradient = _Note("gradient_side")
-    is_full = _Note("is_full")
-    """Whether a grouped GEMM's last group is known to end with the last row."""
 
     @classmethod
     def all(cls, graph: fx.Graph) -> list["Gemm"]:
@@ -104,13 +102,18 @@ class Gemm(View):
 
 class Amax(View):
     targets = (ops.amax,)
-    x, counted = _Argument("x"), _Argument("counted")
+    x, ends, stack = _Argument("x"), _Argument("ends"), _Argument("stack")
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.ends is not None or self.stack > 1
 
 
 class Quantize(View):
     targets = (ops.quantize,)
     x, amax, _format = _Argument("x"), _Argument("amax"), _Argument("format")
     transpose, pad_rows = _Argument("transpose"), _Argument("pad_rows")
+    group_ids = _Argument("group_ids")
     role, operand = _Note("role"), _Note("operand")
 
     @property

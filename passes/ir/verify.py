@@ -40,7 +40,8 @@ def _problems(node: fx.Node, done: Collection[str]) -> Iterator[str]:
 
     if cast := Quantize.of(node):
         (rows, cols), to = shape(cast.x), cast.format
-        by_row = (1, cols) if cast.transpose else (rows, 1)
+        groups = shape(cast.amax)[0] if cast.group_ids else 1
+        by_row = (groups, cols) if cast.transpose else (rows, 1)
         expected = None if to.in_blocks else by_row if to.per_row else ()
         if (cast.amax and shape(cast.amax)) != expected:
             yield f"needs an amax of shape {expected}"

@@ -17,15 +17,20 @@ _CACHED = "fp8_cached"
 """In the metadata of a graph's input. The partitioner hands it on to both halves."""
 
 
-def mark_inputs(graph: fx.Graph, context: Context) -> None:
-    """In the joint graph, where it is still known which inputs are parameters."""
+def cached_inputs(graph: fx.Graph, context: Context) -> set[fx.Node]:
+    """Return the inputs of a joint graph from which cached weights are computed."""
     cached = [
         cast.x
         for cast in Quantize.all(graph)
         if cast.operand is Operand.WEIGHT and context.site(cast.node).saving.cached_weight
     ]
     inputs = {node for node in ancestors(cached) if node.op == "placeholder"}
-    for node in inputs - set(inductor.mutated_inputs(graph)):
+    return inputs - set(inductor.mutated_inputs(graph))
+
+
+def mark_inputs(graph: fx.Graph, context: Context) -> None:
+    """In the joint graph, where it is still known which inputs are parameters."""
+    for node in cached_inputs(graph, context):
         node.meta[_CACHED] = True
 
 

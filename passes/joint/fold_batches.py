@@ -109,7 +109,6 @@ def _grouped_mm(
     sizes = (*[groups] * (like.weight is None), val(a).shape[0], val(b).shape[-1])
     node = emit.graph.call_function(aten._grouped_mm.default, (a, b, ends))
     node.meta = emit.meta | {"val": val(like.node).new_empty(sizes)}
-    Gemm(node).is_full = True
     return _labelled(node, like, swapped=like.weight == 0)
 
 

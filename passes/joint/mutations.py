@@ -1,42 +1,64 @@
-"""Keeps the backward pass from reading an input that the forward pass overwrites.
+"""Keeps the backward pass from reading an input that may have changed since forward.
 
-    f(buffer); buffer.copy_(...)  ->  f(clone(buffer)), which is never recomputed; buffer.copy_(...)
+    f(buffer); buffer.copy_(...)  ->  f(snapshot(buffer)); buffer.copy_(...)
+    quantize(convert(weight))     ->  quantize(convert(snapshot(weight)))
 
-The partitioner takes every input to be there for backward, and would recompute a cast's operand
-from a buffer's new value. Inductor removes the clone unless it is saved. `as_strided` addresses
-the input's own storage, so its result is cloned instead.
+The second is autocast. Eager saves the 16-bit copy, so a program may step its optimiser before the
+backward pass, by a write that no version counter sees. Any other operand that is computed from an
+input is alike. An input that eager's backward reads too needs no snapshot.
 """
 
 from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
 
-from ...compat import inductor, schemas
-from ..ir import graphs
+from ... import ops
+from ...compat import inductor
+from ...core import tags
+from ..ir import graphs, snapshots, weight_casts
 from ..ir.context import Context
-from ..ir.graphs import arg, aten
-
-_NEED_THE_INPUT_ITSELF = (
-    *(aten.as_strided.default, aten.as_strided_scatter.default),
-    *(aten.sym_size.int, aten.sym_stride.int, aten.sym_storage_offset.default),
-)
+from ..ir.graphs import arg, aten, val
+from ..ir.inlining import is_fusible
 
 
 def save_mutated_inputs(graph: fx.Graph, context: Context) -> int:
-    saved, pending = 0, inductor.mutated_inputs(graph)
-    while pending:
-        x = pending.pop()
-        pending += [user for user in x.users if user.target is aten.as_strided.default]
-        readers = [
-            user
-            for user in sorted(x.users)
-            if user.op != "output"
-            and user.target not in _NEED_THE_INPUT_ITSELF
-            and not (schemas.mutates(user.target) and arg(user, 0) is x)
-        ]
-        if readers:
-            with graph.inserting_before(readers[0]):
-                copy = graphs.Emitter(x)(aten.clone.default, x)
-            copy.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-            x.replace_all_uses_with(copy, readers.__contains__)
-            saved += 1
-    return saved
+    return sum(map(snapshots.take, inductor.mutated_inputs(graph)))
+
+
+def save_copied_inputs(graph: fx.Graph, context: Context) -> int:
+    forward, cached = inductor.forward_nodes(graph), weight_casts.cached_inputs(graph, context)
+    return sum(
+        snapshots.take(x)
+        for x in graph.find_nodes(op="placeholder")
+        if _is_wide_float(x) and x in forward and x not in cached and _is_only_copied(x, forward)
+    )
+
+
+def _is_wide_float(x: fx.Node) -> bool:
+    return graphs.is_tensor(x) and val(x).is_floating_point() and val(x).itemsize > 1
+
+
+def _is_only_copied(x: fx.Node, forward: set[fx.Node]) -> bool:
+    """Return whether backward would read `x` only to compute again what eager has saved."""
+
+    def in_backward(nodes: list[fx.Node]) -> list[fx.Node]:
+        return [x for x in nodes if x not in forward and x.target is not aten.sym_size.int]
+
+    _, readers = graphs.downstream(x, _is_same_tensor)
+    if in_backward(readers) or any("recompute" in node.meta for node in readers):
+        return False  # a checkpoint reads its inputs again in eager too
+    _, later = graphs.downstream(
+        x, lambda node: _is_same_tensor(node) or (node in forward and is_fusible(node))
+    )
+    if not (later := in_backward(later)):
+        return False
+    # For other readers Inductor computes values again too, which spares a norm's fp32 copy.
+    return any(map(_narrows, readers)) or all(y.target in (ops.amax, ops.quantize) for y in later)
+
+
+def _is_same_tensor(node: fx.Node) -> bool:
+    """Return whether it is a view, or a copy that only serves a converted matmul's layout."""
+    is_layout = node.target is aten.clone.default and tags.get(node.meta, tags.MATMUL) is not None
+    return is_layout or graphs.is_view(node)
+
+
+def _narrows(node: fx.Node) -> bool:
+    return node.target is graphs.CONVERT and val(node).itemsize < val(arg(node, 0)).itemsize

@@ -8,7 +8,8 @@ know to be fusible, tells it so. Inductor removes the clone after partitioning.
 
 All that lies between a weight and its cast is recomputed too. A saved copy of a whole weight would
 undo FSDP's resharding. A weight that comes from no parameter, such as a memory bank, is saved as
-Inductor would save it: its buffer may change before the backward pass.
+Inductor would save it: its buffer may change before the backward pass. Where eager saves a copy of
+a weight, as it does under autocast, the backward pass's FP8 operand is saved in its place.
 
 A very wide activation's column amaxes are left to the backward pass, because without their
 accumulators the forward pass can cast it in one read. The backward pass makes up that read, unless
@@ -21,11 +22,13 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import ops
+from ...compat import inductor
 from ...core.recipes import Operand, Role
 from ...kernels import tiling
-from ..ir import graphs, weight_casts
+from ..ir import graphs, snapshots, weight_casts
 from ..ir.context import Context
 from ..ir.graphs import arg, aten
+from ..ir.inlining import is_fusible
 from ..ir.nodes import Quantize
 
 _COPIES = (graphs.CONVERT, aten.clone.default, aten.permute.default, *graphs.RESHAPES)
@@ -37,8 +40,14 @@ def recompute_casts(graph: fx.Graph, context: Context) -> int:
         for cast in Quantize.all(graph)
         if cast.role is not Role.FORWARD and cast.operand is not Operand.GRAD_OUTPUT
     ]
+    forward = inductor.forward_nodes(graph)
     for cast in casts:
         source, is_weight = cast.x, cast.operand is Operand.WEIGHT
+        if is_weight and _reads_a_snapshot(cast):
+            # Siblings' shared scales are marked for recomputation, which would save 16 bits.
+            for node in weight_casts.ancestors([cast.node], lambda node: node not in forward):
+                node.meta.pop("recompute", None)
+            continue
         again = [cast.node, *cast.node.users]
         if not (is_weight and context.site(cast.node).saving.computed_weight):
             with graphs.emit_before(cast.node) as emit:
@@ -62,10 +71,15 @@ def recompute_casts(graph: fx.Graph, context: Context) -> int:
     return len(casts)
 
 
+def _reads_a_snapshot(cast: Quantize) -> bool:
+    steps = weight_casts.ancestors([cast.x], lambda x: graphs.is_view(x) or is_fusible(x))
+    return any(map(snapshots.is_snapshot, steps))
+
+
 def _has_crowding_amax(cast: Quantize) -> bool:
     """Whether its column amaxes would keep the forward pass from casting a row in one read."""
     amaxes = cast.amaxes
-    if cast.operand is not Operand.INPUT or not amaxes or amaxes.counted:
+    if cast.operand is not Operand.INPUT or not amaxes or amaxes.is_grouped:
         return False
     length, step = graphs.shape(cast.x)[1], graphs.strides(amaxes.x)[1]
     is_wide = length.is_number and tiling.MAX_ROW_LENGTH < length <= tiling.MAX_BARE_ROW_LENGTH

@@ -10,9 +10,8 @@ import torch
 from torch import fx
 
 from ...compat import symbolic
-from ...core.recipes import Role
 from ..ir import graphs
-from ..ir.casts import cast_operand, scaled_mm
+from ..ir.casts import cast_operand, scaled_mm, uses_fast_accum
 from ..ir.context import Context
 from ..ir.graphs import arg, aten, shape, val
 from ..ir.nodes import Gemm
@@ -34,7 +33,7 @@ def _rewrite(gemm: Gemm, context: Context) -> fx.Node:
             out_dtype = torch.bfloat16
         padded = shape(b.data)[0] != shape(node)[1]
         bias = None if padded or a.format.in_blocks or out_dtype != dtype else _fusable_bias(node)
-        fast_accum = context.options.fast_accum and gemm.role is Role.FORWARD
+        fast_accum = uses_fast_accum(gemm.role, a, context)
         result = scaled_mm(emit, gemm.role, a, b, bias, out_dtype, fast_accum)
         for dim, operand in enumerate(gemm.factors):
             if shape(result)[dim] != shape(node)[dim]:

@@ -30,7 +30,7 @@ def split_gradients(graph: fx.Graph, context: Context) -> int:
                 sizes = [emit.size(cast.x, 0), int(shape(part)[-1])]
                 matrix, amax = emit.view(emit.contiguous(part), sizes), None
                 if cast.amaxes:
-                    amaxes = emit(ops.amax, matrix, cast.amaxes.counted)
+                    amaxes = emit(ops.amax, matrix, cast.amaxes.ends)
                     amax = emit.item(amaxes, ops.amax_for(cast.format, cast.transpose))
                 casts.append(recast(emit, cast, matrix, amax))
             whole = join(emit, casts, dim=0 if cast.transpose else 1)
@@ -46,9 +46,6 @@ def _parts(cast: Quantize) -> list[fx.Node]:
     node, width = cast.x, shape(cast.x)[1]
     while node.target in graphs.RESHAPES and shape(arg(node, 0))[-1:] == (width,):
         node = arg(node, 0)
-    mask = cast.amaxes and cast.amaxes.counted
-    if mask and shape(mask)[1] != 1:  # an expert's tokens lie along the columns
-        return []
     if node.target is not aten.cat.default or not _is_only_cast(node):
         return []
     parts, multiple = arg(node, 0), cast.format.multiples[not cast.transpose]

@@ -158,7 +158,7 @@ def test_kernels_compile_for_sm90(model, recipe, dynamic):
         if any(output.dtype in (E4M3, E5M2) for output in program.outputs):
             # One saturating conversion, straight from fp32, is what the reference computes.
             assert re.search(r"cvt.rn.satfinite.e.m.x2.f32", compiled.asm["ptx"])
-            # ptxas miscompiles conversions that it folds into one register (codegen._TO_FP8).
+            # ptxas miscompiles conversions that it folds into one register (writer._TO_FP8).
             merged_with = re.findall(r"F2FP.SATFINITE\S+ .*, (\S+?) ?;", compiled.asm["sass"])
             assert set(merged_with) == {"RZ"}
 

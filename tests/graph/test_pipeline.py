@@ -31,7 +31,7 @@ def test_all_that_a_pass_can_read_is_in_the_cache_key():
         keys(on_gloo=True),
         keys(options=dataclasses.replace(CONTEXT.options, fast_accum=False)),
         keys(targets=CONTEXT.of(CONTEXT.options, [torch.device("cpu")], {}).targets),
-        keys(sites={"0": site._replace(same_on_all_ranks=True)}),
+        keys(sites={"0": site._replace(fp8_collectives=True)}),
         keys(sites={"0": site._replace(recipe=RECIPES["tensorwise"])}),
     ]
     assert keys() == variants[0]

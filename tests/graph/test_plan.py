@@ -247,14 +247,14 @@ class _CustomLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return None, ctx.saved_tensors[0].t() @ grad
+        return None, ctx.saved_tensors[0].t() @ grad.sign()
 
 
 UNSUPPORTED = {
     "float64": lambda s, x: x.double() @ s.w.double(),
     "bilinear": lambda s, x: F.bilinear(x, x, s.w[None]),
     "cond": lambda s, x: torch.cond(x.sum() > 0, lambda x: x @ s.w, torch.sin, (x,)),
-    "autograd_function": lambda s, x: _CustomLinear.apply(x, s.w),
+    "autograd.Function": lambda s, x: _CustomLinear.apply(x, s.w),
 }
 
 

@@ -1,12 +1,14 @@
 """cuBLASLt's GEMM that adds to a matrix, and the casts of FSDP2's shards, against references."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from fp8inductor.core.formats import E4M3, E5M2
 from fp8inductor.core.recipes import RECIPES
 from fp8inductor.fsdp.casts import cast_shards
-from fp8inductor.kernels.gemm import accumulating
+from fp8inductor.kernels.gemm import accumulating, cublaslt
 
 
 def _integers(*shape, dtype):
@@ -28,6 +30,33 @@ def test_addmm_equals_its_reference(m, n, k, per_row, dtype):
         assert torch.equal(accumulating.addmm(c, a, b, *scales, fast_accum), expected)
         accumulating.addmm_(c, a, b, *scales, fast_accum)
         assert torch.equal(c, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("offset", [16, 32, 144])
+def test_cublaslt_adds_to_a_view_into_a_bucket(offset, dtype):
+    (m, n, k), start = (528, 1040, 2048), offset // dtype.itemsize
+    operands = [_integers(rows, k, dtype=E4M3) for rows in (m, n)]
+    operands += [torch.full(shape, 0.25, device="cuda") for shape in [(m, 1), (1, n)]]
+    c = _integers(start + m * n, dtype=dtype)[start:].view(m, n)
+    expected = accumulating.addmm_reference(c, *operands)
+    assert cublaslt.try_scaled_addmm_(c, *operands, False)
+    assert torch.equal(c, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("error", [OSError, cublaslt.CublasLtError])
+def test_addmm_needs_no_cublaslt(monkeypatch, request, error):
+    cublaslt._plan.cache_clear()
+    request.addfinalizer(cublaslt._plan.cache_clear)
+    monkeypatch.setattr(cublaslt, "_Plan", mock.Mock(side_effect=error))
+    operands = [_integers(rows, 144, dtype=E4M3) for rows in (37, 48)]
+    operands += [torch.full((), 0.5, device="cuda")] * 2
+    c = _integers(37, 48, dtype=torch.bfloat16)
+    expected = accumulating.addmm_reference(c, *operands)
+    assert torch.equal(accumulating.addmm(c, *operands, False), expected)
+    assert cublaslt._Plan.called
 
 
 @pytest.mark.gpu

@@ -54,6 +54,36 @@ def test_random_shapes_strides_dtypes_magnitudes_and_tilings(device, seed):
     _check(x, pick.choice(list(FORMATS)), tiles)
 
 
+@pytest.mark.parametrize("tiles", [None, Tiling(8, 64, 3)], ids=["chosen", "few-blocks"])
+@pytest.mark.parametrize("sizes", [[0, 5, 44, 15], [130, 0, 1, 64, 9], [0, 0], [7]], ids=str)
+def test_each_group_of_rows_has_its_own_column_scales(device, sizes, tiles):
+    ends, rows = torch.tensor(sizes, device=device).cumsum(0).int(), sum(sizes) + 3
+    ids = torch.bucketize(torch.arange(rows).to(ends), ends, right=True).clamp_max(len(ends) - 1)
+    x = (torch.randn(rows, 200, device=device) * 1e-6 ** ids[:, None]).bfloat16()
+    x[sum(sizes) :] = torch.nan
+    by_row, by_group, _ = kernel_and_reference(casts.amax(x.shape, len(ends)), [x, ends], tiles)
+    assert_same_bits(*by_row)
+    assert_same_bits(*by_group)
+    for amax, part in zip(by_group[0], x[:-3].split(sizes), strict=True):
+        assert torch.equal(amax, torch.nn.functional.pad(part.float().abs(), (0, 0, 0, 1)).amax(0))
+    to = FORMATS["rowwise"]
+    inverse, scale = kernel_and_reference(casts.group_scales(by_group[0].shape, to), by_group[:1])
+    assert_same_bits(*scale)
+    assert torch.equal(*inverse) and (inverse[0] * scale[0][..., 0] == 1).all()
+    cast = casts.quantize_groups(x.shape, to, len(ends))
+    assert_same_bits(*next(kernel_and_reference(cast, [x, ids.int(), inverse[0]])))
+
+
+@pytest.mark.parametrize("shape", [(5, 43, 72), (2, 256, 300), (9, 1, 16)], ids=str)
+def test_each_matrix_of_a_stack_has_its_own_column_amaxes(device, shape):
+    stack = torch.randn(shape, device=device).bfloat16()
+    x = stack.flatten(0, 1)
+    pairs = list(kernel_and_reference(casts.amax(x.shape, stack=len(stack)), [x]))
+    for pair in pairs:
+        assert_same_bits(*pair)
+    assert torch.equal(pairs[1][0], stack.float().abs().amax(1))
+
+
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_every_bf16_value(device, format_name):
     """Sorted, so that each row has a scale of its own: subnormals, ties, infinities and NaNs."""

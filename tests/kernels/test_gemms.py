@@ -47,7 +47,7 @@ def _ends(sizes, device):
 def test_groups_of_rows(device, sizes, accumulation, size_k, width):
     a, scale_a = _operand(sum(sizes) + 9, size_k, device=device)
     b, scale_b = _operand(len(sizes), width, size_k, device=device)
-    if accumulation != "fast":  # as the transposed cast of a stack lies
+    if accumulation != "fast":  # any strides
         b, scale_b = b.transpose(0, 1).contiguous().transpose(0, 1), scale_b[0].expand_as(scale_b)
     args = (a, b, scale_a, scale_b, _ends(sizes, device))
     with _launching(device):
@@ -96,10 +96,9 @@ def test_rows_are_gathered_from_beyond_two_gigabytes():
 def test_groups_of_the_contraction_ignore_what_follows_them(
     device, sizes, accumulation, dtype, adds
 ):
-    (a, scale_a), (b, scale_b) = (
-        _operand(height, aligned(sum(sizes) + 1), device=device)
-        for height in (136, 40 - 3 * (not adds))
-    )
+    heights = (136, 40 - 3 * (not adds))
+    a, b = (_operand(height, aligned(sum(sizes) + 1), device=device)[0] for height in heights)
+    scale_a, scale_b = (_operand(len(sizes), height, 1, device=device)[1] for height in heights)
     for x in (a, b):
         x.view(torch.uint8)[:, sum(sizes) :] = 0x7F  # NaN
     args = (a, b, scale_a, scale_b, _ends(sizes, device))
@@ -115,7 +114,7 @@ def test_what_bf16_rounds_off_a_very_long_sum_is_not_lost(device):
     """One chunk takes the sum past 2**18, where each of the others adds half of bf16's step."""
     a, one = torch.ones(16, 44 * 1024, device=device), torch.ones(16, 1, device=device)
     a[:, 2**15 : 2**15 + 1024] = 16
-    operands = (a.to(E4M3), a.to(E4M3), one, one, _ends([44 * 1024], device))
+    operands = (a.to(E4M3), a.to(E4M3), one[None], one[None], _ends([44 * 1024], device))
     with _launching(device):
         total = contraction.run(*operands, TILES["chunked"])
     assert error(total[0], a @ a.t()) < 0.01
@@ -132,7 +131,7 @@ def test_sums_of_one_sign_are_kept(accumulation, limit, length):
         TILES[accumulation],
     )
     exact = a.double() @ b.double().t()
-    assert error(contraction.run(a, b, one, one, ends, tiles)[0], exact) < limit
+    assert error(contraction.run(a, b, one[None], one[None], ends, tiles)[0], exact) < limit
     assert error(rows.run(a, b[None], one, one[None], ends, tiles), exact) < limit
 
 
@@ -147,7 +146,7 @@ def test_the_gemms_compile_for_sm90(accumulation):
             gemm = epilogue.Operands(a, stack, scale, scales, None, ends)
             epilogue.run(gemm, _epilogue((256, 128), 2, True, "amax"), [], 2, True)
         else:
-            contraction.run(a, a, scale, scale, ends, tiles, add_to=torch.empty(2, 256, 256))
+            contraction.run(a, a, scales, scales, ends, tiles, add_to=torch.empty(2, 256, 256))
     products = [kernel for kernel in kernels if "gemm" in kernel.name]
     assert len(products) == 3
     assert re.search(r"cp\.async\.cg.*0x10", products[1].asm["ptx"])  # 16 bytes at a time

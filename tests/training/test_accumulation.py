@@ -76,6 +76,45 @@ def test_hooks_on_the_gradient_see_that_of_their_own_pass(kind, added):
     assert error(weight.grad, 3 * one) < 0.006
 
 
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_hook_after_the_accumulator_sees_the_gradient(kind, added):
+    weight, loss, one = _job(kind=kind)
+    node, seen = torch.autograd.graph.get_gradient_edge(weight).node, []
+    with node.register_hook(lambda _, grads: seen.append(grads[0])):
+        loss().backward()
+    assert not added and torch.equal(seen[0], one)
+    loss().backward()
+    assert len(added) == 1 and error(weight.grad, 3 * one) < 0.006
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_hook_on_the_graphs_node_can_replace_the_gradient(kind, added):
+    weight, loss, one = _job(kind=kind)
+    node = (total := loss()).grad_fn
+    while "CompiledFunction" not in node.name():
+        node = node.next_functions[0][0]
+    node.register_hook(lambda grads, _: tuple(x if x is None else 4 * x for x in grads))
+    total.backward()
+    assert error(weight.grad, 5 * one) < 0.006
+
+
+def test_anomaly_mode_sees_a_gradient_that_is_not_finite(added):
+    layer = Lambda(_linear, weight=torch.randn(96, 64))
+    compiled, x = fp8(layer), torch.randn(48, 64)
+    compiled(x).sum().backward()
+    with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="returned nan"):
+        compiled(x * torch.nan).sum().backward()
+
+
+def test_a_hook_that_cannot_be_detected_gets_an_error_and_no_zeros(added, monkeypatch):
+    weight, loss, _ = _job()
+    monkeypatch.setattr(autograd, "_has_hooks", lambda _: False)  # as if it were written in C++
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    node.register_hook(lambda _, grads: print(grads[0].norm()))
+    with pytest.raises(RuntimeError, match="already added to .grad"):
+        loss().backward()
+
+
 def test_a_pass_that_does_not_accumulate_leaves_grad_alone(added):
     weight, loss, one = _job()
     assert torch.equal(torch.autograd.grad(loss(), weight)[0], one)

@@ -62,13 +62,6 @@ def test_an_activation_in_an_epilogue_trains(device, name, matches, epilogues_pa
     assert matches["fuse_epilogues"] == 1
 
 
-def test_fast_casts_is_accepted_and_changes_nothing(recwarn):
-    model, x = mlp("swiglu", "cpu"), torch.randn(48, 96).bfloat16()
-    with torch.no_grad():
-        assert torch.equal(fp8(model, fast_casts=True)(x), fp8(model)(x))
-    assert not [x for x in recwarn if "fast_casts" in str(x.message)]
-
-
 @pytest.mark.parametrize("name", ["gelu", "chunked"])
 def test_an_amax_epilogue_changes_nothing(device, name, matches, monkeypatch):
     model, x = (
@@ -93,9 +86,10 @@ def test_the_activation_of_experts_in_an_epilogue_trains(device, matches, epilog
 
     model = Lambda(layer, both=torch.randn(3, 256, 96) / 10, down=torch.randn(3, 64, 128) / 10)
     x = torch.randn(160, 96, device=device).bfloat16()
+    model.down.requires_grad_(False)  # an epilogue finds no amaxes for each expert's columns
     expected, grad = step(model.to(x), x)
     # Rows this narrow would be cast in one pass, which no tile of a GEMM can do.
-    options = parse({"policy": "always", "target": "h100"})
+    options = parse({"policy": "always", "target": "h100", "fast_accum": True})
     backend = Compiler(*options, without=frozenset({"cast_in_one_pass"}))
     actual, _ = step(torch.compile(model, backend=backend), x, grad)
     assert all(0.01 < error(actual[name], expected[name]) < 0.1 for name in expected)

@@ -67,6 +67,45 @@ def test_forms(device, form):
     check(model, fp8(model), 64)
 
 
+def _gated(s, x):
+    """Each token goes to two experts: the first 24 to 0 and 1, and the rest to 1 and 2."""
+    ids = torch.stack([s.first, s.first + 1], 1).flatten()
+    gate, up = FORMS[s.form](s, x[ids.argsort(stable=True) // 2]).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+@interpreted(but="cpu-out-by-in")
+@pytest.mark.parametrize("form", ["out-by-in", "in-by-out", "weight-first"])
+def test_one_experts_values_change_no_others_result(device, form):
+    model = experts([24, 40, 16], device, shape=(64, 64))
+    model.function, model.form = _gated, form
+    model.register_buffer("first", (torch.arange(40, device=device) >= 24).long())
+    model.w.data.normal_(std=0.125)
+    compiled, x = fp8(model), torch.randn(40, 64).to(model.w)
+    before, grad = step(compiled, x)
+    assert error(before["w"][0], step(model, x, grad)[0]["w"][0]) < 0.1
+    for factor in (1e6, torch.nan):
+        changed = [x.clone(), grad.clone()]
+        changed[0][24:] *= factor
+        changed[1][24:] *= factor
+        model.w.data[2] *= factor
+        after, _ = step(compiled, *changed)
+        assert torch.equal(after["output"][:24], before["output"][:24])
+        assert torch.equal(after["w"][0], before["w"][0])
+    only_weights, _ = step(compiled, x, grad)
+    assert torch.equal(only_weights["input"][:24], before["input"][:24])
+
+
+@interpreted
+def test_a_small_channel_of_one_expert_keeps_its_gradient(device):
+    model = Lambda(lambda s, x: torch.bmm(x, s.w.mT), w=torch.randn(2, 48, 64)).to(device)
+    x, grad = torch.randn(2, 32, 64, device=device), torch.randn(2, 32, 48, device=device)
+    x[0, :, 5] *= 1e-6
+    grad[0] *= 1e-6
+    actual, expected = (step(each, x, grad)[0]["w"] for each in (fp8(model), model))
+    assert max(error(actual[0], expected[0]), error(actual[0, :, 5], expected[0, :, 5])) < 0.06
+
+
 @interpreted
 def test_a_result_that_is_split_along_its_tokens_still_ignores_the_tail():
     inner = experts([5, 0, 35], "cpu")

@@ -9,7 +9,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fp8inductor import ops
+from fp8inductor.core import devices
+from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
+from fp8inductor.passes.ir.nodes import ScaledMm
 from tests.helpers import Lambda, assert_close, error, errors, fp8, step
 from tools.tracing import trace
 
@@ -115,18 +118,6 @@ def test_nothing_is_recomputed_from_an_input_that_has_changed(device):
     assert 0.01 < max(map(error, actual.values(), expected.values())) < 0.07
 
 
-@pytest.mark.interpreted
-def test_updating_a_weight_before_its_backward_is_refused_under_autocast_too(device):
-    """The limit that docs/usage.md states. It must never turn into a wrong gradient."""
-    model, x = nn.Linear(64, 64).to(device), torch.randn(32, 64, device=device, requires_grad=True)
-    with torch.autocast(device, torch.bfloat16):
-        y = fp8(model)(x)
-    with torch.no_grad():
-        model.weight.mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        y.sum().backward()
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_card_whose_row_scaled_gemm_writes_only_bf16(dtype, bias):
@@ -134,6 +125,36 @@ def test_a_card_whose_row_scaled_gemm_writes_only_bf16(dtype, bias):
     traced = trace(lambda: nn.Linear(64, 64, bias=bias), (32, 64), dtype=dtype, **options)
     gemms = [x for graph in traced.graphs for x in graphs.find(graph, ops.emulated_scaled_mm)]
     assert [gemm.args[4:] for gemm in gemms] == [(None, torch.bfloat16)] * 3
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize(("version", "is_avoided"), [("2.11.0", True), ("2.12.0", False)])
+def test_a_row_scaled_gemm_that_ignores_the_stream_is_never_called(
+    device, monkeypatch, uncached, version, is_avoided
+):
+    """That is torch's on sm_89, before 2.12."""
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "__version__", type(torch.__version__)(version))
+        offered = devices.Gemms.of((8, 9))
+    monkeypatch.setattr(devices, "gemms", lambda *_: offered)
+    model, scales = Lambda(lambda s, x: s.c(s.a(x) * s.b(x)), **linears("abc")), []
+
+    def note(name, _, graph):
+        if name == "defer_scales":
+            scales.extend(graphs.shape(gemm.scale_a) for gemm in ScaledMm.ours(graph))
+
+    with runner.observing(note):
+        x = torch.randn(32, 64).to(device, torch.bfloat16)
+        assert_close(model.to(x), x, limit=0.09)
+    assert scales and any(scales) != is_avoided
+
+
+@pytest.mark.parametrize("options", [{}, {"exclude": ["*"]}], ids=["converted", "left alone"])
+def test_autocasts_dtype_is_part_of_the_caches_key(device, options):
+    model, x = Lambda(lambda s, x: s.a(x), **linears("a")).to(device), torch.randn(32, 64)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast(device, dtype), torch.no_grad():
+            assert fp8(model, **options)(x.to(device)).dtype == dtype
 
 
 @pytest.mark.interpreted

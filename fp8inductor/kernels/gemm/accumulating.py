@@ -19,10 +19,15 @@ def addmm_(
 ) -> None:
     if not c.is_cuda:
         c.copy_(addmm_reference(c, a, b, scale_a, scale_b))
-    elif cublaslt.can_add_to(c):
-        cublaslt.scaled_addmm_(c, a, b, scale_a, scale_b, fast_accum)
-    else:
-        c.copy_(addmm(c, a, b, scale_a, scale_b, fast_accum))
+    elif not cublaslt.try_scaled_addmm_(c, a, b, scale_a, scale_b, fast_accum):
+        c.add_(_scaled_mm(a, b, scale_a, scale_b, torch.float32, fast_accum))
+
+
+def _scaled_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, fast_accum: bool
+) -> Tensor:
+    operands = (a.contiguous(), b.contiguous().t(), scale_a, scale_b)
+    return torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=fast_accum)
 
 
 def addmm(c: Tensor, *gemm: Any) -> Tensor:
@@ -40,8 +45,7 @@ def weight_gradient(
         return autograd.Zeros(total)
     if not a.is_cuda:
         return scaled_reference(a, b.t(), scale_a, scale_b, None, weight.dtype)
-    operands = (a.contiguous(), b.contiguous().t(), scale_a, scale_b)
-    return torch._scaled_mm(*operands, out_dtype=weight.dtype)
+    return _scaled_mm(a, b, scale_a, scale_b, weight.dtype, False)
 
 
 def grouped_weight_gradient(

@@ -93,6 +93,7 @@ def _fetch(operands: tl.tuple, tile: tl.tuple, step: tl.tensor) -> tl.tuple:
 def _finish(results: tl.tuple, tile: tl.tuple, total: tl.tensor) -> None:
     out, scale_a, scale_b, height, width, adds = results
     group, row, col, _, _, _ = tile
+    scale_a, scale_b = scale_a + group * height, scale_b + group * width
     length: tl.constexpr = out.block_shape[2]
     parts = slices(total, total.shape[1] // length)
     for n in tl.static_range(len(parts)):

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ...compat import inductor
+from ...core.diagnostics import log
 from ...core.formats import E4M3, E5M2
 
 _ALIGNMENT = 16
@@ -33,6 +34,10 @@ class _Heuristic(ctypes.Structure):
     _fields_ = (("algorithm", c_uint64 * 8), ("workspace", c_size_t), ("rest", c_int32 * 6))
 
 
+class CublasLtError(RuntimeError):
+    pass
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL(f"libcublasLt.so.{str(torch.version.cuda).partition('.')[0]}")
@@ -40,7 +45,7 @@ def _library() -> ctypes.CDLL:
 
 def _call(name: str, *args: Any) -> None:
     if status := getattr(_library(), f"cublasLt{name}")(*args):
-        raise RuntimeError(f"fp8inductor: cublasLt{name} failed with cublasStatus_t {status}")
+        raise CublasLtError(f"fp8inductor: cublasLt{name} failed with cublasStatus_t {status}")
 
 
 def _set(kind: str, target: c_void_p, attribute: int, value: Any) -> None:
@@ -88,9 +93,7 @@ class _Plan:
             *(1, byref(self.choice), byref(found)),
         )
         if not found.value:
-            raise RuntimeError(
-                f"fp8inductor: cuBLASLt has no kernel for {m} x {n} x {k} in {dtypes}"
-            )
+            raise CublasLtError(f"fp8inductor: cuBLASLt has no kernel for {m}x{n}x{k} in {dtypes}")
         self.workspace = self.choice.workspace
 
     def _create(self, kind: str, *args: Any) -> c_void_p:
@@ -104,7 +107,14 @@ class _Plan:
         _set("MatmulDesc", self.operation, _B_SCALE, scale_a)
 
 
-_plan = functools.lru_cache(maxsize=1024)(_Plan)
+@functools.lru_cache(maxsize=1024)
+def _plan(*problem: Any) -> _Plan | None:
+    """Return None if the library is missing, or has no kernel for the problem."""
+    try:
+        return _Plan(*problem)
+    except (OSError, CublasLtError) as error:
+        log.info("_scaled_mm and an add replace the accumulating GEMM: %s", error)
+        return None
 
 
 def _handle() -> c_void_p:
@@ -112,31 +122,39 @@ def _handle() -> c_void_p:
     return c_void_p(torch.cuda.current_blas_handle())
 
 
-def can_add_to(x: Tensor) -> bool:
+def _is_dense(x: Tensor) -> bool:
     return x.is_contiguous() and not x.data_ptr() % _ALIGNMENT
 
 
 def _dense(x: Tensor) -> Tensor:
-    return x if can_add_to(x) else x.clone(memory_format=torch.contiguous_format)
+    return x if _is_dense(x) else x.clone(memory_format=torch.contiguous_format)
 
 
-def scaled_addmm_(
+def try_scaled_addmm_(
     c: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, fast_accum: bool
-) -> None:
-    """``c += (a @ b.T) * scale_a * scale_b``. cuBLASLt is up to 20% slower out of place."""
+) -> bool:
+    """Run ``c += (a @ b.T) * scale_a * scale_b``, or return False and leave `c` as it is.
+
+    It adds in place because cuBLASLt is up to 20% slower out of place.
+    """
     if (device := c.get_device()) != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return scaled_addmm_(c, a, b, scale_a, scale_b, fast_accum)
+            return try_scaled_addmm_(c, a, b, scale_a, scale_b, fast_accum)
     (m, n), dtypes = c.shape, (a.dtype, b.dtype, c.dtype)
-    if not m:
-        return None
-    a, b, scale_a, scale_b = map(_dense, (a, b, scale_a, scale_b))
+    if not (m and _is_dense(c)):
+        return False
     plan = _plan(m, n, a.shape[1], dtypes, scale_a.dim() > 0, fast_accum, (device, get_ident()))
+    if plan is None:
+        return False
+    a, b, scale_a, scale_b = map(_dense, (a, b, scale_a, scale_b))
     plan.point_at(_address(scale_a), _address(scale_b))
-    workspace = c.new_empty(plan.workspace, dtype=torch.uint8) if plan.workspace else c
-    return _call(
+    # A workspace must be aligned to 256 bytes even if it is empty, so an empty one is NULL.
+    workspace = c.new_empty(plan.workspace, dtype=torch.uint8) if plan.workspace else None
+    _call(
         "Matmul",
         *(_handle(), plan.operation, _ONE, _address(b), plan.b, _address(a), plan.a),
         *(_ONE, _address(c), plan.c, _address(c), plan.c, byref(plan.choice)),
-        *(_address(workspace), c_size_t(plan.workspace), c_void_p(inductor.raw_stream(device))),
+        *(None if workspace is None else _address(workspace), c_size_t(plan.workspace)),
+        c_void_p(inductor.raw_stream(device)),
     )
+    return True

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import codegen, launch, reference
+from .. import launch, reference, writer
 from ..indexing import COL, ROW
 from ..program import Output, Program, Value
 from ..tiling import Tiling
@@ -49,8 +49,8 @@ class Form(NamedTuple):
     keeps_result: bool
 
 
-class _Writer(codegen.Writer):
-    def __init__(self, program: Program, strides: Sequence[codegen.Strides], form: Form) -> None:
+class _Writer(writer.Writer):
+    def __init__(self, program: Program, strides: Sequence[writer.Strides], form: Form) -> None:
         super().__init__(program, [()] * form.parts + list(strides), _TILES)
         self.form, self.loads = form, ["r = row + i"]
         self.blocks[ROW] += form.is_grouped  # even a few rows may take several tiles
@@ -105,15 +105,15 @@ class _Writer(codegen.Writer):
         call = f"multiply_rows(a, b, table, {sizes}, ({results}), finish, 0)"
         return "".join(
             [
-                codegen.HEADER + _IMPORTS,
-                codegen.function("finish", ["results", "place", "total"], self.body()),
-                codegen.function(self.name(), ["a", "b", "table", *self.parameters()], [call]),
+                writer.HEADER + _IMPORTS,
+                writer.function("finish", ["results", "place", "total"], self.body()),
+                writer.function(self.name(), ["a", "b", "table", *self.parameters()], [call]),
             ]
         )
 
 
 def fits(program: Program, parts: int) -> bool:
-    if program.needs_whole_rows or program.transposes or program.blocked:
+    if program.needs_whole_rows or program.transposes or program.blocked or program.groups:
         return False
     if any(value.op == "sum" for value in program.values):
         return False
@@ -125,13 +125,13 @@ def fits(program: Program, parts: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _generate(program: Program, strides: tuple[codegen.Strides, ...], form: Form) -> codegen.Kernel:
+def _generate(program: Program, strides: tuple[writer.Strides, ...], form: Form) -> writer.Kernel:
     return _Writer(program, strides, form).kernel({})
 
 
 def generate(
     gemm: Operands, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
-) -> codegen.Kernel:
+) -> writer.Kernel:
     kinds = (gemm.scale_a.dim() > 0, gemm.bias is not None, gemm.ends is not None, keeps_result)
     form = Form(parts, gemm.a.shape[1], *kinds)
     return _generate(program, tuple(x.stride() for x in inputs), form)

@@ -76,7 +76,7 @@ def block_reference(*args: Any) -> Tensor:
 
 
 # Groups. Either `b` is a stack of matrices and the groups are rows of `a`, or they are ranges of
-# the contraction. `ends` holds where each one ends.
+# the contraction, each with its own scales. `ends` holds where each one ends.
 
 
 def grouped_reference(
@@ -90,7 +90,7 @@ def grouped_reference(
     groups = [slice(*bounds) for bounds in itertools.pairwise([0, *ends.tolist()])]
     if b.dim() == 2:
         sums = torch.stack([_product(a[:, group], b[:, group].t()) for group in groups])
-        return (sums * scale_a * scale_b.t()).to(dtype)
+        return (sums * scale_a * scale_b.mT).to(dtype)
     result = a.new_zeros((len(a), b.shape[1]), dtype=dtype)
     for rows, matrix, scale in zip(groups, b, scale_b, strict=True):
         result[rows] = _product(a[rows], matrix.t()) * scale_a[rows] * scale.t()
