@@ -78,7 +78,7 @@ def main() -> None:
     parallelize_module(model, mesh["tp"], ends)
     for block in blocks:
         parallelize_module(block, mesh["tp"], plan)
-        block.compile(backend="fp8")  # FP8
+        block.compile(backend="fp8", options={"fp8_all_gather": True})  # FP8
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     fp8inductor.enable_fp8_all_gather(model)  # FP8

@@ -14,6 +14,7 @@ from .. import ops
 from ..compat import inductor
 from ..core.diagnostics import log, logs
 from . import pipeline
+from .comms import async_tp
 from .ir.context import Context
 from .ir.listing import full_listing
 from .ir.verify import verify
@@ -107,6 +108,7 @@ def install(
     """`patches` with the pipeline added, apart from the passes in `without`."""
     check(patches)
     check_left_out(without)
+    async_tp.warn_of_missing_steps(patches, context)
     inductor_lowerings.register()
     return dict(patches) | {
         hook: Stage(hook, inductor.custom_passes(hook, patches), context, without)

@@ -1,4 +1,4 @@
-"""DTensor's local tensors, and the fake process group."""
+"""DTensor's local tensors, symmetric memory, and the fake process group."""
 
 from typing import Any
 
@@ -12,6 +12,16 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 def with_local_tensor(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
     return type(dtensor)(local, dtensor._spec, requires_grad=False)
+
+
+def symmetric_groups() -> tuple[str, ...]:
+    """Return the names of the process groups whose collectives async TP may fuse."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return ()
+    from torch.distributed._symmetric_memory import is_symm_mem_enabled_for_group
+
+    names = torch.distributed.distributed_c10d._world.pg_names.values()
+    return tuple(sorted(filter(is_symm_mem_enabled_for_group, names)))
 
 
 def join_fake_process_group(rank: int, size: int) -> None:

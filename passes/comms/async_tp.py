@@ -7,9 +7,13 @@
 matmul, but not for one with a scale per row.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import fx
 
 from ...compat import inductor
+from ...core.diagnostics import warn_once
 from ..ir import graphs, row_moves
 from ..ir.context import Context
 from ..ir.graphs import ALL_GATHER, REDUCE_SCATTER, WAIT, arg, aten, shape, val
@@ -18,6 +22,22 @@ from ..ir.nodes import ScaledMm
 
 def _is_on() -> bool:
     return inductor.setting("_micro_pipeline_tp")
+
+
+def warn_of_missing_steps(patches: Mapping[str, Any], context: Context) -> None:
+    """Inductor leaves collectives unfused in silence."""
+    if not inductor.setting("_micro_pipeline_tp", patches):
+        return
+    if not context.symmetric_groups:
+        warn_once(
+            "async TP is on, but fuses nothing, because no process group has symmetric memory. "
+            "Call enable_symm_mem_for_group(tp_mesh.get_group().group_name) before the first step"
+        )
+    elif not context.options.fp8_all_gather:
+        warn_once(
+            "async TP cannot fuse a high-precision all-gather with an FP8 GEMM. "
+            "Set the option fp8_all_gather=True"
+        )
 
 
 def adjoin_collectives(graph: fx.Graph, context: Context) -> int:

@@ -139,7 +139,7 @@ def _cast_and_gather(
 
     if wire.per_row:
         scale = local.view(gathered(scale), [-1, *leading[1:], 1])
-    is_async = inductor.setting("_micro_pipeline_tp") and not context.on_gloo
+    is_async = inductor.setting("_micro_pipeline_tp") and context.symmetric_groups
     if is_async and (wire.per_tensor or _scales_are_aligned(val(data).shape[0])):
         data = gathered(data)  # async TP fuses only a gather of raw FP8
     else:  # not every backend knows the FP8 dtypes

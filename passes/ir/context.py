@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import fx
 
+from ...compat import distributed
 from ...core import devices, tags
 from ...core.options import Options
 from ...planning.marks import SitePlan
@@ -26,8 +26,8 @@ class Context:
     targets: Mapping[torch.device, Target]
     sites: Mapping[str, SitePlan]
     """By tag."""
-    on_gloo: bool
-    """Whether ranks talk through gloo, which rejects the FP8 dtypes."""
+    symmetric_groups: tuple[str, ...]
+    """Async TP fuses only these process groups' collectives. Inductor's own key lacks them."""
 
     @classmethod
     def of(
@@ -37,8 +37,7 @@ class Context:
             x: Target(devices.planning_target(x, options.target), devices.gemms(x, options.target))
             for x in sorted(used, key=str)
         }
-        is_distributed = dist.is_available() and dist.is_initialized()
-        return cls(options, targets, sites, is_distributed and dist.get_backend() == "gloo")
+        return cls(options, targets, sites, distributed.symmetric_groups())
 
     def target(self, node: fx.Node) -> Target:
         return self.targets[val(node).device]

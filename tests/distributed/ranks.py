@@ -3,10 +3,13 @@
 import contextlib
 import multiprocessing
 import os
+import socket
+import subprocess
 import tempfile
 import time
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +17,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from bench.parallel import override_collective
 from fp8inductor.compat import distributed, monkeypatches
 from fp8inductor.passes import runner
 
@@ -29,27 +31,62 @@ codegen = True
 def run(function, size, *args, device="cpu", fake_ranks=None, seconds=420):
     """The results of `function(device, *args)`, by rank. A deadlock raises TimeoutError.
 
-    Ranks talk through NCCL if each can have a GPU, and otherwise through gloo. With `fake_ranks`,
-    only those run, each alone on the fake process group.
+    Ranks talk through NCCL on a GPU, and through gloo on a CPU. With `fake_ranks`, only those run,
+    each alone on the fake process group.
     """
     with tempfile.TemporaryDirectory() as folder:
         ranks = range(size) if fake_ranks is None else fake_ranks
         job = (function, args, size, device, fake_ranks is not None, codegen, folder)
         processes = [_context.Process(target=_main, args=(rank, *job)) for rank in ranks]
+        results = [Path(folder, f"{rank}.result") for rank in ranks]
         for process in processes:
             process.start()
         deadline = time.monotonic() + seconds
         try:
-            while any(p.is_alive() for p in processes) and not any(p.exitcode for p in processes):
+            while not all(map(Path.exists, results)):
+                statuses = [process.exitcode for process in processes]
+                failures = [file.read_text() for file in sorted(Path(folder).glob("*.error"))]
+                assert statuses == [None] * len(processes), "\n".join([str(statuses), *failures])
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"the ranks did not finish in {seconds} s")
                 time.sleep(0.1)
-            failures = [file.read_text() for file in sorted(Path(folder).glob("*.error"))]
-            assert [p.exitcode for p in processes] == [0] * len(processes), "\n".join(failures)
         finally:
             for process in processes:
                 process.kill()
-        return [torch.load(f"{folder}/{rank}.result", weights_only=False) for rank in ranks]
+            for process in processes:
+                process.join()
+        return [torch.load(file, weights_only=False) for file in results]
+
+
+def launch(size, *command, seconds=420):
+    """Runs a command as torchrun would on `size` machines with one GPU each. Returns each result."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": "test"}
+
+    def start(rank):
+        variables = os.environ | shared | _environment(rank, size, "cuda")
+        return subprocess.run(
+            command, env=variables, capture_output=True, text=True, timeout=seconds
+        )
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(start, range(size)))
+
+
+def _environment(rank, size, device):
+    cards = torch.cuda.device_count() if device == "cuda" else size
+    variables = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank % cards}
+    if cards < size:
+        # NCCL refuses two ranks on one card of one host, so each claims a host of its own.
+        variables |= {
+            "NCCL_HOSTID": f"rank{rank}",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_IB_DISABLE": 1,
+            "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": 1,
+        }
+    return {name: str(value) for name, value in variables.items()}
 
 
 def _main(rank, function, args, size, device, fake, codegen, folder):
@@ -64,11 +101,13 @@ def _main(rank, function, args, size, device, fake, codegen, folder):
         interpreted = monkeypatches.stopping_before_codegen(lambda module, _: module.recompile())
         with contextlib.nullcontext() if codegen else interpreted:
             result = function(device, *args)
-        torch.save(result, f"{folder}/{rank}.result")
-        dist.barrier()
+        torch.save(result, f"{folder}/{rank}.partial")
+        os.rename(f"{folder}/{rank}.partial", f"{folder}/{rank}.result")
     except BaseException:
         Path(folder, f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)
+    # A barrier is not enough: between hosts, NCCL sends from a thread, after the kernel has ended.
+    multiprocessing.parent_process().join()
     os._exit(0)
 
 
@@ -76,23 +115,11 @@ def _join(rank, size, device, fake, folder):
     if fake:
         distributed.join_fake_process_group(rank, size)
         return
-    backend = "gloo"
+    os.environ.update(_environment(rank, size, device))
     if device == "cuda":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-        if torch.cuda.device_count() >= size:
-            backend = "nccl"
-        else:
-            override_collective("all_gather_into_tensor", _plain_all_gather, device)
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
-
-
-def _plain_all_gather(x, size, group):
-    """The functional all-gather crashes on gloo with CUDA tensors. `recorded_calls` skips this."""
-    if isinstance(group, str):
-        group = dist.distributed_c10d._resolve_process_group(group)
-    result = x.new_empty((size * len(x), *x.shape[1:]))
-    dist.distributed_c10d.all_gather_into_tensor(result, x.contiguous(), group)
-    return result
 
 
 def whole(x):

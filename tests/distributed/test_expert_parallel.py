@@ -80,14 +80,15 @@ ROUTINGS = {
 }
 
 
-def _train(device, local, routings=tuple(ROUTINGS), reads_sizes=True, options=None):
+def _train(device, local, routings=tuple(ROUTINGS), reads_sizes=True, **options):
     """By routing: this rank's results, those of one rank with all tokens, and what was sent."""
     rank, whole = dist.get_rank(), Experts(EXPERTS).to(device, torch.bfloat16)
     own, part = slice(rank * LOCAL, (rank + 1) * LOCAL), Experts(LOCAL).to(whole.down)
     part.load_state_dict({name: w[own] for name, w in whole.state_dict().items()})
     model = Lambda(lambda s, x: layer(s, x, local, s.sizes), experts=part)
     single = Lambda(lambda s, x: local(s.experts, x, s.ids), experts=whole)
-    compiled, found = fp8(model, **options or {}), {}
+    options = {"fp8_all_gather": True} | options
+    compiled, found = fp8(model, **options), {}
     torch._dynamo.config.capture_scalar_outputs = True
     for name in routings:
         tokens, chosen = ROUTINGS[name]
@@ -100,7 +101,7 @@ def _train(device, local, routings=tuple(ROUTINGS), reads_sizes=True, options=No
         step(compiled, x[mine], grad[mine])
         with ranks.recorded_collectives() as sent:
             actual, _ = step(compiled, x[mine], grad[mine])
-        expected, _ = step(fp8(single, **options or {}), x, grad)
+        expected, _ = step(fp8(single, **options), x, grad)
         expected = {k: v[own if "experts" in k else mine] for k, v in expected.items()}
         found[name] = actual, expected, [(BYTES[d], shape) for _, d, shape in sent if d in BYTES]
     return found
@@ -145,7 +146,7 @@ def _stay_in_bf16(device):
     routing = ["rank 1 receives nothing"]
     runs = (
         _train(device, with_residual, routing),
-        _train(device, padded, routing, options={"recipe": "rowwise_with_gw_hp"}),
+        _train(device, padded, routing, recipe="rowwise_with_gw_hp"),
         _train(device, skipping_if_empty, routing, reads_sizes=False),
     )
     return [run[routing[0]] for run in runs]
@@ -156,6 +157,23 @@ def test_rows_stay_in_bf16_if_they_are_needed_so_or_if_ranks_may_trace_other_cod
     for by_rank in zip(*ranks.run(_stay_in_bf16, RANKS, device=device), strict=True):
         assert_as_on_one_rank(by_rank)
         assert itemsizes(by_rank) == (2, 2, 2, 2)
+
+
+def logging_on_one_rank(experts, x, ids):
+    if dist.get_rank() == 1:
+        experts.norm_of_tokens = x.detach().norm()
+    return padded(experts, x, ids)
+
+
+def _with_different_graphs(device):
+    return _train(device, logging_on_one_rank, ["uneven"], fp8_all_gather=False)["uneven"]
+
+
+@pytest.mark.interpreted
+def test_by_default_ranks_may_run_different_code_between_the_exchanges(device):
+    by_rank = ranks.run(_with_different_graphs, RANKS, device=device)
+    assert_as_on_one_rank(by_rank)
+    assert itemsizes(by_rank) == (2, 2, 2, 2)
 
 
 def _plan(width, hidden):

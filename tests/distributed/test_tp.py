@@ -64,6 +64,7 @@ def shard(model, mesh, prepare=True, local=True):
 
 def compare(device, model, shard_model, shape=(2, 48, 64), placement=Shard(1), **options):  # noqa: B008
     """The errors of a sharded FP8 step against float64, and the collectives that it ran."""
+    options = {"fp8_all_gather": True} | options
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     x, grad = torch.randn(2, *shape).to(device)
     exact, _ = step(copy.deepcopy(model).to(device).double(), x.double(), grad)
@@ -183,12 +184,13 @@ def test_unaligned_and_skewed_shards():
 
 
 def _async_layout(device):
-    return compare(device, build(), shard, _micro_pipeline_tp=True)
+    with pytest.warns(match="no process group has symmetric memory"):
+        return compare(device, build(), shard, _micro_pipeline_tp=True)
 
 
 @pytest.mark.interpreted
 def test_the_order_of_rows_that_async_tp_gets_is_right():
-    """gloo has no fused kernels, so this runs the graph that would be fused."""
+    """Without symmetric memory, this runs the graph that would be fused."""
     results = ranks.run(_async_layout, 2)
     assert assert_close(results) == [ROW_SCALES, DATA] * 2
     scattered = [shape for name, _, shape in results[0][1] if name == "reduce_scatter_tensor"]
@@ -201,8 +203,9 @@ def _gathered_and_alone(device):
     alone = fp8(copy.deepcopy(model))(x)
     style = ColwiseParallel(input_layouts=Shard(0), use_local_output=False)
     parallelize_module(model, mesh, {"0": style}, src_data_rank=None)
+    x = distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None)
     with ranks.recorded_collectives() as sent:
-        y = fp8(model)(distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None))
+        y = fp8(model, fp8_all_gather=True)(x)
     return error(ranks.whole(y), alone), [dtype for _, dtype, _ in sent]
 
 
@@ -210,6 +213,23 @@ def _gathered_and_alone(device):
 def test_gathering_tokens_in_fp8_changes_no_forward_result():
     for difference, dtypes in ranks.run(_gathered_and_alone, 2):
         assert difference < 1e-5 and BYTE in dtypes
+
+
+def _with_a_faint_channel(device):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    model = nn.Sequential(nn.Linear(64, 64, bias=False)).to(device)
+    x = torch.randn(48, 64).to(device)
+    x[:, 5] *= 1e-6
+    alone, grad = step(fp8(copy.deepcopy(model)), x)
+    style = ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate())
+    parallelize_module(model, mesh, {"0": style}, src_data_rank=None)
+    actual, _ = step(fp8(model), x.chunk(2)[dist.get_rank()], grad)
+    return error(ranks.whole(actual["0.weight"])[:, 5], alone["0.weight"][:, 5])
+
+
+@pytest.mark.interpreted
+def test_by_default_a_faint_channel_has_the_gradient_of_one_rank(device):
+    assert max(ranks.run(_with_a_faint_channel, 2, device=device)) < 1e-3
 
 
 def _gather_of_columns(device):

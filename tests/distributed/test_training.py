@@ -32,7 +32,7 @@ def _losses(device, replicas, tp, per_block):
         parallel.apply_tp(model, mesh["tp"])
     if per_block:
         for number, block in enumerate(model.layers):
-            model.layers[number] = fp8(checkpoint_wrapper(block))
+            model.layers[number] = fp8(checkpoint_wrapper(block), fp8_all_gather=True)
     if replicas > 1:
         parallel.apply_fsdp(model, mesh["dp"])
         fp8inductor.enable_fp8_all_gather(model)

@@ -28,7 +28,7 @@ def test_all_that_a_pass_can_read_is_in_the_cache_key():
     variants = [
         keys(),
         keys(without=["fuse_norms"]),
-        keys(on_gloo=True),
+        keys(symmetric_groups=("0",)),
         keys(options=dataclasses.replace(CONTEXT.options, fast_accum=False)),
         keys(targets=CONTEXT.of(CONTEXT.options, [torch.device("cpu")], {}).targets),
         keys(sites={"0": site._replace(fp8_collectives=True)}),

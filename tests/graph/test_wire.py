@@ -24,12 +24,13 @@ from fp8inductor.compat import monkeypatches
 from fp8inductor.core import diagnostics
 from fp8inductor.passes.ir import graphs
 from tests.distributed import ranks, test_tp
-from tests.helpers import Lambda, fp8
+from tests.helpers import Lambda, fp8, our_warnings
 from tools.tracing import trace
 
 
 def _traced(build, shape, **options):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    options = {"fp8_all_gather": True} | options
     return trace(build, shape, shard=lambda block: shard_block(block, mesh), **options)
 
 
@@ -131,6 +132,21 @@ def test_async_tp_fuses_no_gather_whose_scales_would_be_unaligned(recipe, gather
     assert fused.count("fused_all_gather_scaled_matmul.default") == gathers
 
 
+def _async_without_the_option(device):
+    from torch.distributed import _symmetric_memory
+
+    with _symmetric_memory._test_mode(), our_warnings() as said:
+        options = {"policy": "always", "_micro_pipeline_tp": True, "fp8_all_gather": False}
+        _traced(lambda: LlamaBlock(128, 256, 4, 2, 64), (3, 32, 128), train=False, **options)
+    return said
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="async TP needs a build with NCCL")
+def test_async_tp_asks_for_fp8_on_the_wire():
+    ((message,),) = ranks.run(_async_without_the_option, 2, fake_ranks=[1])
+    assert "fp8_all_gather=True" in message
+
+
 def _fused_with_biases_and_a_dynamic_length(device, tokens):
     from torch.distributed import _symmetric_memory
 
@@ -149,7 +165,7 @@ def _fused_with_biases_and_a_dynamic_length(device, tokens):
         pytest.raises(Exception, match="InterruptedError"),
         torch.no_grad(),
     ):
-        fp8(model.bfloat16(), _micro_pipeline_tp=True)(x)
+        fp8(model.bfloat16(), _micro_pipeline_tp=True, fp8_all_gather=True)(x)
     return [target.split(".")[1] for target in targets if "scaled_m" in target]
 
 
@@ -176,7 +192,7 @@ def _beside_a_thin_sibling(device):
         for style in (gather, plan):
             parallelize_module(model[0], mesh, style, src_data_rank=None)
 
-    (graph,) = trace(build, (2, 24, 64), train=False, shard=shard).graphs
+    (graph,) = trace(build, (2, 24, 64), train=False, shard=shard, fp8_all_gather=True).graphs
     return [(graphs.val(x).dtype, graphs.shape(x)) for x in graphs.find(graph, graphs.ALL_GATHER)]
 
 
@@ -216,7 +232,7 @@ def _listings(device):
         layers = {name: nn.Linear(64, 96, bias=False) for name in "ab"}
         return Lambda(lambda s, x: s.a(x) * s.b(x), **layers)
 
-    traced = trace(build, (16, 64), train=False, shard=shard, policy="always")
+    traced = trace(build, (16, 64), train=False, shard=shard, policy="always", fp8_all_gather=True)
     return [traced.listings[name][0] for name in ("gather_in_fp8", "reuse_fp8")]
 
 

@@ -116,7 +116,7 @@ def test_a_wrong_gradient_fails_on_ranks():
 @pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_under_torchrun_it_checks_the_cluster(tmp_path, size):
     if 0 < torch.cuda.device_count() < size:
-        pytest.skip("each rank needs a GPU")
+        pytest.skip("torchrun needs a GPU for each rank: tests/distributed/test_check.py does not")
     script = tmp_path / "check.py"
     script.write_text(ONE_CASE + "sys.exit(main(['check']))")
     done = python(

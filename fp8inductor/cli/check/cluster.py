@@ -46,7 +46,8 @@ def tensor_parallel(recipe: str, device: torch.device) -> str:
         "2": RowwiseParallel(output_layouts=Shard(0)),
     }
     parallelize_module(model, _mesh(device), plan)
-    compiled = torch.compile(model, backend="fp8", fullgraph=True, options=compare.options(recipe))
+    options = compare.options(recipe) | {"fp8_all_gather": True}
+    compiled = torch.compile(model, backend="fp8", fullgraph=True, options=options)
     matches = Counter[str]()
     with runner.observing(lambda name, count, _: matches.update({name: count or 0})):
         actual = compare.step(model, compiled, x, grad)
