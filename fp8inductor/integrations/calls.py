@@ -15,6 +15,7 @@ from ..planning.heads import is_output_head
 from ..reporting import names
 from . import blocks, huggingface, kv_cache, losses
 from .head_loss import HeadLoss
+from .labels import CheckingLabels
 
 SKIPPED = (
     "{name} never reaches the backend and runs in high precision, because dynamo did not compile "
@@ -34,7 +35,7 @@ def with_fused_heads(
     options, again = compiler.options, dataclasses.replace(compiler, reports=False)
     is_plain = not losses.owners(model)
     heads = HeadLoss(
-        lambda x: expecting_graphs(_compile(x, again, 1), _LOSS, options.strict),
+        lambda x: expecting_graphs(_compile(x, CheckingLabels(again), 1), _LOSS, options.strict),
         takes_cross_entropy=is_plain,
     )
     # CUDA graphs would copy the logits, and wait for a backward pass of the head that never comes.
@@ -88,7 +89,7 @@ def compiled_call(region: nn.Module, compiler: backend.Compiler, count: int) -> 
 
 
 def _compile(
-    call: Callable[..., Any], compiler: backend.Compiler, count: int
+    call: Callable[..., Any], compiler: Callable[..., Any], count: int
 ) -> Callable[..., Any]:
     compiled = torch.compile(call, backend=compiler)
 

@@ -15,15 +15,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from ..compat import dynamo, inductor
-from .logits import Follower, Step, replay
+from ..compat import dynamo, inductor, saved_tensors
+from ..core.diagnostics import warn_once
+from .labels import CheckingLabels
+from .logits import Bypassed, Follower, Step, replay
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_BYPASSED = (
+    "a hook or retain_grad on the logits has missed the loss's gradient, which under the option "
+    "`head` goes straight to the head. From the next step on, it passes through the logits"
+)
 
 
 class _HeadCall:
     def __init__(self, head: nn.Module, hidden: Tensor, logits: Tensor) -> None:
-        self.head, self.hidden, self.logits, self.values = head, hidden, logits, logits.detach()
+        self.head, self.hidden, self.logits = head, hidden, logits
         self._state = self._current_state()
 
     def _current_state(self) -> tuple[Any, ...]:
@@ -50,6 +57,7 @@ class HeadLoss:
     def __init__(self, compile: Compile, *, takes_cross_entropy: bool) -> None:
         self._through_head, self._now = compile(_through_head), _ModelCall()
         self._takes_cross_entropy = takes_cross_entropy
+        self._may_bypass_logits = True
 
     def watching_model(self, call: Callable[..., Any]) -> Callable[..., Any]:
         @dynamo.untraced
@@ -95,6 +103,7 @@ class HeadLoss:
             return
         if now.contexts != dynamo.open_contexts():
             return
+        fuses &= self._may_bypass_logits
         fuses &= type(head) is nn.Linear and not dynamo.has_hooks(head) and len(args) == 1
         now.head_call = _HeadCall(head, args[0], logits) if fuses else None
         if fuses or self._takes_cross_entropy:
@@ -117,11 +126,29 @@ class HeadLoss:
     @dynamo.untraced
     def loss(self, loss: Callable[..., Any], logits: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """``loss(logits, ...)``, compiled from as early in the logits' path as is safe."""
-        call, start, steps = self._start_of(logits)
+        call, start, steps, bypassed = self._start_of(logits)
         self._leave_if_innermost()
-        if call is None:
-            return _compiled()(loss, start, steps, *args, **kwargs)
-        return self._through_head(call.head, call.hidden, loss, start, steps, *args, **kwargs)
+
+        @dynamo.untraced
+        def run(start: Tensor) -> Tensor:
+            if call:
+                head, hidden = call.head, call.hidden
+                return self._through_head(head, hidden, loss, start, steps, *args, **kwargs)
+            if steps:
+                return _compiled(_through_logits)(logits, loss, start, steps, *args, **kwargs)
+            return _compiled(_apply)(loss, start, *args, **kwargs)
+
+        # Eager saves the log-softmax, so a program may edit its logits before the backward pass.
+        result = saved_tensors.call_with_snapshot(run, start)
+        if bypassed and result.grad_fn:
+            result.grad_fn.register_prehook(functools.partial(self._notice_hooks, bypassed))
+        return result
+
+    @torch.compiler.disable
+    def _notice_hooks(self, bypassed: Bypassed, _: Any) -> None:
+        if bypassed.are_watched():
+            self._may_bypass_logits = False
+            warn_once(_BYPASSED)
 
     @dynamo.untraced
     def _cross_entropy(self, *args: Any, **kwargs: Any) -> Any:
@@ -131,14 +158,16 @@ class HeadLoss:
         return self.loss(F.cross_entropy, *args, **kwargs)
 
     @torch.compiler.disable
-    def _start_of(self, logits: Tensor) -> tuple[_HeadCall | None, Tensor, tuple[Step, ...]]:
+    def _start_of(
+        self, logits: Tensor
+    ) -> tuple[_HeadCall | None, Tensor, tuple[Step, ...], Bypassed | None]:
         follower, call = self._now.follower, self._now.head_call
         path = follower.path_to(logits) if follower else None
-        if path is None:
-            return None, logits, ()
+        if follower is None or path is None:
+            return None, logits, (), None
         if call and call.logits is path.start and call.is_repeatable():
-            return call, call.values, path.steps
-        return None, path.start, path.steps
+            return call, path.values, path.steps, follower.bypassed()
+        return None, path.values if path.steps else logits, path.steps, None
 
 
 class _WithValues(torch.autograd.Function):
@@ -154,22 +183,34 @@ class _WithValues(torch.autograd.Function):
 
 
 def _through_head(
-    head: nn.Linear, hidden: Tensor, loss: Any, logits: Tensor, /, *args: Any, **kwargs: Any
+    head: nn.Linear,
+    hidden: Tensor,
+    loss: Any,
+    start: Tensor,
+    steps: tuple[Step, ...],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
-    logits = _WithValues.apply(F.linear(hidden, head.weight, head.bias), logits)
-    return _after_steps(loss, logits, *args, **kwargs)
-
-
-def _after_steps(
-    loss: Any, logits: Tensor, steps: tuple[Step, ...], /, *args: Any, **kwargs: Any
-) -> Tensor:
+    logits = _WithValues.apply(F.linear(hidden, head.weight, head.bias), start)
     return loss(replay(logits, steps), *args, **kwargs)
+
+
+def _through_logits(
+    logits: Tensor, loss: Any, start: Tensor, steps: tuple[Step, ...], /, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Backward keeps `start`, which is narrower than the logits that take the gradient."""
+    return loss(_WithValues.apply(logits, replay(start, steps)), *args, **kwargs)
+
+
+def _apply(loss: Any, logits: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    return loss(logits, *args, **kwargs)
 
 
 @functools.cache
 @dynamo.untraced
-def _compiled() -> Callable[..., Any]:
-    return torch.compile(_after_steps, backend=_plain_inductor)
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, backend=CheckingLabels(_plain_inductor))
 
 
 def _plain_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:

@@ -4,7 +4,8 @@ That code runs as it is, on real tensors. The steps are only written down, so th
 can start from the logits as the head wrote them, and take the steps again in its own kernels.
 """
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,8 @@ Step = tuple[str, tuple[Any, ...], dict[str, Any]]
 
 class Path(NamedTuple):
     start: Tensor
+    values: Tensor
+    """`start`, detached."""
     start_version: int
     steps: tuple[Step, ...]
     version: int
@@ -40,6 +43,22 @@ def replay(x: Tensor, steps: tuple[Step, ...]) -> Tensor:
     for name, args, kwargs in steps:
         x = getattr(x, name)(*args, **kwargs)
     return x
+
+
+class Bypassed:
+    """Logits that the loss's gradient goes around."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        # A hook outlives its tensor, but stays in the dict that a first hook has made.
+        self._tensors, self._hooks = [], []
+        for x in tensors:
+            with x.register_hook(print) as handle:
+                self._hooks.append(handle.hooks_dict_ref())
+            self._tensors.append(weakref.ref(x))
+
+    def are_watched(self) -> bool:
+        alive = (x() for x in self._tensors)
+        return any(self._hooks) or any(x is not None and x.retains_grad for x in alive)
 
 
 class Follower(TorchFunctionMode):
@@ -54,10 +73,14 @@ class Follower(TorchFunctionMode):
     def follow(self, logits: Tensor, *, from_head: bool) -> None:
         """Unless `from_head`, a path has only the steps since the logits were widened."""
         self._from_head = from_head
-        self._paths[logits] = Path(logits, logits._version, (), logits._version)
+        self._paths[logits] = Path(logits, logits.detach(), logits._version, (), logits._version)
 
     def forget(self) -> None:
         self._paths.clear()
+
+    def bypassed(self) -> Bypassed:
+        """Return every tensor on a path. This counts as a use of them, so it ends the paths."""
+        return Bypassed(list(self._paths))
 
     def path_to(self, x: Tensor) -> Path | None:
         path = self._paths.get(x)

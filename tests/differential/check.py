@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import fp8inductor
 from bench import parallel
 from fp8inductor import backend
 from fp8inductor.compat import dispatch, distributed, inductor, monkeypatches, symbolic
@@ -56,7 +57,10 @@ def check(source, device="cpu", codegen=True):
         watcher = _Watcher()
         with watcher.watching():
             fault = _compiled(reference, "fp8", program.OPTIONS, codegen)
-        if fault is None:
+        if _is_job(program):  # plain Inductor has no `prepare`, and a fused head drops a GEMM
+            if fault is None and not watcher.matches["rewrite_gemms"]:
+                fault = Fault("report", "nothing ran in FP8")
+        elif fault is None:
             fault = watcher.fault
         else:
             options = {k: v for k, v in program.OPTIONS.items() if k in _inductors_options()}
@@ -69,6 +73,10 @@ def check(source, device="cpu", codegen=True):
 _inductors_options = functools.cache(inductor.option_names)
 
 
+def _is_job(program):
+    return hasattr(program, "job")
+
+
 def _compiled(reference, name, options, codegen):
     program = reference.program
     torch.compiler.reset()
@@ -78,27 +86,38 @@ def _compiled(reference, name, options, codegen):
         enter(torch._inductor.config.patch(fx_graph_cache=False, fallback_random=True))
         enter(torch._functorch.config.patch(enable_autograd_cache=False))
         enter(mock.patch.object(runner, "always_verify", True))
-        if program.EXPERT_PARALLEL:
+        if getattr(program, "EXPERT_PARALLEL", False):
             enter(torch._dynamo.config.patch(capture_scalar_outputs=True))
         if not codegen:
             enter(monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()))
-        if program.EPILOGUES:
+        if getattr(program, "EPILOGUES", False):
             enter(mock.patch.object(cost, "epilogue_pays", lambda *_: True))
         enter(mock.patch.object(cost, "accumulating_pays", lambda *_: True))
-        settings = {"backend": name, "dynamic": program.DYNAMIC, "options": options}
-        if options.get("cache_weights"):  # as `prepare` compiles a block
-            settings |= {"backend": backend.Compiler(*parse(options), True), "options": None}
         try:
-            results = _run(program, reference.device, lambda x: torch.compile(x, **settings))
+            results = _run(program, reference.device, _compiler(program, name, options))
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
             return Fault(type(cause).__name__, traceback.format_exc(limit=-8))
     return reference.compare(results)
 
 
+def _compiler(program, name, options):
+    if _is_job(program):
+        return functools.partial(fp8inductor.prepare, options=options)
+    settings = {"backend": name, "dynamic": program.DYNAMIC, "options": options}
+    if options.get("cache_weights"):  # as `prepare` compiles a block
+        settings |= {"backend": backend.Compiler(*parse(options), True), "options": None}
+    return functools.partial(torch.compile, **settings)
+
+
 def _run(program, device, compile=lambda model: model):
-    """Every step's outputs and input gradient, then the buffers and the accumulated gradients."""
     torch.manual_seed(0)
+    results = program.job(device, compile) if _is_job(program) else _steps(program, device, compile)
+    return {k: distributed.local_tensor(x).detach() for k, x in results.items() if x is not None}
+
+
+def _steps(program, device, compile):
+    """Every step's outputs and input gradient, then the buffers and the accumulated gradients."""
     model = program.Model().to(device, program.DTYPE)
     if program.EXPERT_PARALLEL:
         _mesh(device)
@@ -123,8 +142,7 @@ def _run(program, device, compile=lambda model: model):
         results |= {f"output {at} of step {step}": y for at, y in enumerate(outputs)}
         results[f"input gradient of step {step}"] = x.grad
     results |= dict(model.named_buffers())
-    results |= {f"{name}.grad": weight.grad for name, weight in model.named_parameters()}
-    return {k: distributed.local_tensor(x).detach() for k, x in results.items() if x is not None}
+    return results | {f"{name}.grad": weight.grad for name, weight in model.named_parameters()}
 
 
 @functools.cache

@@ -56,11 +56,12 @@ class Settings:
     trains: bool = True
     input_requires_grad: bool = True
     head: str = "high"
-    fast_accum: bool = True
+    fast_accum: bool | None = None
     epilogues: bool = False
     """Whether to fuse every epilogue that can be fused. At these sizes none would pay."""
     emulate_precision_casts: bool = False
     async_tp: bool = False
+    fp8_all_gather: bool = False
     cache_weights: bool = False
     fp8_activations: bool = False
 
@@ -85,7 +86,7 @@ class Program(NamedTuple):
     def simpler(self):
         for at in range(len(self.steps)) if len(self.steps) > 1 else ():
             yield self._replace(steps=self.steps[:at] + self.steps[at + 1 :])
-        for name, default in vars(Settings()).items():
+        for name, default in vars(type(self.settings)()).items():
             if getattr(self.settings, name) != default:
                 yield self._replace(settings=replace(self.settings, **{name: default}))
 
@@ -105,10 +106,11 @@ def generate(seed):
         trains=rng.random() < 0.9,
         input_requires_grad=rng.random() < 0.8,
         head=rng.choice(["high", "backward", "all"]),
-        fast_accum=rng.random() < 0.85,
+        fast_accum=(None, None, None, True, True, False)[int(rng.random() * 6)],
         epilogues=rng.random() < 0.6,
         emulate_precision_casts=rng.random() < 0.1,
         async_tp=rng.random() < 0.5,
+        fp8_all_gather=seed % 3 != 0,
         cache_weights=seed % 5 == 4,
         fp8_activations=seed % 7 in (1, 4),
     )
@@ -212,6 +214,8 @@ class Writer:
                 options[name] = getattr(s, name)
         if s.epilogues:
             options["target"] = "h100"
+        if s.fp8_all_gather and (self.plan or self.exchanges):
+            options["fp8_all_gather"] = True
         if s.async_tp and self.plan:
             options["_micro_pipeline_tp"] = True
         later = (*s.tokens[:-1], s.tokens[-1] + 6) if s.dynamic and s.tokens[-1] > 1 else s.tokens

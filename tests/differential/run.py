@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from fp8inductor.passes import pipeline
-from tests.differential import programs
+from tests.differential import jobs, programs
 from tests.differential.check import check
 
 _NEED_NCCL = {"trace_fused_collectives"}
@@ -30,7 +30,7 @@ def _start_worker():
 
 def _try(seed, args):
     """The outcome, and the source of the simplest program that fails in the same way."""
-    program = programs.generate(seed)
+    program = (jobs if args.prepare else programs).generate(seed)
     codegen = args.device == "cuda" or (args.codegen_every and seed % args.codegen_every == 0)
     outcome = check(program.source, args.device, codegen)
     deadline, simpler = time.monotonic() + args.shrink_seconds, program.simpler()
@@ -65,6 +65,7 @@ def _arguments():
     length.add_argument("--programs", type=int, help="how many to run")
     length.add_argument("--minutes", type=float, default=float("inf"), help="how long to run")
     length.add_argument("--file", type=Path, help="run a program that a failure printed")
+    add("--prepare", action="store_true", help="run whole training jobs under prepare")
     add("--seed", type=int, default=0, help="of the first program; the others count up")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--workers", type=int, default=min(os.cpu_count(), 16))
@@ -91,13 +92,18 @@ def main():
             cause = f": {fault.kind}: {_last_line(fault.detail)}" if fault else ""
             print(f"seed {seed} {status}{cause}", flush=True)
 
+    if not (args.file or args.prepare):
+        _print_matches(matched)
+    print(", ".join(f"{statuses[x]} {x}" for x in ("passed", "failed", "shared", "invalid")))
+    return int(statuses["failed"] > 0)
+
+
+def _print_matches(matched):
     passes = dict.fromkeys(graph_pass.name for graph_pass in pipeline.PASSES)
     print("\nprograms in which each pass matched:")
     print(*(f"  {name:<26}{matched[name]}" for name in passes), sep="\n")
-    idle = [] if args.file else [x for x in passes if not matched[x] and x not in _NEED_NCCL]
+    idle = [x for x in passes if not matched[x] and x not in _NEED_NCCL]
     print(f"never matched: {', '.join(idle) or 'none'}")
-    print(", ".join(f"{statuses[x]} {x}" for x in ("passed", "failed", "shared", "invalid")))
-    return int(statuses["failed"] > 0)
 
 
 def _last_line(text):

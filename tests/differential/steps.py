@@ -15,8 +15,8 @@ FAVOURABLE = {
     "fused_gate": _STATIC_BF16 | {"recipe": "rowwise", "fp8_activations": True},
     "nested_region": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
     "routed_experts": _STATIC_BF16,
-    "expert_parallel": _STATIC_BF16 | {"recipe": "rowwise"},
-    "tensor_parallel": _STATIC_BF16 | {"tokens": (2, 24), "async_tp": True},
+    "expert_parallel": _STATIC_BF16 | {"recipe": "rowwise", "fp8_all_gather": True},
+    "tensor_parallel": _STATIC_BF16 | {"tokens": (2, 24), "async_tp": True, "fp8_all_gather": True},
 }
 """Settings that a step's passes need, and that would seldom come together by chance."""
 

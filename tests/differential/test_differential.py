@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from fp8inductor.compat import inductor
+from fp8inductor.compat import hooks, inductor, monkeypatches, saved_tensors
 from fp8inductor.passes.ir import graphs
-from tests.differential import programs
+from tests.differential import jobs, programs
 from tests.differential.check import check
 from tests.differential.steps import STEPS
 
@@ -43,5 +43,30 @@ def test_it_finds_a_fault_whose_fix_is_taken_out(monkeypatch, fault):
     )
     failing = (x for x in itertools.islice(sources, 20) if check(x, codegen=False)[0] == "failed")
     source = next(failing)
+    monkeypatch.undo()
+    assert check(source, codegen=False).status == "passed"
+
+
+@pytest.mark.parametrize("seed", range(len(jobs.ACTIONS)))
+def test_random_jobs_under_prepare_agree_with_eager(seed):
+    outcome = check(jobs.generate(seed).source, codegen=False)
+    assert outcome.status == "passed", outcome.fault
+
+
+JOB_FAULTS = {
+    "module_hook": [
+        (hooks, "guard_module_hooks", lambda: None),
+        (monkeypatches, "configure_dynamo_for_blocks", lambda _: lambda: None),
+    ],
+    "logits_are_edited": [(saved_tensors, "_snapshot", lambda *_: None)],
+}
+
+
+@pytest.mark.parametrize("action", JOB_FAULTS)
+def test_it_finds_a_fault_of_prepare_whose_fix_is_taken_out(monkeypatch, action):
+    for without_fix in JOB_FAULTS[action]:
+        monkeypatch.setattr(*without_fix)
+    sources = (jobs.Job(jobs.Settings(), ((action, seed),)).source for seed in range(10))
+    source = next(x for x in sources if check(x, codegen=False).status == "failed")
     monkeypatch.undo()
     assert check(source, codegen=False).status == "passed"
