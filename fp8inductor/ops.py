@@ -211,20 +211,23 @@ scaled_addmm_ = _define(
 _library.impl("scaled_addmm_", accumulating.addmm_, _EVERYWHERE)
 
 weight_gradient = _define(
-    "weight_gradient(Tensor weight, Tensor a, Tensor b, Tensor scale_a, Tensor scale_b) -> Tensor",
-    lambda weight, *_: weight.new_empty(weight.shape),
+    "weight_gradient(int[] place, ScalarType dtype, Tensor a, Tensor b, Tensor scale_a,"
+    " Tensor scale_b) -> Tensor",
+    lambda _, dtype, a, b, *scales: a.new_empty((a.shape[0], b.shape[0]), dtype=dtype),
 )
-"""``_scaled_mm(a, b.T, scale_a, scale_b)``, which it may add to ``weight.grad`` instead. Its result
-may then have no memory, so a backward graph can only return it.
+"""``_scaled_mm(a, b.T, scale_a, scale_b)``, which it may add to a weight's ``.grad`` instead.
+
+Its result may then have no memory, so a backward graph can only return it. `place` is its position
+among that graph's outputs, and their number.
 """
 _library.impl("weight_gradient", accumulating.weight_gradient, _EVERYWHERE)
 
 grouped_weight_gradient = _define(
-    "grouped_weight_gradient(Tensor weight, Tensor a, Tensor b, Tensor scale_a, Tensor scale_b,"
-    " Tensor ends, str accumulation) -> Tensor",
-    lambda weight, *_: weight.new_empty(weight.shape),
+    "grouped_weight_gradient(int[] place, ScalarType dtype, Tensor a, Tensor b, Tensor scale_a,"
+    " Tensor scale_b, Tensor ends, str accumulation) -> Tensor",
+    lambda _, dtype, *gemm: _fake_grouped(*gemm).to(dtype),
 )
-"""Likewise of `grouped_scaled_mm`, in the weight's dtype."""
+"""Likewise of `grouped_scaled_mm`."""
 _library.impl("grouped_weight_gradient", accumulating.grouped_weight_gradient, _EVERYWHERE)
 
 GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)

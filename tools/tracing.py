@@ -101,6 +101,9 @@ def random_inputs(
         inputs[position].copy_(torch.randint(int(program.shape[0]) + 1, (count,)).sort().values)
     for position, _ in (value.attr for value in program.values if value.op == "lookup"):
         inputs[position].abs_()
+    for amax in (program.values[x.args[0]] for x in program.values if x.op == "scale"):
+        if amax.op == "load":
+            inputs[amax.attr[0]].abs_()
     return inputs
 
 

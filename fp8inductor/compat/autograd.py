@@ -9,32 +9,37 @@ from torch._functorch._aot_autograd.descriptors import GradAOTOutput, PlainAOTIn
 from torch.utils._pytree import tree_map_only
 
 
-def gradients_of_inputs(graph: fx.Graph) -> dict[int, fx.Node]:
-    """For the outputs of a backward graph, by position, the saved input whose gradient each is."""
-    inputs = {x.meta.get("desc"): x for x in graph.find_nodes(op="placeholder")}
-    return {
-        position: inputs[result.grad_of]
-        for position, result in enumerate(graph.output_node().meta.get("desc") or ())
-        if isinstance(result, GradAOTOutput)
-        and isinstance(result.grad_of, PlainAOTInput)
-        and result.grad_of in inputs
-    }
+def returns_a_gradient_per_input(graph: fx.Graph) -> bool:
+    """Return whether a backward graph's outputs line up with its autograd node's inputs.
+
+    They do not where AOTAutograd has unpacked a tensor subclass, or added outputs of its own.
+    """
+    results = graph.output_node().meta.get("desc")
+    return bool(results) and all(
+        x is None or (isinstance(x, GradAOTOutput) and isinstance(x.grad_of, PlainAOTInput))
+        for x in results
+    )
 
 
-def grad_to_add_to(weight: Tensor) -> Tensor | None:
-    """Its ``.grad``, if the running autograd node's gradient goes there without being looked at."""
-    node = torch._C._current_autograd_node()
-    if node is None or not weight.is_leaf or weight._backward_hooks or torch.is_anomaly_enabled():
+def grad_to_add_to(position: int, inputs: int) -> Tensor | None:
+    """Return the ``.grad`` of one of the running autograd node's inputs, of which there are
+    `inputs`, if the node's gradient goes there without being looked at.
+
+    The input itself need not have been saved: under autocast only its FP8 copy is.
+    """
+    node: Any = torch._C._current_autograd_node()
+    needed = getattr(node, "needs_input_grad", ())
+    if len(needed) != inputs or not needed[position] or torch.is_anomaly_enabled():
+        return None
+    accumulator = [x for x, _ in node.next_functions if x is not None][sum(needed[:position])]
+    weight = getattr(accumulator, "variable", None)
+    if weight is None or weight._backward_hooks:
         return None
     grad = weight.grad
     if type(grad) is not Tensor or grad.layout != torch.strided or grad.requires_grad:
         return None
-    edges = (x for x, _ in node.next_functions if getattr(x, "variable", None) is weight)
-    accumulator = next(edges, None)
-    if accumulator is None or grad.dtype != weight.dtype:
-        return None
     watchers = (node.register_hook, accumulator.register_prehook, accumulator.register_hook)
-    if any(map(_has_hooks, watchers)):
+    if grad.dtype != weight.dtype or any(map(_has_hooks, watchers)):
         return None
     try:
         return grad if torch._C._will_engine_execute_node(accumulator) else None

@@ -1,7 +1,7 @@
 """Spares the passes over a weight's gradient that only widen it, or add it to ``.grad``.
 
     convert(_scaled_mm(g, x) -> bf16, fp32)  ->  _scaled_mm(g, x) -> fp32
-    return _scaled_mm(g, x)                  ->  return weight_gradient(weight, g, x)
+    return _scaled_mm(g, x)                  ->  return weight_gradient(g, x)
 
 `weight_gradient` decides as it runs. If the weight has a ``.grad`` already, and no hook wants to
 see the new gradient, the GEMM adds to that, and autograd is left to add zeros that take no kernel.
@@ -67,41 +67,39 @@ def _are_apart(readers: list[fx.Node]) -> bool:
 def accumulate_gradients(graph: fx.Graph, context: Context) -> int:
     if any(map(inductor.setting, _RUN_WITHOUT_PYTHON)):
         return 0
-    results, fused = arg(graph.output_node(), 0), 0
-    for position, weight in autograd.gradients_of_inputs(graph).items():
-        result = results[position]
-        if not isinstance(result, fx.Node) or list(results).count(result) > 1:
+    if not autograd.returns_a_gradient_per_input(graph):
+        return 0
+    results, fused = list(arg(graph.output_node(), 0)), 0
+    for position, result in enumerate(results):
+        if not isinstance(result, fx.Node) or results.count(result) > 1:
             continue
-        if graphs.is_contiguous(result) and _is_like(result, weight):
-            fused += _accumulate(result, weight, context) or _accumulate_stack(result, weight)
+        if graphs.is_contiguous(result):
+            place = [position, len(results)]
+            fused += _accumulate(result, place, context) or _accumulate_stack(result, place)
     return fused
-
-
-def _is_like(x: fx.Node, weight: fx.Node) -> bool:
-    return shape(x) == shape(weight) and val(x).dtype == val(weight).dtype
 
 
 def _is_unshared(node: fx.Node) -> bool:
     return all(len(x.users) == 1 for x in graphs.downstream(node, graphs.is_view)[0])
 
 
-def _accumulate(result: fx.Node, weight: fx.Node, context: Context) -> bool:
+def _accumulate(result: fx.Node, place: list[int], context: Context) -> bool:
     gemm = ScaledMm.of(graphs.base(result))
     if not gemm or gemm.role is not Role.GRAD_WEIGHT or gemm.in_blocks or gemm.bias:
         return False
     gpu, offered = context.target(gemm.node)
-    if not (offered.accumulating and cost.accumulating_pays(graphs.stored_bytes(weight), gpu)):
+    if not (offered.accumulating and cost.accumulating_pays(graphs.stored_bytes(result), gpu)):
         return False
-    if not (_is_unshared(gemm.node) and _is_like(gemm.node, weight)):
+    if not _is_unshared(gemm.node) or shape(gemm.node) != shape(result):
         return False
     with graphs.emit_before(gemm.node) as emit:
         operands = (gemm.a, emit.transpose(gemm.b), gemm.scale_a, gemm.scale_b)
-        gradient = emit(ops.weight_gradient, weight, *operands)
+        gradient = emit(ops.weight_gradient, place, val(result).dtype, *operands)
     graphs.replace(result, gradient)
     return True
 
 
-def _accumulate_stack(result: fx.Node, weight: fx.Node) -> bool:
+def _accumulate_stack(result: fx.Node, place: list[int]) -> bool:
     """A grouped GEMM is launched from Python anyway, so this pays at any size."""
     product = graphs.base(result)
     if _only_widens(product) and _is_unshared(product):
@@ -109,9 +107,9 @@ def _accumulate_stack(result: fx.Node, weight: fx.Node) -> bool:
     gemm = GroupedMm.of(product)
     if not gemm or val(gemm.b).dim() != 2 or not _is_unshared(product):
         return False
-    if shape(product) != shape(weight):
+    if shape(product) != shape(result):
         return False
     with graphs.emit_before(product) as emit:
-        gradient = emit(ops.grouped_weight_gradient, weight, *product.args)
+        gradient = emit(ops.grouped_weight_gradient, place, val(result).dtype, *product.args)
     graphs.replace(result, gradient)
     return True

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -168,8 +169,13 @@ class Emitter:
         return self(operator.getitem, node, position)
 
     def size(self, node: fx.Node, dim: int) -> int | fx.Node:
-        size = shape(node)[dim]
-        return int(size) if size.is_number else self(aten.sym_size.int, node, dim)
+        if (size := shape(node)[dim]).is_number:
+            return int(size)
+        # For a size that backward reads off a tensor, the partitioner saves the whole tensor.
+        for other in itertools.takewhile(lambda x: x is not node, self.graph.nodes):
+            if isinstance(val(other), torch.SymInt) and symbolic.expression(val(other)) == size:
+                return other
+        return self(aten.sym_size.int, node, dim)
 
     def leading(self, node: fx.Node, dim: int, like: fx.Node) -> fx.Node:
         """The first entries of a contiguous matrix along `dim`, as many as `like` has."""

@@ -28,9 +28,11 @@ def rewrite_grouped_gemms(graph: fx.Graph, context: Context) -> int:
             left, right = gemm.factors
             views = cast_emitter(emit)
             if gemm.weight is None:
+                rows = views.transpose(left), right
                 if (key := (_ends(gemm), shape(right)[0])) not in ids:
-                    ids[key] = _group_ids(views, right, _ends(gemm))
-                a = _cast_tokens(views, gemm, 0, views.transpose(left), context, ids[key])
+                    # Backward has the gradient anyway, and would have the input saved for its size.
+                    ids[key] = _group_ids(views, rows[gemm.gradient], _ends(gemm))
+                a = _cast_tokens(views, gemm, 0, rows[0], context, ids[key])
                 b = _cast_tokens(views, gemm, 1, right, context, ids[key])
             else:
                 x, stack = (left, views.transpose(right))[:: 1 if gemm.weight else -1]

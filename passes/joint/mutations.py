@@ -8,6 +8,7 @@ backward pass, by a write that no version counter sees. Any other operand that i
 input is alike. An input that eager's backward reads too needs no snapshot.
 """
 
+import torch
 from torch import fx
 
 from ... import ops
@@ -61,4 +62,8 @@ def _is_same_tensor(node: fx.Node) -> bool:
 
 
 def _narrows(node: fx.Node) -> bool:
-    return node.target is graphs.CONVERT and val(node).itemsize < val(arg(node, 0)).itemsize
+    """Return whether it is a cast to fewer bytes, or a comparison."""
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if not (node.target is graphs.CONVERT or is_pointwise) or not graphs.is_tensor(arg(node, 0)):
+        return False
+    return val(node).itemsize < val(arg(node, 0)).itemsize

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from fp8inductor.compat import hooks, inductor, monkeypatches, saved_tensors
-from fp8inductor.passes.ir import graphs
+from fp8inductor.compat import hooks, monkeypatches, saved_tensors
+from fp8inductor.passes.ir import graphs, snapshots
 from tests.differential import jobs, programs
 from tests.differential.check import check
 from tests.differential.steps import STEPS
@@ -28,7 +28,7 @@ def test_random_programs_agree_with_eager_and_reach_every_pass():
 
 FAULTS = {
     "equal gradients in one buffer": (graphs, "is_returned", lambda _: False, "sum_of_linears"),
-    "recomputing from a changed buffer": (inductor, "mutated_inputs", lambda _: [], "memory_bank"),
+    "recomputing from a changed buffer": (snapshots, "take", lambda _: 0, "memory_bank"),
 }
 
 

@@ -420,7 +420,7 @@ def test_a_very_wide_activation_leaves_its_column_amaxes_to_the_backward():
 %3 = kernel<amax scale>(%2) -> e4m3[32,20480] f32[32,1]
 %4 = kernel<amax*2>(bf16[48,20480]) -> f32[48,1] f32[1,20480]
 %5 = kernel<scale>(bf16[48,20480], %4.0) -> e4m3[48,20480] f32[48,1]
-%6 = scaled_mm(%3.1, %5.0, %3.2, %5.1, fast_accum) -> bf16[32,48]""",
+%6 = scaled_mm(%3.1, %5.0, f32[]) -> bf16[32,48]""",
     )
     assert_expected_inline(
         backward,
@@ -535,12 +535,12 @@ def test_rewrite_grouped_gemms():
         after("rewrite_grouped_gemms", lambda: ExpertLayer(64, 32, 4, 2), (1, 16, 64), train=False),
         """\
 %0 = mm(bf16[16,64], bf16[64,4]) -> bf16[16,4]
-%1 = amax(bf16[32,64], bool[32,1]) -> f32[32,1]
+%1 = amax(bf16[32,64], int32[4]) -> f32[32,1]
 %2 = quantize(bf16[32,64], %1.0) -> e4m3[32,64] f32[32,1]
 %3 = amax(bf16[256,64]) -> f32[256,1]
 %4 = quantize(bf16[256,64], %3.0) -> e4m3[256,64] f32[256,1]
 %5 = grouped_scaled_mm(%2.0, %4.0, %2.1, %4.1, int32[4]) -> bf16[32,64]
-%6 = amax(bf16[32,32], bool[32,1]) -> f32[32,1]
+%6 = amax(bf16[32,32], int32[4]) -> f32[32,1]
 %7 = quantize(bf16[32,32], %6.0) -> e4m3[32,32] f32[32,1]
 %8 = amax(bf16[256,32]) -> f32[256,1]
 %9 = quantize(bf16[256,32], %8.0) -> e4m3[256,32] f32[256,1]
@@ -568,7 +568,7 @@ def test_split_gradients():
 def test_fuse_epilogues():
     wide = model(lambda s, x: s.down(F.gelu(s.up(x))), up=(4096, 16384), down=(16384, 4096))
     assert_expected_inline(
-        after("fuse_epilogues", wide, (8192, 4096), recipe="tensorwise", target="h100"),
+        after("fuse_epilogues", wide, (8192, 4096), recipe="tensorwise", target="h100", fast_accum=True),
         """\
 %0 = kernel<amax>(bf16[8192,4096]) -> f32[]
 %1 = kernel<scale>(bf16[8192,4096], %0.0) -> e4m3[8192,4096] f32[]

@@ -114,7 +114,6 @@ def test_dump_writes_a_gemm_with_its_epilogue(cli):
             layers = nn.Linear(4096, 16384), nn.GELU(), nn.Linear(16384, 4096)
             return nn.Sequential(*layers).bfloat16(), (torch.randn(8192, 4096).bfloat16(),)
     """
-    assert (
-        cli("dump model.py:build --out out --target h100 --recipe tensorwise", source).status == 0
-    )
+    flags = "--target h100 --recipe tensorwise --fast-accum"
+    assert cli(f"dump model.py:build --out out {flags}", source).status == 0
     assert any("multiply_rows(" in file.read_text() for file in Path("out").rglob("*.py"))

@@ -42,7 +42,8 @@ def test_cublaslt_adds_to_a_view_into_a_bucket(offset, dtype):
     c = _integers(start + m * n, dtype=dtype)[start:].view(m, n)
     expected = accumulating.addmm_reference(c, *operands)
     assert cublaslt.try_scaled_addmm_(c, *operands, False)
-    assert torch.equal(c, expected)
+    # For this shape cuBLASLt rounds more than once in bf16, as eager's product and add do.
+    torch.testing.assert_close(c, expected, rtol=0, atol=0.25 if dtype == torch.bfloat16 else 0)
 
 
 @pytest.mark.gpu

@@ -37,8 +37,8 @@ def _gemms(graph):
             form = gathering if args[6:] else rows if args[1].dim() == 3 else contraction
             form.run(*args[:5], TILES[args[5]], *args[6:])
         for node in graphs.find(graph, ops.grouped_weight_gradient):
-            weight, *args, accumulation = torch.fx.map_arg(node.args, _untouched)
-            for total in (None, weight):
+            *args, accumulation = torch.fx.map_arg(node.args[2:], _untouched)
+            for total in (None, _untouched(node)):
                 contraction.run(*args, TILES[accumulation], add_to=total)
     return compiled
 

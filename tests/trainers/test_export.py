@@ -68,7 +68,7 @@ def config(folder):
 
 def ignored(folder):
     settings = config(folder)["quantization_config"]
-    return set(settings.get("ignore") or settings["ignored_layers"])
+    return set(settings["ignore" if "ignore" in settings else "ignored_layers"])
 
 
 def contents(folder):

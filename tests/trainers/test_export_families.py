@@ -11,7 +11,6 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 
 import fp8inductor
 from fp8inductor.core.diagnostics import Fp8DidNotRunError
-from fp8inductor.integrations.export import pretrained
 from tests.trainers.models import SIZES, linears, llama, tokens
 from tests.trainers.test_export import (
     BLOCKS,
@@ -170,7 +169,7 @@ def test_llama_4_gets_a_linear_for_each_expert(exclude, out):
     assert error(mlp.down_proj.weight.T, experts.down_proj[2]) < 0.04
 
 
-def test_conv1d_gets_one_scale_and_keeps_its_shape(out, recwarn):
+def test_conv1d_gets_one_scale_and_keeps_its_shape(out):
     model = build("gpt2", bos_token_id=0, eos_token_id=0)
     fp8inductor.export(model, out)
     assert in_fp8(out) == linears(model) - {"lm_head"}
@@ -179,10 +178,7 @@ def test_conv1d_gets_one_scale_and_keeps_its_shape(out, recwarn):
     assert error(saved[name].float() * saved[f"{name}_scale"], model.get_parameter(name)) < 0.04
     scheme = config(out)["quantization_config"]["config_groups"]["group_0"]
     assert scheme["weights"]["strategy"] == "tensor"
-    if pretrained.reads_conv1d_scales():
-        assert_loads(model, out)
-    else:
-        assert any("Conv1D" in str(x.message) for x in recwarn)
+    assert_loads(model, out)
 
 
 def test_a_router_is_known_by_its_one_output_for_each_expert(out):

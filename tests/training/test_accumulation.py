@@ -115,6 +115,25 @@ def test_a_hook_that_cannot_be_detected_gets_an_error_and_no_zeros(added, monkey
         loss().backward()
 
 
+def test_each_gradient_goes_to_its_own_weight(added):
+    """Among frozen and unused inputs, sizes, and a weight that is no leaf."""
+
+    def forward(s, n, x, computed):
+        x = F.linear(F.linear(F.linear(x, s.frozen), s.a) * n, computed)
+        return F.linear(F.linear(x, s.b).tanh(), s.c) + s.unused.detach().sum()
+
+    weights = {name: torch.randn(64, 64) / 8 for name in ("frozen", "a", "b", "unused", "c", "d")}
+    layer, x = Lambda(forward, **weights), torch.randn(48, 64)
+    layer.frozen.requires_grad_(False)
+    compiled, totals = fp8(layer, dynamic=True), []
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            compiled(3, x, layer.d * 2).sum().backward()
+        totals.append([getattr(layer, name).grad.clone() for name in "abcd"])
+    assert len(added) == 3
+    assert all(error(second, 2 * first) < 0.004 for first, second in zip(*totals, strict=True))
+
+
 def test_a_pass_that_does_not_accumulate_leaves_grad_alone(added):
     weight, loss, one = _job()
     assert torch.equal(torch.autograd.grad(loss(), weight)[0], one)

@@ -315,3 +315,20 @@ def test_a_batch_keeps_its_recipe_and_fp8_where_there_is_no_grouped_gemm(uncache
     assert _gemms(model, torch.randn(3, 21, 64), **options) == {
         torch.ops.aten._scaled_mm.default: 9
     }
+
+
+@interpreted
+def test_a_dynamic_token_count_saves_no_more_than_a_static_one():
+    def forward(s, x):
+        x = F.pad(x, (0, 0, 0, 8))
+        return torch._grouped_mm(F.silu(torch._grouped_mm(x, s.w.mT, s.ends)), s.w, s.ends)
+
+    model, saved = experts([30, 34], "cpu"), {False: [], True: []}
+    model.function = forward
+    for dynamic, found in saved.items():
+        torch.compiler.reset()
+        x = torch.randn(72, 64).bfloat16().requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(found.append, lambda x: x):
+            fp8(model, dynamic=dynamic)(x)
+    static, dynamic = (sum(x.nbytes for x in found) for found in saved.values())
+    assert dynamic <= static

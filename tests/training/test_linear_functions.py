@@ -71,7 +71,7 @@ def assert_all_gemms_in_fp8(model, compiled, x):
 PLAIN = {
     "in-place bias": (add_in_place, gradients),
     "addmm": (
-        lambda x, w, b: torch.addmm(b, rows(x), w.T).view(*x.shape[:-1], -1),
+        lambda x, w, b: torch.addmm(b, rows(x), w.t()).view(*x.shape[:-1], -1),
         lambda x, w, g: (g @ w, (rows(x).mT @ rows(g)).t().to(w.dtype), rows(g).sum(dim=0)),
     ),
     "in by out": (

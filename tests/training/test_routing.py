@@ -235,7 +235,8 @@ def test_any_token_count_under_checkpointing(device):
 def test_inductor_launches_the_casts_that_gather():
     with inductor_launches_triton() as launched:
         _check(Layer(masks=True).bfloat16(), _tokens(37))
-    assert sum("gather" in name for name in launched) == 2
+    # For the tokens and for their gradients: each expert's column amaxes, and the transposed cast.
+    assert sum("gather" in name for name in launched) == 4
 
 
 @interpreted

@@ -1,5 +1,6 @@
 """FP8 GEMMs that add their product to a matrix, which spares a pass over both."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,29 +38,20 @@ def addmm(c: Tensor, *gemm: Any) -> Tensor:
 
 
 def weight_gradient(
-    weight: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor
+    place: Sequence[int], dtype: torch.dtype, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor
 ) -> Tensor:
-    """What autograd has yet to add to ``weight.grad``: the product, or zeros if this adds it."""
-    if (total := autograd.grad_to_add_to(weight)) is not None:
+    """What autograd has yet to add to ``.grad``: the product, or zeros if this adds it."""
+    if (total := autograd.grad_to_add_to(*place)) is not None:
         addmm_(total, a, b, scale_a, scale_b, False)
         return autograd.Zeros(total)
     if not a.is_cuda:
-        return scaled_reference(a, b.t(), scale_a, scale_b, None, weight.dtype)
-    return _scaled_mm(a, b, scale_a, scale_b, weight.dtype, False)
+        return scaled_reference(a, b.t(), scale_a, scale_b, None, dtype)
+    return _scaled_mm(a, b, scale_a, scale_b, dtype, False)
 
 
-def grouped_weight_gradient(
-    weight: Tensor,
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    ends: Tensor,
-    accumulation: str,
-) -> Tensor:
+def grouped_weight_gradient(place: Sequence[int], dtype: torch.dtype, *gemm: Any) -> Tensor:
     """Likewise, of a stack of weights."""
-    gemm = (a, b, scale_a, scale_b, ends, accumulation)
-    total = autograd.grad_to_add_to(weight)
+    total = autograd.grad_to_add_to(*place)
     if total is None or not (total.is_contiguous() and tma.can_address(total)):
-        return groups_of_contraction(*gemm, dtype=weight.dtype)
+        return groups_of_contraction(*gemm, dtype=dtype)
     return autograd.Zeros(groups_of_contraction(*gemm, add_to=total))
