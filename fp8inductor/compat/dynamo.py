@@ -119,6 +119,7 @@ def is_forced_eager() -> bool:
     return eval_frame._stance.stance == "force_eager"
 
 
+@untraced
 def has_saved_tensor_hooks() -> bool:
     """True inside an activation checkpoint that is not compiled, for example."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

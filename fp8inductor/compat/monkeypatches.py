@@ -1,4 +1,4 @@
-"""Every patch of torch, each with its reason. All but two end with their scope."""
+"""Every patch of torch, each with its reason. All but three end with their scope."""
 
 import contextlib
 import dataclasses
@@ -92,8 +92,20 @@ def configure_dynamo_for_blocks(count: int) -> Callable[[], None]:
     Otherwise a side effect in a checkpointed function keeps all of it out of the graph. This runs
     for each call of a block, for which `config.patch` is too slow.
     """
+    if dynamo.has_saved_tensor_hooks():
+        _keep_graphs_in_order()
     config = torch._dynamo.config
     return _patcher(config.recompile_limit * count, config.accumulated_recompile_limit * count)()
+
+
+@dynamo.untraced
+def _keep_graphs_in_order() -> None:
+    """A checkpoint must recompute with its forward pass's graph (pytorch#166926).
+
+    Dynamo tries its newest graph first, and the one for a later block, with its hooks or dynamic
+    sizes, may fit an earlier block too. Torch cannot say whether this was set, so it stays set.
+    """
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -253,11 +253,24 @@ class Writer:
                     text = f"{text}{'.to(tl.int64)' if wide else ''} * {self.size(stride)}"
                 offsets.append(text)
             if offsets:
-                parts.append(f"({' + '.join(offsets)})")
+                parts.append(self.in_vectors(f"({' + '.join(offsets)})", terms, axis, col))
             elif axis in indexing.axes_of(index):  # a dimension of size 1, perhaps padded
                 stride = _stride_along(axis, index, strides)
                 parts.append(f"{_COORDINATE[axis]} * {self.size(stride)}")
         return " + ".join(parts if len(parts) > 1 else [base, "tl.zeros([1, 1], tl.int32)"])
+
+    def in_vectors(
+        self, offset: str, terms: Sequence[tuple[indexing.Digit, Size]], axis: int, col: str
+    ) -> str:
+        """Say that a vector's columns are adjacent, which Triton cannot see through `//`."""
+        vector = self.tiling.vector
+        if not vector or (axis, col) != (COL, "c") or len(terms) < 2:
+            return offset
+        (lowest, step), *higher = terms
+        lengths = [lowest.size, *(stride for _, stride in higher)]
+        if (lowest.step, step) != (1, 1) or not all(indexing.divides(vector, x) for x in lengths):
+            return offset
+        return f"tl.max_contiguous(tl.multiple_of({offset}, [1, {vector}]), [1, {vector}])"
 
     def block_offset(self, axis: int, index: Index, strides: Strides, side: int) -> str:
         """Along an axis whose digits count blocks."""

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from ... import ops
+from ...core.recipes import Role
 from ..ir import graphs, producers
 from ..ir.context import Context
 from ..ir.graphs import aten, shape, val
@@ -44,7 +45,13 @@ def _should_defer(gemm: ScaledMm, context: Context) -> bool:
         return True
     if gemm.fast_accum or gemm.bias or gemm.out_dtype == torch.float16:
         return False
-    return gemm.is_slowed_by_scales or _is_fused_away(gemm.node)
+    if gemm.is_slowed_by_scales:
+        return True
+    # No kernel looks through a slice, so siblings' results would be scaled in a pass of their own.
+    is_joined = gemm.role is Role.FORWARD and any(
+        x.target is aten.slice.Tensor for x in gemm.node.users
+    )
+    return not is_joined and _is_fused_away(gemm.node)
 
 
 def _is_fused_away(node: fx.Node) -> bool:

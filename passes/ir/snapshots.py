@@ -1,4 +1,4 @@
-"""Copies of graph inputs, which keep the backward pass from reading the inputs themselves.
+"""Copies of values, which keep the backward pass from reading the values themselves.
 
     f(x)  ->  f(clone(x)), which is never recomputed
 
@@ -6,12 +6,20 @@ The partitioner takes every input to be there, unchanged, for backward. Given a 
 the smallest of the values that are computed from it. Inductor removes the clone unless it is saved.
 """
 
+from dataclasses import replace
+
+import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ... import ops
 from ...compat import schemas
+from ...core.formats import ALL, Format
+from ...core.recipes import Operand, Role
+from ...kernels.indexing import divides
 from . import graphs
-from .graphs import arg, aten
+from .casts import dequantize, quantize
+from .graphs import arg, aten, shape, val
 
 _SNAPSHOT = "fp8_snapshot"
 _NEED_THE_INPUT_ITSELF = (
@@ -45,3 +53,36 @@ def take(x: fx.Node) -> int:
     copy.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, _SNAPSHOT: True}
     x.replace_all_uses_with(copy, readers.__contains__)
     return taken + 1
+
+
+def recomputing(origin: fx.Node) -> graphs.Emitter:
+    """Return an emitter of nodes that backward computes for itself."""
+    emit = graphs.Emitter(origin).with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
+    emit.meta.pop("ac_graph_id", None)  # at a checkpoint's edge it would be saved
+    return emit
+
+
+def in_fp8(x: fx.Node, to: Format, operand: Operand) -> fx.Node:
+    """Emit what backward gets for `x` if that is saved in FP8.
+
+    A row that is no whole number of blocks has one scale.
+    """
+    again = recomputing(x)
+    emit = again.with_meta()
+    del emit.meta["recompute"]
+    sizes = [emit.size(x, dim) for dim in range(val(x).dim())]
+    matrix = x if len(sizes) == 2 else emit.view(emit.contiguous(x), [-1, sizes[-1]])
+    in_blocks, amax = to.in_blocks and divides(to.block[1], shape(x)[-1]), None
+    if not in_blocks:
+        to, amax = replace(to, block=(1, ALL)), emit.item(emit(ops.amax, matrix), ops.PER_ROW)
+    data, scale, _ = quantize(emit, matrix, amax, to, (Role.FORWARD, operand))
+    # The partitioner doubles the size of a tensor that only fusible ops read, and would sooner save
+    # `x`. This op is not fusible, and Inductor removes it afterwards.
+    data = again(torch.ops.prims.device_put.default, data, val(x).device)
+    if in_blocks:
+        data = again.view(data, [emit.size(scale, 0), emit.size(scale, 1), to.block[1]])
+        scale = again(aten.unsqueeze.default, scale, 2)
+    else:
+        data = again(aten.slice.Tensor, data, 1, 0, sizes[-1])
+    values = again.view(dequantize(again, data, scale, torch.float32), sizes)
+    return again.convert(values, val(x).dtype)

@@ -13,22 +13,18 @@ amax saturates, which only takes it closer to the true one.
 """
 
 import operator
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ... import ops
 from ...compat import inductor, symbolic
-from ...core.formats import ALL, Format
-from ...core.recipes import Operand, Role
-from ...kernels.indexing import divides
-from ..ir import graphs, producers
-from ..ir.casts import dequantize, quantize
+from ...core.formats import Format
+from ...core.recipes import Operand
+from ..ir import graphs, producers, snapshots
 from ..ir.context import Context
-from ..ir.graphs import Emitter, arg, aten, shape, val
+from ..ir.graphs import arg, aten, val
 from ..ir.nodes import Gemm, ScaledMm
 
 _DONE = "fp8_saved"
@@ -60,14 +56,12 @@ def save_activations_in_fp8(graph: fx.Graph, context: Context) -> int:
     for node in sorted(computed):
         readers = [x for x in node.users if x not in forward and _reads_values(x)]
         with graph.inserting_before(node.next):
-            emit = Emitter(node)
-            emit.meta.pop("ac_graph_id", None)  # at a checkpoint's edge it would be saved
-            again = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
             if node in inputs:
-                twins[node] = _round_trip(emit, again, node, inputs[node])
+                node.meta[_DONE] = True
+                twins[node] = snapshots.in_fp8(node, inputs[node], Operand.INPUT)
             else:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: twins.get(x, x))
-                twins[node] = again(node.target, *args, **kwargs)  # type: ignore[arg-type]
+                twins[node] = snapshots.recomputing(node)(node.target, *args, **kwargs)  # type: ignore[arg-type]
         for reader in readers:
             reader.replace_input_with(node, twins[node])
     graphs.erase_unused(*twins.values())
@@ -146,25 +140,3 @@ def _reads_values(node: fx.Node) -> bool:
 def _is_gemm_input(node: fx.Node) -> bool:
     is_cast = node.target in (ops.amax, ops.quantize)
     return is_cast or Gemm.is_one(node) or not _reads_values(node)
-
-
-def _round_trip(emit: Emitter, again: Emitter, x: fx.Node, to: Format) -> fx.Node:
-    """What backward gets for `x`. A row that is no whole number of blocks has one scale."""
-    x.meta[_DONE] = True
-    emit.meta.pop("recompute", None)
-    sizes = [emit.size(x, dim) for dim in range(val(x).dim())]
-    matrix = x if len(sizes) == 2 else emit.view(emit.contiguous(x), [-1, sizes[-1]])
-    in_blocks, amax = divides(to.block[1], shape(x)[-1]), None
-    if not in_blocks:
-        to, amax = replace(to, block=(1, ALL)), emit.item(emit(ops.amax, matrix), ops.PER_ROW)
-    data, scale, _ = quantize(emit, matrix, amax, to, (Role.FORWARD, Operand.INPUT))
-    # The partitioner doubles the size of a tensor that only fusible ops read, and would sooner save
-    # `x`. This op is not fusible, and Inductor removes it afterwards.
-    data = again(torch.ops.prims.device_put.default, data, val(x).device)
-    if in_blocks:
-        data = again.view(data, [emit.size(scale, 0), emit.size(scale, 1), to.block[1]])
-        scale = again(aten.unsqueeze.default, scale, 2)
-    else:
-        data = again(aten.slice.Tensor, data, 1, 0, sizes[-1])
-    values = again.view(dequantize(again, data, scale, torch.float32), sizes)
-    return again.convert(values, val(x).dtype)

@@ -14,10 +14,13 @@ from torch import fx
 from ... import ops
 from ...compat import inductor
 from ...core import tags
+from ...core.formats import Format
+from ...core.recipes import Operand
 from ..ir import graphs, snapshots, weight_casts
 from ..ir.context import Context
 from ..ir.graphs import arg, aten, val
 from ..ir.inlining import is_fusible
+from ..ir.nodes import Quantize
 
 
 def save_mutated_inputs(graph: fx.Graph, context: Context) -> int:
@@ -26,11 +29,35 @@ def save_mutated_inputs(graph: fx.Graph, context: Context) -> int:
 
 def save_copied_inputs(graph: fx.Graph, context: Context) -> int:
     forward, cached = inductor.forward_nodes(graph), weight_casts.cached_inputs(graph, context)
-    return sum(
-        snapshots.take(x)
+    copied = [
+        x
         for x in graph.find_nodes(op="placeholder")
         if _is_wide_float(x) and x in forward and x not in cached and _is_only_copied(x, forward)
-    )
+    ]
+    for x in copied:
+        _, readers = graphs.downstream(x, lambda y: y in forward and _is_copy(y))
+        for cast in filter(None, map(Quantize.of, readers)):
+            if cast.node not in forward and cast.operand is Operand.WEIGHT:
+                _transpose_in_backward(cast)
+    return sum(map(snapshots.take, copied))
+
+
+def _is_copy(node: fx.Node) -> bool:
+    return graphs.is_view(node) or node.target is graphs.CONVERT
+
+
+def _transpose_in_backward(cast: Quantize) -> None:
+    """Save a weight by rows, which the kernel that casts it for the forward GEMM can write too.
+
+    To save backward's own operand would take more launches in the forward pass, which is the first
+    to wait for the host. With powers of two in both casts, the second rounds nothing.
+    """
+    to, x = cast.format, cast.x
+    if not (cast.transpose and to.per_row and to.power_of_two and graphs.is_contiguous(x)):
+        return
+    if all(size.is_number for size in graphs.shape(x)) and graphs.is_aligned(graphs.shape(x)[1]):
+        with x.graph.inserting_before(x.next):
+            cast.x = snapshots.in_fp8(x, Format(to.dtype, to.block), Operand.WEIGHT)
 
 
 def _is_wide_float(x: fx.Node) -> bool:

@@ -9,7 +9,7 @@ know to be fusible, tells it so. Inductor removes the clone after partitioning.
 All that lies between a weight and its cast is recomputed too. A saved copy of a whole weight would
 undo FSDP's resharding. A weight that comes from no parameter, such as a memory bank, is saved as
 Inductor would save it: its buffer may change before the backward pass. Where eager saves a copy of
-a weight, as it does under autocast, the backward pass's FP8 operand is saved in its place.
+a weight, as it does under autocast, an FP8 one is saved in its place.
 
 A very wide activation's column amaxes are left to the backward pass, because without their
 accumulators the forward pass can cast it in one read. The backward pass makes up that read, unless

@@ -176,8 +176,8 @@ def module_hook(w):
 
 
 def recording_hook(w):
-    name = f"seen {w.random.getrandbits(16)}"
-    hook = f"lambda m, args, y: results.update({{{name!r}: y.detach().clone()}})"
+    factor = 1 + w.random.random()  # Inductor would give two equal copies one buffer
+    hook = f"lambda m, args, y: results.update({{'seen {factor}': y.detach() * {factor}}})"
     w.between_steps(f"handles.append({w.module()}.register_forward_hook({hook}))")
 
 

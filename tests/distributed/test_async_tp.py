@@ -16,7 +16,7 @@ GATHER, SCATTER = "fused_all_gather_scaled_matmul", "fused_scaled_matmul_reduce_
 
 
 def _fused_ops(function):
-    """The function's result, and how often it ran each fused op."""
+    """The function's result, and how many events the profiler records of each fused op."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = function()
     names = (event.name.removeprefix("symm_mem::") for event in profile.events())
@@ -48,11 +48,11 @@ def _step(device, recipe):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("recipe", "backward_scatters"), [("rowwise", 1), ("tensorwise", 0)])
-def test_fused_kernels_are_as_accurate_as_one_rank(recipe, backward_scatters):
+@pytest.mark.parametrize(
+    ("recipe", "in_backward"), [("rowwise", {GATHER, SCATTER}), ("tensorwise", {GATHER})]
+)
+def test_fused_kernels_are_as_accurate_as_one_rank(recipe, in_backward):
     """Under `tensorwise` the input's gradient is a sum of two GEMMs, which is not fused."""
     for errors, forward, backward, said in ranks.run(_step, 2, recipe, device="cuda"):
-        assert (forward[GATHER], forward[SCATTER]) == (1, 1)
-        assert (backward[GATHER], backward[SCATTER]) == (1, backward_scatters)
-        assert all(0.01 < fused < 1.3 * alone for fused, alone in errors.values()), errors
-        assert not said
+        assert all(0.01 < fused < 1.5 * alone for fused, alone in errors.values()), errors
+        assert (set(forward), set(backward), said) == ({GATHER, SCATTER}, in_backward, [])

@@ -39,6 +39,7 @@ MODELS = {
     "weight-first": (lambda: Lambda(lambda s, x: s.w @ x.mT, w=torch.empty(40, 72)), (3, 37, 72)),
 }
 _TRITON_TYPES = {
+    torch.int32: "i32",
     torch.int64: "i64",
     torch.float32: "fp32",
     torch.uint8: "u8",
@@ -174,6 +175,14 @@ def test_the_largest_kernels_stay_in_registers():
     largest = [kernel for kernel in kernels.items() if len(kernel[0].matrix_loads) > 2]
     assert len(largest) >= 2
     assert not any(spills(compile_for(H100, *kernel)) for kernel in largest)
+
+
+def test_a_stack_of_experts_is_transposed_with_wide_loads():
+    """Its columns are those of all experts, side by side."""
+    kernels = dict(trace(*BLOCKS["fine-grained"], policy="always", target="h100").kernels())
+    stacks = [x for x in kernels.items() if x[0].transposes and x[1][0].dim() == 3]
+    assert len(stacks) == 2
+    assert not any("LDG.E.U16" in compile_for(H100, *kernel).asm["sass"] for kernel in stacks)
 
 
 @pytest.mark.timeout(120, method="thread")

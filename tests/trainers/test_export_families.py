@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -171,6 +172,8 @@ def test_llama_4_gets_a_linear_for_each_expert(exclude, out):
 
 def test_conv1d_gets_one_scale_and_keeps_its_shape(out):
     model = build("gpt2", bos_token_id=0, eos_token_id=0)
+    if Version(transformers.__version__) < Version("5.21"):
+        return assert_refused(model, out, "would load a Conv1D without its scale")
     fp8inductor.export(model, out)
     assert in_fp8(out) == linears(model) - {"lm_head"}
     saved, name = tensors(out), "transformer.h.0.attn.c_attn.weight"

@@ -10,10 +10,11 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.modules import module as modules
+from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
 from fp8inductor.compat import distributed, inductor
-from tests.helpers import Lambda, our_warnings, step
+from tests.helpers import Lambda, assert_close, our_warnings, step
 from tests.trainers.models import in_fp8, linears, llama, tokens
 
 STRICT = {"policy": "always", "strict": True}
@@ -99,6 +100,20 @@ def test_a_hook_in_one_block_acts_whenever_it_is_registered(calls, kind):
     for remove in removals:
         remove()
     assert_same(model, plain)
+
+
+@pytest.mark.interpreted
+def test_a_checkpoint_recomputes_with_its_own_graph_after_a_later_block_breaks():
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+    plain = Lambda(forward, layers=stack().layers)
+    model = fp8inductor.prepare(copy.deepcopy(plain), STRICT)
+    for x in (model, plain):
+        HOOKS["backward_pre"](x.layers[2].mlp[1])
+    assert_close(plain, torch.randn(16, 64), compiled=model, limit=0.08)
 
 
 @pytest.mark.parametrize("kind", GLOBAL_HOOKS)

@@ -42,6 +42,9 @@ def choose(state: State, groups: list[Group], options: Options) -> Choice:
     wanted = [key for key, rule in weights.items() if _is_wanted(key, rule, state, kinds, options)]
     layout = Layout(recipe.weight_format, any(kinds.is_conv1d(parent(key)) for key in wanted))
 
+    if layout.per_tensor and is_pretrained(state.model):
+        _check_conv1d_support([parent(key) for key in wanted if kinds.is_conv1d(parent(key))])
+
     left: dict[str, str] = {}
     refused: dict[str, str] = {}
     for key in wanted:
@@ -77,6 +80,16 @@ def choose(state: State, groups: list[Group], options: Options) -> Choice:
         own = own.for_groups if kinds.is_stack(key) else own
         formats[key] = (RECIPES["tensorwise"] if layout.per_tensor else own).weight_format
     return Choice(layout, formats, [x for x in weights if x not in in_fp8], heads, kinds.towers)
+
+
+def _check_conv1d_support(names: list[str]) -> None:
+    from transformers.integrations import compressed_tensors
+
+    if not hasattr(compressed_tensors, "CompressedTensorsDequantize"):
+        raise CannotExportError(
+            f"{listed(names)}: this release of transformers would load a Conv1D without its "
+            "scale. Upgrade to 5.21 or later"
+        )
 
 
 def _stamp(key: str, state: State) -> rules.Rule | None:
