@@ -14,7 +14,7 @@ def returns_a_gradient_per_input(graph: fx.Graph) -> bool:
 
     They do not where AOTAutograd has unpacked a tensor subclass, or added outputs of its own.
     """
-    results = graph.output_node().meta.get("desc")
+    results = graph.output_node().meta.get("desc") or ()
     return bool(results) and all(
         x is None or (isinstance(x, GradAOTOutput) and isinstance(x.grad_of, PlainAOTInput))
         for x in results

@@ -142,7 +142,7 @@ def is_faithful(graph_runs: GraphRuns, repeats: Sequence[Repeat]) -> bool:
 
 
 def accounts_for(unreached: Sequence[Unreached], repeats: Sequence[Repeat]) -> bool:
-    """Return whether `unfold` gave the skipped blocks all their matmuls, so that none is missing."""
+    """Return whether `unfold` gave the skipped blocks all their matmuls."""
     return not any(matmul.name in repeat.sites for matmul in unreached for repeat in repeats)
 
 

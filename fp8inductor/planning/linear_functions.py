@@ -130,7 +130,8 @@ def _match(call: fx.Node) -> LinearFunction:
 
 
 def _as_linear(product: _Product, arguments: Sequence[Any], result: Tensor) -> LinearFunction:
-    x, weight, bias = product.left, product.right, product.bias and product.bias.position
+    x, weight = product.left, product.right
+    bias = product.bias.position if product.bias else None
     if not (isinstance(x, _Operand) and isinstance(weight, _Operand)):
         raise _NotLinearError
     assert x.position is not None and weight.position is not None

@@ -186,7 +186,8 @@ def weight_hook(w):
         "register_hook(lambda grad: grad * -2)",
         "register_post_accumulate_grad_hook(lambda weight: (weight.grad.mul_(2), None)[1])",
     )
-    w.between_steps(f"handles += [weight.{hook} for weight in {w.module()}.parameters()]")
+    weights = f"{w.module()}.parameters()"
+    w.between_steps(f"handles += [x.{hook} for x in {weights} if x.requires_grad]")
 
 
 def removed_hook(w):
@@ -229,7 +230,7 @@ def logits_are_read(w):
 
 
 def logits_are_edited(w):
-    edit = w.choose("logits.data.div_(0.1)", "logits.detach().div_(0.1)", "logits.data[:, 3:] = 0")
+    edit = w.choose("logits.data.neg_()", "logits.detach().neg_()", "logits.data[:, 3:] = 0")
     w.lines[w.choose("before_backward", "before_backward", "after_backward")].append(edit)
 
 

@@ -59,7 +59,7 @@ def run(function, size, *args, device="cpu", fake_ranks=None, seconds=420):
 
 
 def launch(size, *command, seconds=420):
-    """Runs a command as torchrun would on `size` machines with one GPU each. Returns each result."""
+    """Runs a command as torchrun would on `size` machines with one GPU each. Returns the runs."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": "test"}

@@ -568,7 +568,14 @@ def test_split_gradients():
 def test_fuse_epilogues():
     wide = model(lambda s, x: s.down(F.gelu(s.up(x))), up=(4096, 16384), down=(16384, 4096))
     assert_expected_inline(
-        after("fuse_epilogues", wide, (8192, 4096), recipe="tensorwise", target="h100", fast_accum=True),
+        after(
+            "fuse_epilogues",
+            wide,
+            (8192, 4096),
+            recipe="tensorwise",
+            target="h100",
+            fast_accum=True,
+        ),
         """\
 %0 = kernel<amax>(bf16[8192,4096]) -> f32[]
 %1 = kernel<scale>(bf16[8192,4096], %0.0) -> e4m3[8192,4096] f32[]

@@ -1,32 +1,20 @@
 """Layouts, wrappers and refusals, and the helpers that the other tests of `export` share."""
 
 import copy
-import errno
 import json
-import os
-import warnings
-from pathlib import Path
 
 import accelerate
 import peft
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import AutoModelForCausalLM
 
 import fp8inductor
-from fp8inductor.cli import arguments, commands
-from fp8inductor.cli.errors import UsageError
 from fp8inductor.core.diagnostics import Fp8DidNotRunError
-from fp8inductor.integrations.export import files
 from fp8inductor.kernels import reference
-from tests.distributed import ranks
 from tests.trainers.models import SIZES, linears, llama, tokens
 
 E4M3 = torch.float8_e4m3fn
@@ -376,5 +364,3 @@ def test_refusals(message, out):
 def test_warnings(make, options, message, out):
     with pytest.warns(UserWarning, match=message):
         fp8inductor.export(make(), out, options)
-
-

@@ -52,7 +52,9 @@ def out(tmp_path):
 
 def multimodal(family):
     text, vision = MULTIMODAL[family]
-    settings = transformers.AutoConfig.for_model(family, text_config={**text}, vision_config={**vision})
+    settings = transformers.AutoConfig.for_model(
+        family, text_config={**text}, vision_config={**vision}
+    )
     return AutoModelForImageTextToText.from_config(settings).eval()
 
 

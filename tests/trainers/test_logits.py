@@ -108,7 +108,9 @@ def test_widened_logits_get_the_losss_gradient(device):
         logits.retain_grad()
         loss.backward()
         logits_again, loss = model(x)
-        found.append((logits.grad, model.lm_head.weight.grad, *torch.autograd.grad(loss, logits_again)))
+        found.append(
+            (logits.grad, model.lm_head.weight.grad, *torch.autograd.grad(loss, logits_again))
+        )
     assert max(map(error, *found)) < 0.03
 
 

@@ -84,7 +84,7 @@ def _run(device, in_fp8, spmd_backend, tp, flex):
     with (
         tempfile.TemporaryDirectory() as folder,
         our_warnings() as said,
-        fp8inductor.enable() if in_fp8 else contextlib.nullcontext(),
+        fp8inductor.enable({"fp8_all_gather": True}) if in_fp8 else contextlib.nullcontext(),
     ):
         backend = "inductor" if in_fp8 else None
         trainer = _trainer(folder, spmd_backend, tp, backend=backend, flex=flex)

@@ -111,7 +111,7 @@ def test_a_hook_that_cannot_be_detected_gets_an_error_and_no_zeros(added, monkey
     monkeypatch.setattr(autograd, "_has_hooks", lambda _: False)  # as if it were written in C++
     node = torch.autograd.graph.get_gradient_edge(weight).node
     node.register_hook(lambda _, grads: print(grads[0].norm()))
-    with pytest.raises(RuntimeError, match="already added to .grad"):
+    with pytest.raises(RuntimeError, match=r"already added to \.grad"):
         loss().backward()
 
 

@@ -125,7 +125,7 @@ def test_any_other_function_is_kept_and_reported(no_inductor, form):
     (message,) = said
     assert "proj will not run in FP8: matmuls inside an autograd.Function" in message
     expected, actual = (
-        [y.grad for y in (x, *m.parameters())] for x, m in zip(inputs, (twin, model))
+        [y.grad for y in (x, *m.parameters())] for x, m in zip(inputs, (twin, model), strict=True)
     )
     torch.testing.assert_close(actual, expected)
 

@@ -42,7 +42,7 @@ def choose(state: State, groups: list[Group], options: Options) -> Choice:
     wanted = [key for key, rule in weights.items() if _is_wanted(key, rule, state, kinds, options)]
     layout = Layout(recipe.weight_format, any(kinds.is_conv1d(parent(key)) for key in wanted))
 
-    if layout.per_tensor and is_pretrained(state.model):
+    if layout.per_tensor and not layout.to.in_blocks and is_pretrained(state.model):
         _check_conv1d_support([parent(key) for key in wanted if kinds.is_conv1d(parent(key))])
 
     left: dict[str, str] = {}
@@ -117,11 +117,14 @@ def _is_wanted(key: str, rule: rules.Rule, state: State, kinds: Kinds, options: 
     if kinds.is_head(name):  # whether a server reads a head in FP8 differs from family to family
         if options.head != "all" or is_pretrained(state.model):
             return False
-    elif kinds.is_router(name) or not kinds.is_in_a_language_layer(name):
-        return False
-    elif _stamp(key, state) and not kinds.is_in_a_block(name):
+    elif kinds.is_router(name) or not _is_reached(key, state, kinds):
         return False
     return options.policy == "always" or min(tensor.shape[-2:]) >= plan.MIN_WEIGHT
+
+
+def _is_reached(key: str, state: State, kinds: Kinds) -> bool:
+    is_compiled = not _stamp(key, state) or kinds.is_in_a_block(parent(key))
+    return is_compiled and kinds.is_in_a_language_layer(parent(key))
 
 
 def _why_kept(

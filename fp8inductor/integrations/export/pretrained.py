@@ -1,4 +1,4 @@
-"""What a transformers model's checkpoint holds besides its weights: ties, dtype and config files."""
+"""What a transformers model's checkpoint holds besides its weights: ties, dtype and configs."""
 
 import copy
 import json

@@ -1,7 +1,7 @@
 """FP8 GEMMs that add their product to a matrix, which spares a pass over both."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -49,8 +49,9 @@ def weight_gradient(
     return _scaled_mm(a, b, scale_a, scale_b, dtype, False)
 
 
-def grouped_weight_gradient(place: Sequence[int], dtype: torch.dtype, *gemm: Any) -> Tensor:
-    """Likewise, of a stack of weights."""
+def grouped_weight_gradient(place: Sequence[int], dtype: torch.dtype, *args: Any) -> Tensor:
+    """Run `weight_gradient` for a stack of weights."""
+    gemm = cast(tuple[Tensor, Tensor, Tensor, Tensor, Tensor, str], args)
     total = autograd.grad_to_add_to(*place)
     if total is None or not (total.is_contiguous() and tma.can_address(total)):
         return groups_of_contraction(*gemm, dtype=dtype)
