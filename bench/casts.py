@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fp8inductor import ops
-from fp8inductor.core.recipes import RECIPES, Operand, Role
+from fp8inductor.core.recipes import RECIPES, GemmRole, Operand
 from fp8inductor.inspection import measure
 from fp8inductor.kernels import casts, launch, tiling
 from fp8inductor.kernels.program import Program
@@ -28,7 +28,7 @@ def _programs(x: Tensor) -> Iterator[tuple[str, Program, list[Tensor]]]:
         for scale, amax, to in (
             ("per row", of_columns if transpose else of_rows, RECIPES["rowwise"].weight_format),
             ("per tensor", of_all, RECIPES["tensorwise"].weight_format),
-            ("1x128 blocks", None, RECIPES["blockwise"].formats[Role.FORWARD, Operand.INPUT]),
+            ("1x128 blocks", None, RECIPES["blockwise"].formats[GemmRole.FORWARD, Operand.INPUT]),
             ("128x128 blocks", None, RECIPES["blockwise"].weight_format),
         ):
             program = casts.quantize(x.shape, to, transpose, pad_rows=False)

@@ -20,7 +20,7 @@ from torchao.float8.config import Float8LinearRecipeName
 
 import fp8inductor
 from fp8inductor.core import devices
-from fp8inductor.core.recipes import RECIPES, Role
+from fp8inductor.core.recipes import RECIPES, GemmRole
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 CONTEXT = 512
@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     parser.add_argument("--windows", type=int, default=8, help=f"of {CONTEXT} tokens each")
-    all_fp8 = [recipe.name for recipe in RECIPES.values() if recipe.roles == tuple(Role)]
+    all_fp8 = [recipe.name for recipe in RECIPES.values() if recipe.roles == tuple(GemmRole)]
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=all_fp8)
     args = parser.parse_args()
     text = args.text.read_text() if args.text else language_reference()

@@ -11,14 +11,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .config.config_files import load_options
+    from .distributed.all_gather import enable_fp8_all_gather
+    from .exporting.checkpoint import export
     from .inspection.explain import explain
-    from .integrations.all_gather import enable_fp8_all_gather
-    from .integrations.config_files import load_options
-    from .integrations.enable import enable
-    from .integrations.export.checkpoint import export
-    from .integrations.prepare import prepare
     from .reporting.capture import capture
     from .reporting.records import Report
+    from .runtime.enable import enable
+    from .runtime.prepare import prepare, unprepare
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Report",
@@ -29,17 +31,19 @@ __all__ = [
     "export",
     "load_options",
     "prepare",
+    "unprepare",
 ]
 
 _HOMES = {
     "Report": ".reporting.records",
     "capture": ".reporting.capture",
-    "enable": ".integrations.enable",
-    "enable_fp8_all_gather": ".integrations.all_gather",
+    "enable": ".runtime.enable",
+    "enable_fp8_all_gather": ".distributed.all_gather",
     "explain": ".inspection.explain",
-    "export": ".integrations.export.checkpoint",
-    "load_options": ".integrations.config_files",
-    "prepare": ".integrations.prepare",
+    "export": ".exporting.checkpoint",
+    "load_options": ".config.config_files",
+    "prepare": ".runtime.prepare",
+    "unprepare": ".runtime.prepare",
 }
 
 

@@ -1,7 +1,8 @@
 """The ``torch.compile`` backend: plan on the dynamo graph, then run Inductor with our passes."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from .cache import weights
 from .compat import hooks, inductor, monkeypatches
 from .core import diagnostics, tags
 from .core.options import Options, parse
+from .model.roles import Finding
 from .passes import runner
 from .passes.ir.context import Context
 from .passes.lowering.cached_casts import CachingCompiler
@@ -48,14 +50,30 @@ class _Runs:
     """How many of the backend's graphs have run. Counting starts when someone needs it."""
 
     count, _started = 0, False
+    _listener: Callable[[Any, Finding], None] | None = None
 
     def start(self) -> None:
         self._started = True
 
-    def counted(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    @contextlib.contextmanager
+    def reporting_to(self, listener: Callable[[Any, Finding], None]) -> Iterator[None]:
+        """Give `listener` each parameter that is a head or a router in a graph that runs."""
+        before = self._listener
+        try:
+            self._listener = listener
+            yield
+        finally:
+            self._listener = before
+
+    def counted(
+        self, compiled: Callable[..., Any], findings: Mapping[int, Finding]
+    ) -> Callable[..., Any]:
         @functools.wraps(compiled)
         def run(*inputs: Any) -> Any:
             self.count += 1
+            if self._listener:
+                for position, finding in findings.items():
+                    self._listener(inputs[position], finding)
             return compiled(*inputs)
 
         return run if self._started else compiled
@@ -86,12 +104,19 @@ class Compiler:
         compiler = replace(self, patches={**self.patches, **(patches or {})})
         hooks.guard_module_hooks()
         decisions = compiler.decide(module)
+        findings = _findings_by_input(module, decisions) if self.stamped else {}
         if not self.reports:
-            return runs.counted(compiler.compile(module, inputs, decisions))
+            return runs.counted(compiler._compile_region(module, inputs, decisions), findings)
         messages.log_plan(module, decisions, self.options)
         watch = capture.compiling(module, decisions, self.options)
-        messages.warn(module, decisions, self.options)
-        return runs.counted(watch(compiler.compile(module, inputs, decisions)))
+        messages.warn(module, decisions, self.options, is_prepared=self.stamped)
+        return runs.counted(watch(compiler._compile_region(module, inputs, decisions)), findings)
+
+    def _compile_region(
+        self, module: fx.GraphModule, inputs: Sequence[Any], decisions: Sequence[plan.Decision]
+    ) -> Any:
+        with inductor.without_donated_buffers() if self.stamped else contextlib.nullcontext():
+            return self.compile(module, inputs, decisions)
 
     def decide(self, module: fx.GraphModule, copies: Copies | None = None) -> list[plan.Decision]:
         """The first half of a compile, and all that `explain` runs of it."""
@@ -131,6 +156,19 @@ class Compiler:
 
     def reset(self) -> None:
         fp8.reset()
+
+
+def _findings_by_input(
+    module: fx.GraphModule, decisions: Sequence[plan.Decision]
+) -> dict[int, Finding]:
+    """Return the heads and routers among the parameters, by their positions."""
+    sites = [(x.site, x.site.finding) for x in decisions if x.site.finding]
+    if not sites:
+        return {}
+    provenance = Provenance(module)
+    found = {weight: finding for site, finding in sites for weight in site.parameters(provenance)}
+    inputs = module.graph.find_nodes(op="placeholder")
+    return {at: found[x] for at, x in enumerate(inputs) if x in found}
 
 
 def _cached_inputs(module: fx.GraphModule, decisions: Sequence[plan.Decision]) -> list[int]:

@@ -15,7 +15,6 @@ from .fusion.absorb import absorb_producers
 from .fusion.column_sums import fuse_column_sums
 from .fusion.defer_scales import defer_scales
 from .fusion.epilogues import fuse_epilogues
-from .fusion.gather_in_gemm import gather_in_gemms
 from .fusion.merge import merge_amaxes, merge_casts, merge_small_casts
 from .fusion.norms import fuse_norms
 from .fusion.one_pass import cast_in_one_pass
@@ -23,26 +22,27 @@ from .fusion.outline import outline_casts
 from .fusion.weight_gradients import accumulate_gradients, widen_gradients
 from .fusion.write_producers import write_producers
 from .ir.context import Context
-from .joint.adapters import merge_adapters
-from .joint.add_adapters import add_adapters
-from .joint.dispatch import cast_before_dispatch
-from .joint.fold_batches import fold_batches
-from .joint.fp8_activations import save_activations_in_fp8
-from .joint.gathers import sink_gathers
-from .joint.grouped import rewrite_grouped_gemms
-from .joint.label import label_gemms
-from .joint.mutations import save_copied_inputs, save_mutated_inputs
-from .joint.recompute import recompute_casts
-from .joint.refresh_views import refresh_views, refresh_views_again
-from .joint.rewrite import rewrite_gemms
-from .joint.row_masks import split_row_masks
-from .joint.scatters import expand_weighted_sums, invert_scatters
-from .joint.share_casts import share_casts
-from .joint.siblings import merge_forward_gemms, merge_grad_input_gemms, merge_grad_weight_gemms
-from .joint.split_gradients import split_gradients
+from .lora.add_adapters import add_adapters
+from .lora.merge_adapters import merge_adapters
 from .lowering.accumulators import pool_accumulators
 from .lowering.launches import lower
-from .lowering.regions import copy_region_slices
+from .moe.dispatch import cast_before_dispatch
+from .moe.gather_in_gemm import gather_in_gemms
+from .moe.gathers import sink_gathers
+from .moe.grouped import rewrite_grouped_gemms
+from .moe.row_masks import split_row_masks
+from .moe.scatters import expand_weighted_sums, invert_scatters
+from .partition.fp8_activations import save_activations_in_fp8
+from .partition.mutations import save_copied_inputs, save_mutated_inputs
+from .partition.recompute import recompute_casts
+from .rewrite.dense import rewrite_gemms
+from .rewrite.fold_batches import fold_batches
+from .rewrite.label import label_gemms
+from .rewrite.share_casts import share_casts
+from .rewrite.siblings import merge_forward_gemms, merge_grad_input_gemms, merge_grad_weight_gemms
+from .rewrite.split_gradients import split_gradients
+from .workarounds.refresh_views import refresh_views, refresh_views_again
+from .workarounds.regions import copy_region_slices
 
 
 class Pass:

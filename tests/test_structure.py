@@ -23,7 +23,8 @@ SIGNATURES = {
     "explain": "model, *inputs, kwargs=None, options=None",
     "export": "model, folder, options=None",
     "load_options": "path",
-    "prepare": "model, options=None",
+    "prepare": "model, options=None, **keywords",
+    "unprepare": "model",
 }
 
 

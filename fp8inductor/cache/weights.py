@@ -87,11 +87,21 @@ def watch(parameters: Iterable[Tensor]) -> None:
         weight.calls += 1
 
 
-def watch_state_dicts(model: nn.Module) -> None:
-    """Checkpoint loaders write to the tensors of a `state_dict`, often past the version counter."""
-    for module in model.modules():
-        if list(module.parameters(recurse=False)):
-            module.register_state_dict_pre_hook(_on_state_dict)
+def watch_state_dicts(model: nn.Module) -> Callable[[], None]:
+    """Checkpoint loaders write to the tensors of a `state_dict`, often past the version counter.
+
+    Returns a function that stops watching, and frees the model's FP8 copies.
+    """
+    owners = [x for x in model.modules() if list(x.parameters(recurse=False))]
+    handles = [x.register_state_dict_pre_hook(_on_state_dict) for x in owners]
+
+    def stop() -> None:
+        for handle in handles:
+            handle.remove()
+        for weight in filter(None, (_by_id.get(id(x)) for x in model.parameters())):
+            weight.forget()
+
+    return stop
 
 
 def _on_state_dict(module: nn.Module, *_: Any) -> None:

@@ -10,8 +10,9 @@ from ..compat.dispatch import tensors_in, tree_map_only
 from ..core import options
 from ..inspection import measure, steps, timing
 from ..inspection.explain import Example
-from ..integrations.prepare import prepare
-from ..planning import heads
+from ..model import roles
+from ..model.structure import Structure
+from ..runtime.prepare import prepare
 from . import messages, models, timings
 from .errors import UsageError
 
@@ -35,13 +36,13 @@ def run(args: argparse.Namespace, contenders: Mapping[str, Mapping[str, Any]]) -
         example = _moved(example, device)
     except torch.OutOfMemoryError:
         raise UsageError(f"{args.model} does not fit on the GPU. Try --layers") from None
-    reasons = (heads.reason_by_name(name) for name, _ in example.model.named_modules())
+    structure = Structure.of(example.model)
     return timings.Timings(
         device="cpu" if device == "cpu" else torch.cuda.get_device_name(),
         tokens=_tokens(example),
         rows=timing.run(example, contenders, prepare, _ROUNDS, messages.announce),
         options=options.parse(args.options)[0],
-        has_head=any(map(heads.is_output_head, reasons)),
+        has_head=any(roles.is_head(structure.finding(x)) for x in structure.modules),
         notes=[*notes, timings.ON_A_CPU] if device == "cpu" else notes,
     )
 

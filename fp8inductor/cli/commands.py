@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
+from ..config import config_files
 from ..core import devices, options
 from ..core.diagnostics import Fp8DidNotRunError
 from ..inspection import end_to_end, numerics, stages, steps
 from ..inspection.explain import Explanation, FakeRun
 from ..inspection.fakes import CannotInspectError
-from ..integrations import config_files
-from ..integrations.prepare import prepare
 from ..passes import runner
 from ..reporting import tables
+from ..runtime.prepare import prepare
 from . import bench, dump, export, forecast, messages, models, ranking, sharding, timings
 from .check import command as check
 from .errors import Outcome, UsageError, file_access, first_line

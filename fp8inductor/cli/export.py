@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ..integrations.export import checkpoint, staging
-from ..integrations.export.errors import CannotExportError, listed
+from ..exporting import checkpoint, staging
+from ..exporting.errors import CannotExportError, listed
 from . import models
 from .errors import UsageError, first_line
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..compat import distributed
-from ..reporting import names
+from ..model import names
 from .errors import UsageError
 
 _ROWWISE_NAMES = {"o_proj", "out_proj", "down_proj", "c_proj", "proj", "wo", "w2", "fc2", "linear2"}

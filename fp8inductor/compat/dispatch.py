@@ -96,6 +96,10 @@ def storage_of(tensor: torch.Tensor) -> int:
     return id(tensor._base if tensor._base is not None else tensor)
 
 
+def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor) and tensor.layout == torch.strided
 

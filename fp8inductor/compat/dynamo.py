@@ -71,6 +71,11 @@ def in_own_frame(method: Callable[..., Any], module: nn.Module) -> Callable[...,
     return types.MethodType(_copy(method, repr(module)), module)
 
 
+def is_in_own_frame(bound: Any, method: Callable[..., Any]) -> bool:
+    """Return whether `in_own_frame` made `bound` of `method`."""
+    return getattr(getattr(bound, "__func__", None), "__code__", None) == method.__code__
+
+
 @functools.cache
 def _copy(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
     """Each kind of module gets a code object of its own, and with it its own recompile limit."""
@@ -82,13 +87,20 @@ def plain_call(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
-def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
-    """As ``Module.compile`` does. Copies drop it, and dynamo ignores it in a plain module."""
-    module._compiled_call_impl = call
+def replace_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    """Do what ``Module.compile`` does. Copies drop it, and dynamo ignores it in a plain module."""
+    if call is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        module._compiled_call_impl = call
 
 
-def current_call(module: nn.Module) -> Callable[..., Any]:
-    return module._compiled_call_impl or module._call_impl
+def replaced_call(module: nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
+
+
+set_tracer = torch._C._dynamo.eval_frame.set_eval_frame
+"""Sets the callback that dynamo runs for new frames, and returns the last. None turns it off."""
 
 
 @untraced

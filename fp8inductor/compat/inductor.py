@@ -2,9 +2,10 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -73,6 +74,22 @@ def _keyed_by_autocast() -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     settings: Any = torch.compiler.config
     return settings.patch(cache_key_tag=f"{settings.cache_key_tag}{dtypes}")
+
+
+@contextlib.contextmanager
+def without_donated_buffers() -> Iterator[None]:
+    """Compile a backward graph that overwrites no saved tensor, so that `retain_graph` works.
+
+    With the option `donated_buffer` off only while compiling, AOTAutograd's check still fails.
+    """
+    from torch._functorch._aot_autograd import graph_compile
+
+    settings: Any = torch.compiler.config
+    with (
+        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
+        settings.patch(cache_key_tag=f"{settings.cache_key_tag} undonated"),
+    ):
+        yield
 
 
 def run_through(

@@ -85,9 +85,9 @@ def stopping_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> I
         yield
 
 
-@dynamo.untraced
-def configure_dynamo_for_blocks(count: int) -> Callable[[], None]:
-    """Multiplies the recompile limits by `count`, and traces checkpoints. Returns the undo.
+@contextlib.contextmanager
+def configure_dynamo_for_blocks(count: int) -> Iterator[None]:
+    """Multiply the recompile limits by `count`, and trace checkpoints.
 
     Otherwise a side effect in a checkpointed function keeps all of it out of the graph. This runs
     for each call of a block, for which `config.patch` is too slow.
@@ -95,10 +95,17 @@ def configure_dynamo_for_blocks(count: int) -> Callable[[], None]:
     if dynamo.has_saved_tensor_hooks():
         _keep_graphs_in_order()
     config = torch._dynamo.config
-    return _patcher(config.recompile_limit * count, config.accumulated_recompile_limit * count)()
+    limits = config.recompile_limit, config.accumulated_recompile_limit
+    flags = config.skip_fwd_side_effects_in_bwd_under_checkpoint, config.skip_nnmodule_hook_guards
+    undo = _patcher(*limits, *flags)()  # changes no value, so an interrupt here does no harm
+    try:
+        # Hooks are guarded also in a frame that sends no graph to the backend.
+        _patcher(limits[0] * count, limits[1] * count, True, False)()
+        yield
+    finally:
+        undo()
 
 
-@dynamo.untraced
 def _keep_graphs_in_order() -> None:
     """A checkpoint must recompute with its forward pass's graph (pytorch#166926).
 
@@ -109,13 +116,14 @@ def _keep_graphs_in_order() -> None:
 
 
 @functools.cache
-@dynamo.untraced
-def _patcher(limit: int, accumulated_limit: int) -> Callable[[], Callable[[], None]]:
+def _patcher(
+    limit: int, accumulated_limit: int, traces_checkpoints: bool, skips_hook_guards: bool
+) -> Callable[[], Callable[[], None]]:
     return torch._dynamo.config._make_closure_patcher(
         recompile_limit=limit,
         accumulated_recompile_limit=accumulated_limit,
-        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-        skip_nnmodule_hook_guards=False,  # also in a frame that sends no graph to the backend
+        skip_fwd_side_effects_in_bwd_under_checkpoint=traces_checkpoints,
+        skip_nnmodule_hook_guards=skips_hook_guards,
     )
 
 

@@ -37,7 +37,7 @@ def _snapshot(x: Tensor, result: Tensor, before: int) -> None:
     for node in _nodes_since(result.grad_fn, before):
         for saved in getattr(node, "_raw_saved_tensors", ()):
             tensor = None if saved.unpack_hook else saved.data
-            if tensor is not None and torch._C._is_alias_of(tensor, x):  # type: ignore[attr-defined]
+            if tensor is not None and dispatch.shares_storage(tensor, x):
                 saved.register_hooks(_Snapshot, _Snapshot.unpack)
 
 

@@ -7,7 +7,7 @@ from enum import Enum
 from .formats import ALL, E4M3, E5M2, E8M0, Format
 
 
-class Role(Enum):
+class GemmRole(Enum):
     """The three GEMMs of a site."""
 
     FORWARD = "forward"
@@ -22,16 +22,16 @@ class Operand(Enum):
 
 
 FACTORS = {
-    Role.FORWARD: (Operand.INPUT, Operand.WEIGHT),
-    Role.GRAD_INPUT: (Operand.GRAD_OUTPUT, Operand.WEIGHT),
-    Role.GRAD_WEIGHT: (Operand.GRAD_OUTPUT, Operand.INPUT),
+    GemmRole.FORWARD: (Operand.INPUT, Operand.WEIGHT),
+    GemmRole.GRAD_INPUT: (Operand.GRAD_OUTPUT, Operand.WEIGHT),
+    GemmRole.GRAD_WEIGHT: (Operand.GRAD_OUTPUT, Operand.INPUT),
 }
 
 
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    formats: Mapping[tuple[Role, Operand], Format]
+    formats: Mapping[tuple[GemmRole, Operand], Format]
     """A GEMM that is not listed stays in high precision."""
     wire: Format
     """What an all-gather carries. A gradient keeps the element type that its GEMMs take.
@@ -42,7 +42,7 @@ class Recipe:
     """
 
     @property
-    def roles(self) -> tuple[Role, ...]:
+    def roles(self) -> tuple[GemmRole, ...]:
         return tuple(dict.fromkeys(role for role, _ in self.formats))
 
     @property
@@ -52,7 +52,7 @@ class Recipe:
 
     @property
     def without_forward(self) -> "Recipe":
-        backward = {use: x for use, x in self.formats.items() if use[0] is not Role.FORWARD}
+        backward = {use: x for use, x in self.formats.items() if use[0] is not GemmRole.FORWARD}
         return replace(self, formats=backward)
 
     @property
@@ -60,7 +60,7 @@ class Recipe:
         """A softmax ignores what all rows of a head's weight have in common, which can be large.
         Powers of two round that part alike in each row. Exact scales turn it into noise.
         """
-        use = (Role.FORWARD, Operand.WEIGHT)
+        use = (GemmRole.FORWARD, Operand.WEIGHT)
         if self.formats[use] != _EXACT_ROWS:
             return self
         return replace(self, formats={**self.formats, use: _ROWS})
@@ -72,8 +72,11 @@ class Recipe:
 
 
 def formats(
-    input: Format, weight: Format, grad_output: Format, roles: tuple[Role, ...] = tuple(Role)
-) -> dict[tuple[Role, Operand], Format]:
+    input: Format,
+    weight: Format,
+    grad_output: Format,
+    roles: tuple[GemmRole, ...] = tuple(GemmRole),
+) -> dict[tuple[GemmRole, Operand], Format]:
     """For a recipe in which an operand has the same format in both of its GEMMs."""
     by_operand = dict(zip(Operand, (input, weight, grad_output), strict=True))
     return {(role, operand): by_operand[operand] for role in roles for operand in FACTORS[role]}
@@ -87,7 +90,9 @@ _MX = Format(E4M3, (1, 32), scale_dtype=E8M0)
 
 # An exact scale does not round a row's largest value, which in a trained model often dominates the
 # row. Backward keeps powers of two, which `defer_scales` and `merge_grad_input_gemms` need.
-_ROWWISE = formats(_ROWS, _ROWS, _ROWS) | formats(_EXACT_ROWS, _EXACT_ROWS, _ROWS, (Role.FORWARD,))
+_ROWWISE = formats(_ROWS, _ROWS, _ROWS) | formats(
+    _EXACT_ROWS, _EXACT_ROWS, _ROWS, (GemmRole.FORWARD,)
+)
 
 RECIPES = {
     recipe.name: recipe
@@ -96,7 +101,7 @@ RECIPES = {
         Recipe("tensorwise", formats(_TENSOR, _TENSOR, replace(_TENSOR, dtype=E5M2)), wire=_TENSOR),
         Recipe(
             "rowwise_with_gw_hp",
-            {use: x for use, x in _ROWWISE.items() if use[0] is not Role.GRAD_WEIGHT},
+            {use: x for use, x in _ROWWISE.items() if use[0] is not GemmRole.GRAD_WEIGHT},
             wire=_EXACT_ROWS,
         ),
         Recipe("blockwise", formats(_1X128, Format(E4M3, (128, 128)), _1X128), wire=_ROWS),

@@ -10,9 +10,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..compat import distributed
 from ..compat.dispatch import TorchDispatchMode, tensors_in
+from ..model import names
+from ..model.names import unwrapped
 from ..ops import GEMMS
-from ..planning.provenance import unwrapped
-from ..reporting import names
 
 
 class WeightGemm(NamedTuple):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ..compat import dispatch, dynamo, schemas
 from ..compat.dispatch import tensors_in
+from ..model import names
 from ..ops import GEMMS
 from ..planning import opaque
-from ..reporting import names
 from ..reporting.describe import grouped_flops
 from ..reporting.graph_runs import Entry
 from ..reporting.records import Unreached

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.dispatch import tensors_in, tree_map_only
-from ..planning import heads
-from ..reporting import names
+from ..model import names, roles
 from ..reporting.capture import capture
 from . import steps
 from .explain import Example
@@ -108,7 +107,7 @@ def _logits(model: nn.Module, output: Any) -> Tensor | None:
     widths = {
         module.out_features
         for module, name in names.of_modules(model).items()
-        if isinstance(module, nn.Linear) and heads.is_output_head(heads.reason_by_name(name))
+        if isinstance(module, nn.Linear) and roles.is_head(roles.by_name(name))
     }
     found = [steps.named(output, "logits")]
     found += [x for x in tensors_in(output) if x.dim() and x.shape[-1] in widths]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..core.devices import Gpu
 from ..core.options import Options
-from ..core.recipes import Role
+from ..core.recipes import GemmRole
 from ..planning import cost, shards
 from ..planning.plan import Decision
 from .eager_trace import Attention, Matmul
@@ -59,7 +59,7 @@ def speedups(decisions: Sequence[Decision], options: Options, gpu: Gpu) -> list[
     """Of each converted site. The planner prices every site as trained, and none under a rule."""
 
     def planned(decision: Decision) -> float | None:
-        return decision.speedup if len(decision.site.roles) == len(Role) else None
+        return decision.speedup if len(decision.site.roles) == len(GemmRole) else None
 
     siblings = defaultdict(list)
     for site in (x.site for x in decisions if x.converted and not planned(x)):

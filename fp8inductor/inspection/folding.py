@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from ..compat import dispatch
 from ..compat.dispatch import tensors_in
 from ..core.options import Options
+from ..model import names
+from ..model.names import matching
 from ..planning.host_time import Copies
-from ..planning.rules import matching
-from ..reporting import names
 from ..reporting.graph_runs import Entry, GraphRuns
 from ..reporting.records import Unreached
 from .eager_trace import BlockCall, metadata_of

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..compat import dispatch, dynamo
 from ..compat.dispatch import tensors_in
-from ..core.recipes import RECIPES, Role
+from ..core.recipes import RECIPES, GemmRole
 from ..planning.plan import BACKWARD_ONLY
 from . import nonfinite, rounding, steps
 from .eager import Watcher, WeightGemm
@@ -106,7 +106,9 @@ def analyse(
 
 def _of_backward(errors: list[Errors]) -> list[Errors]:
     """All of them if no gradient arrived."""
-    backward = [x for x in errors if x.results and rounding.RESULTS[Role.FORWARD] not in x.results]
+    backward = [
+        x for x in errors if x.results and rounding.RESULTS[GemmRole.FORWARD] not in x.results
+    ]
     return backward or errors
 
 
@@ -142,7 +144,7 @@ class _Run(Watcher):
             self._modules.setdefault(dispatch.last_autograd_number(), self.module)
             if gemm and _is_measurable(gemm):
                 if running is None:
-                    self._measure(gemm, Role.FORWARD)
+                    self._measure(gemm, GemmRole.FORWARD)
                 self._unhooked = (result, gemm)
         if self.origin is None and (value := nonfinite.made_by(op, inputs, result)):
             phase = "forward" if running is None else "backward"
@@ -156,8 +158,8 @@ class _Run(Watcher):
         (result, gemm), self._unhooked = self._unhooked, None
         side = gemm.weight_side
         needed = {
-            Role.GRAD_INPUT: gemm.operands[1 - side],
-            Role.GRAD_WEIGHT: gemm.operands[side],
+            GemmRole.GRAD_INPUT: gemm.operands[1 - side],
+            GemmRole.GRAD_WEIGHT: gemm.operands[side],
         }
         roles = [role for role, operand in needed.items() if operand.requires_grad]
 
@@ -168,7 +170,7 @@ class _Run(Watcher):
         if result.grad_fn is not None:
             result.grad_fn.register_prehook(received)
 
-    def _measure(self, gemm: WeightGemm, role: Role, gradient: Tensor | None = None) -> None:
+    def _measure(self, gemm: WeightGemm, role: GemmRole, gradient: Tensor | None = None) -> None:
         self._progress(f"{gemm.site}: {role.value}")
         device = gemm.operands[0].device.type
         with dispatch.no_dispatch_modes(), torch.no_grad(), torch.autocast(device, enabled=False):

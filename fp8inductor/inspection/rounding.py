@@ -14,20 +14,24 @@ import torch
 from torch import Tensor
 
 from ..core.formats import Format
-from ..core.recipes import FACTORS, Recipe, Role
+from ..core.recipes import FACTORS, GemmRole, Recipe
 from ..kernels import reference
 
 OPERANDS = ("input", "weight", "gradient")
-RESULTS = {Role.FORWARD: "output", Role.GRAD_INPUT: "grad_input", Role.GRAD_WEIGHT: "grad_weight"}
+RESULTS = {
+    GemmRole.FORWARD: "output",
+    GemmRole.GRAD_INPUT: "grad_input",
+    GemmRole.GRAD_WEIGHT: "grad_weight",
+}
 
 _CHUNK = 2**15
 
 # Each GEMM's factors and the dimension that it contracts, with the input as (tokens, in), the
 # weight as (out, in) and the gradient as (tokens, out).
 _FACTORS = {
-    Role.FORWARD: (("input", -1), ("weight", -1)),
-    Role.GRAD_INPUT: (("gradient", -1), ("weight", -2)),
-    Role.GRAD_WEIGHT: (("gradient", -2), ("input", -2)),
+    GemmRole.FORWARD: (("input", -1), ("weight", -1)),
+    GemmRole.GRAD_INPUT: (("gradient", -1), ("weight", -2)),
+    GemmRole.GRAD_WEIGHT: (("gradient", -2), ("input", -2)),
 }
 
 
@@ -70,7 +74,10 @@ def merge(errors: Iterable[Errors]) -> Errors:
 
 
 def measure(
-    operands: dict[str, Tensor], role: Role, recipes: Iterable[Recipe], groups: Sequence[int] = ()
+    operands: dict[str, Tensor],
+    role: GemmRole,
+    recipes: Iterable[Recipe],
+    groups: Sequence[int] = (),
 ) -> dict[str, Errors]:
     """One GEMM's errors under each of the recipes that runs it in FP8.
 

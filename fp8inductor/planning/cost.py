@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..compat import symbolic
 from ..core.devices import TARGETS, Gpu
-from ..core.recipes import Recipe, Role
+from ..core.recipes import GemmRole, Recipe
 from ..kernels.program import Program
 from . import routes
 from .sites import Site
@@ -25,10 +25,10 @@ _AMAX = 2
 _ROUND_TRIP = 4  # the write and read that a producer saves when it is fused into the cast
 _ROUTING = 7  # what bf16 spends on copies and scatters, either side of the experts, and FP8 spares
 
-_BLOCK_RATES = {Role.FORWARD: 0.87, Role.GRAD_INPUT: 0.87, Role.GRAD_WEIGHT: 0.71}
+_BLOCK_RATES = {GemmRole.FORWARD: 0.87, GemmRole.GRAD_INPUT: 0.87, GemmRole.GRAD_WEIGHT: 0.71}
 """cuBLAS's blockwise GEMMs, as a fraction of `Gpu.fp8_flops`. Grad-weight has only 1x128 blocks."""
 
-_GROUPED_RATES = {Role.FORWARD: 1.1, Role.GRAD_INPUT: 0.98, Role.GRAD_WEIGHT: 1.03}
+_GROUPED_RATES = {GemmRole.FORWARD: 1.1, GemmRole.GRAD_INPUT: 0.98, GemmRole.GRAD_WEIGHT: 1.03}
 """Our grouped GEMMs on a long contraction, as a fraction of `Gpu.fp8_flops`."""
 _GROUPED_EXTRA_K = {1: 400, 2: 160}
 """A tile's start and end cost a grouped GEMM as much as this much more contraction, by itemsize."""
@@ -61,8 +61,8 @@ class HostShare(NamedTuple):
 class Work(NamedTuple):
     """What is priced."""
 
-    roles: Sequence[Role]
-    ready: Sequence[Role] = ()
+    roles: Sequence[GemmRole]
+    ready: Sequence[GemmRole] = ()
     """The GEMMs whose weight is already in FP8, in the layout that they take."""
     is_widened: bool = False
     """Whether the weight is stored in FP8, so that a GEMM in bf16 has to convert it first."""
@@ -138,11 +138,11 @@ def accumulating_pays(gradient_bytes: int, gpu: Gpu | None) -> bool:
 
 
 def _roofline(
-    site: Site, role: Role, m: int, n: int, itemsize: int, flops: float, gpu: Gpu
+    site: Site, role: GemmRole, m: int, n: int, itemsize: int, flops: float, gpu: Gpu
 ) -> float:
     k = site.in_features
     if site.is_grouped:
-        contraction = {Role.FORWARD: k, Role.GRAD_INPUT: n, Role.GRAD_WEIGHT: m}[role]
+        contraction = {GemmRole.FORWARD: k, GemmRole.GRAD_INPUT: n, GemmRole.GRAD_WEIGHT: m}[role]
         flops /= 1 + _GROUPED_EXTRA_K[itemsize] / contraction
     traffic = itemsize * (m * k + k * n) + 2 * m * n
     return max(2 * m * k * n / flops, traffic / gpu.bandwidth)
@@ -158,26 +158,26 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
     in_blocks = recipe.weight_format.in_blocks
     first_cast = _CAST + _AMAX if recipe.weight_format.per_tensor else _CAST
     # Casts of tokens, or of their gradients, take the place of bf16's copies of them.
-    routed = site.input if site.is_grouped and Role.GRAD_WEIGHT in converted else None
+    routed = site.input if site.is_grouped and GemmRole.GRAD_WEIGHT in converted else None
     copies = routes.share_of_copies(routed) if routed else 0
-    is_summed = bool(routed and Role.GRAD_INPUT in converted and routes.follows_copies(routed))
+    is_summed = bool(routed and GemmRole.GRAD_INPUT in converted and routes.follows_copies(routed))
     if copies:
         traffic = 0
-    elif Role.FORWARD in converted:
+    elif GemmRole.FORWARD in converted:
         traffic = m * k * (first_cast - site.fused_input * _ROUND_TRIP)
     else:  # backward has to find the amaxes itself
         traffic = m * k * _AMAX
     casts = 1
-    if Role.FORWARD not in work.ready:
-        traffic += k * n * (first_cast if Role.FORWARD in converted else _AMAX)
+    if GemmRole.FORWARD not in work.ready:
+        traffic += k * n * (first_cast if GemmRole.FORWARD in converted else _AMAX)
         casts += len(siblings)
-    if Role.GRAD_INPUT in converted and Role.GRAD_INPUT not in work.ready:
+    if GemmRole.GRAD_INPUT in converted and GemmRole.GRAD_INPUT not in work.ready:
         traffic += k * n * _CAST
         casts += len(siblings)
-    if Role.GRAD_WEIGHT in converted:
+    if GemmRole.GRAD_WEIGHT in converted:
         traffic += 0 if copies else m * k * _CAST
         casts += 1
-    if backward := converted - {Role.FORWARD}:
+    if backward := converted - {GemmRole.FORWARD}:
         passes = 1 if in_blocks else 2
         if not is_summed:
             traffic += m * n * (_AMAX + len(backward))
@@ -190,7 +190,7 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
     if work.loop_itemsize:
         traffic = traffic * (work.loop_itemsize + 1) // _CAST
     fp8 = traffic / gpu.bandwidth + sum(in_bf16[x] for x in work.roles if x not in converted)
-    for role in filter(converted.__contains__, Role):
+    for role in filter(converted.__contains__, GemmRole):
         fp8 += _roofline(site, role, m, n, 1, rates.get(role, 1) * gpu.fp8_flops, gpu)
 
     def step(seconds: float, launches: int) -> float:

@@ -1,22 +1,17 @@
-"""Recognises output heads and MoE routers, whose results are too sensitive for FP8."""
-
-import re
-from collections.abc import Iterable
+"""Recognises output heads and MoE routers in a graph. Their results are too sensitive for FP8."""
 
 import torch
 from torch import fx
 
 from ..compat.dispatch import tensors_in
 from ..core.recipes import Recipe
+from ..model import roles
+from ..model.roles import Finding, Role
 from .logits import LOSS, Logits
 from .provenance import Provenance, op_name, tensor_inputs, value_of
 from .sites import Site
 
-TIED = "output head: its weight is tied to an embedding"
-_FUSED = "output head: it is fused with a loss"
-PART = "output head: by the name of the module around it"
-_HEAD_NAMES = {"lm_head", "embed_out", "output_layer", "classifier", "head", "score"}
-_HEAD_PATHS = ("predictions.decoder", "lm_head.decoder")
+_FUSED = Finding(Role.HEAD, "it is fused with a loss")
 
 
 class HeadSite(Site):
@@ -30,32 +25,6 @@ class BackwardOnlySite(HeadSite):
         return super().recipe(name).without_forward
 
 
-def is_output_head(reason: str | None) -> bool:
-    """As opposed to a router."""
-    return bool(reason and reason.startswith("output head"))
-
-
-def reason_by_name(name: str) -> str | None:
-    if "router" in name.split("."):
-        return "router: by its name"
-    # `output` is the head of Meta's Llama, but deeper in a model it names ordinary layers.
-    if name.rpartition(".")[2] in _HEAD_NAMES or name == "output" or name.endswith(_HEAD_PATHS):
-        return "output head: by its name"
-    return None
-
-
-def parts_of_heads(names: Iterable[str]) -> set[str]:
-    """Return those linears that are a head's LoRA adapters, or the last in a head of several."""
-    adapters, last = set(), {}
-    for name in filter(None, names):
-        layer = re.sub(r"\.lora_[AB]\.[^.]+$", "", name)
-        if layer != name and is_output_head(reason_by_name(layer)):
-            adapters.add(name)
-        elif head := re.match(rf"(.*\.)?({'|'.join(_HEAD_NAMES)})\.", name):
-            last[head[0]] = name
-    return adapters.union(last.values())
-
-
 class Heads:
     def __init__(self, provenance: Provenance, sites: list[Site]) -> None:
         self._provenance = provenance
@@ -67,7 +36,7 @@ class Heads:
             for parameter in provenance.parameters(operand)
         }
         self._logits = Logits(provenance)
-        self._parts = parts_of_heads(x.name for x in sites if x.weight_position is not None)
+        self._parts = roles.parts_of_heads(x.name for x in sites if x.weight_position is not None)
         # A fused loss multiplies by its head's weight again, to get the input's gradient.
         self._fused = {
             parameter
@@ -76,15 +45,15 @@ class Heads:
             for parameter in site.parameters(provenance)
         }
 
-    def reason(self, site: Site) -> str | None:
-        """Why the graph shows the site to be a head or a router, whatever its own name."""
+    def finding(self, site: Site) -> Finding | None:
+        """Return why the graph shows the site to be a head or a router, whatever its own name."""
         parameters = site.parameters(self._provenance)
         if parameters & self._embeddings:
-            return TIED
+            return roles.TIED_HEAD
         if site.unsupported and (parameters & self._fused or self._is_in_a_loss(site.node)):
             return _FUSED
         consumer = self._logits.consumer(site.node, site.out_features)
-        return consumer or (PART if site.name in self._parts else None)
+        return consumer or (roles.PART_OF_A_HEAD if site.name in self._parts else None)
 
     def _is_in_a_loss(self, node: fx.Node) -> bool:
         """Whether the call takes one weight matrix and labels, and gives a loss or one per token.

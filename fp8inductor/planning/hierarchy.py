@@ -7,23 +7,22 @@ Regional compilation, and the graph breaks of DeepSpeed's hooks, give the backen
 import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import nn
 
 from ..compat import sources
-from . import heads, linears
-from .provenance import unwrapped
+from ..model.names import join, unwrapped
+from ..model.roles import Finding
+from ..model.structure import Structure
 
-_GATES = {"gate", "gating"}
 _LORA_LAYER = {"base_layer", "lora_A"}
 
 
 class Location(NamedTuple):
     prefix: str
     """The module's full name. Empty if no model holds it."""
-    heads: dict[str, str]
+    findings: dict[str, Finding]
     """Why the model shows a submodule to be a head or a router, by its name within the module."""
 
 
@@ -82,34 +81,8 @@ def _find_in_heap(module: nn.Module) -> tuple[nn.Module, str] | None:
 
 
 def _describe(module: nn.Module, model: nn.Module, path: str) -> Location:
-    modules = {unwrapped(name): x for name, x in model.named_modules(remove_duplicate=False)}
-    embeddings = _parameter_ids(x for x in modules.values() if isinstance(x, nn.Embedding))
-    prefix = unwrapped(path)
-    parts = heads.parts_of_heads(name for name, x in modules.items() if linears.weight_shape(x))
-    reasons = {}
-    for name, member in module.named_modules():
-        full_name = ".".join(filter(None, [prefix, unwrapped(name)]))
-        if embeddings & _parameter_ids([member]):
-            reasons[unwrapped(name)] = heads.TIED
-        elif full_name in parts:
-            reasons[unwrapped(name)] = heads.PART
-        elif reason := _reason_by_siblings(full_name, modules):
-            reasons[unwrapped(name)] = reason
-    return Location(prefix, reasons)
-
-
-def _parameter_ids(modules: Iterable[nn.Module]) -> set[int]:
-    """Return the ids of the modules' own parameters. Reading ``.weight`` makes ZeRO-3 gather it."""
-    return {id(x) for module in modules for x in module.parameters(recurse=False)}
-
-
-def _reason_by_siblings(name: str, modules: dict[str, nn.Module]) -> str | None:
-    """Return why a linear is a router or a head, although its top-k or loss is in another graph."""
-    parts = name.split(".")
-    for at, part in enumerate(parts):
-        if part in _GATES and ".".join([*parts[:at], "experts"]) in modules:
-            return "router: it is the gate beside the experts"
-    if parts[-1] == "output" and (parent := modules.get(".".join(parts[:-1]))) is not None:
-        is_top_level = any(isinstance(x, nn.Embedding) for x in parent.children())
-        return heads.reason_by_name("output") if is_top_level else None
-    return None
+    structure, prefix = Structure.of(model), unwrapped(path)
+    members = (unwrapped(name) for name, _ in module.named_modules())
+    return Location(
+        prefix, {x: found for x in members if (found := structure.finding(join(prefix, x)))}
+    )

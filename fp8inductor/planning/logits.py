@@ -14,12 +14,13 @@ import torch
 from torch import fx
 
 from ..compat import symbolic
+from ..model.roles import Finding, Role
 from .provenance import Provenance, op_name, tensor_inputs, value_of, written_by
 
-LOSS = "output head: it feeds a cross-entropy"
+LOSS = Finding(Role.HEAD, "it feeds a cross-entropy")
 _CONSUMERS = {
     **dict.fromkeys(("cross_entropy", "cross_entropy_loss", "nll_loss", "kl_div"), LOSS),
-    "topk": "router: it feeds a top-k",
+    "topk": Finding(Role.ROUTER, "it feeds a top-k"),
 }
 
 
@@ -110,7 +111,7 @@ class Logits:
             if provenance.parameters(node) or self._learned.intersection(sources):
                 self._learned.update([node, *provenance.continues_as.get(node, ())])
 
-    def consumer(self, start: fx.Node, classes: int) -> str | None:
+    def consumer(self, start: fx.Node, classes: int) -> Finding | None:
         """Why the result of `start`, which has `classes` features, is a head's or a router's."""
         kinds = {start: Kind.LOGITS}
         pending, seen = [(self._order[start], start)], {start}

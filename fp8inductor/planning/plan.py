@@ -11,15 +11,17 @@ from ..compat import dynamo, symbolic
 from ..core import devices
 from ..core.diagnostics import warn_once
 from ..core.options import Options
-from ..core.recipes import RECIPES, Role
-from ..fsdp.gathered import GatheredWeight
+from ..core.recipes import RECIPES, GemmRole
+from ..distributed.gathered import GatheredWeight
+from ..model import layers
+from ..model.layers import MIN_WEIGHT
+from ..model.rules import Rule
 from . import buckets, cost, rules, shards, sites, stored, torchao_layers
 from .heads import BackwardOnlySite, Heads, HeadSite
 from .host_time import Copies, HostTime
 from .provenance import Provenance, op_name, value_of
 from .sites import Site
 
-MIN_WEIGHT = 32
 BACKWARD_ONLY = "output head: backward only"
 GATHERED = "its weight is gathered in FP8"
 
@@ -77,10 +79,10 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
             found[at] = site = replace(site, prefix=full_names.prefix(site))
         rule = rules.stamped(site, provenance) if setting.stamped else None
         rule = rule or rules.unstamped(site, provenance, options, full_names)
-        if not rule.head and (not site.obstacle or site.unsupported):
-            rule = rule._replace(head=heads.reason(site))
-        if rule.head:
-            found[at] = site = replace(site, is_head=True)
+        if not rule.finding and (not site.obstacle or site.unsupported):
+            rule = rule._replace(finding=heads.finding(site))
+        if rule.finding:
+            found[at] = site = replace(site, finding=rule.finding)
         elif _can_group_batch(site, options):
             found[at] = replace(site, batch_as_groups=True)
         if rule.is_wanted_head(options):
@@ -120,17 +122,17 @@ def _work(
     frozen copy, under ``no_grad`` and in training.
     """
     if setting.freezing:
-        return cost.Work(roles=[Role.FORWARD], ready=[Role.FORWARD])
+        return cost.Work(roles=[GemmRole.FORWARD], ready=[GemmRole.FORWARD])
     first, recipe = siblings[0], siblings[0].recipe(options.recipe)
-    roles = list(Role) if Role.FORWARD in recipe.roles else first.roles
+    roles = list(GemmRole) if GemmRole.FORWARD in recipe.roles else first.roles
     large = [site for site in siblings if site.out_features >= MIN_WEIGHT]
     in_fp8 = all(stored.is_in_fp8(site, provenance, recipe) for site in large)
     if in_fp8:  # such a weight cannot be trained
-        roles = [Role.FORWARD, Role.GRAD_INPUT]
+        roles = [GemmRole.FORWARD, GemmRole.GRAD_INPUT]
     reasons = (stored.why_not_cached(site, provenance, setting.stamped) for site in large)
     if options.cache_weights and not any(reasons):
-        return cost.Work(roles, ready=list(Role), is_widened=in_fp8)
-    return cost.Work(roles, ready=[Role.FORWARD] * in_fp8, is_widened=in_fp8)
+        return cost.Work(roles, ready=list(GemmRole), is_widened=in_fp8)
+    return cost.Work(roles, ready=[GemmRole.FORWARD] * in_fp8, is_widened=in_fp8)
 
 
 def _with_cache(
@@ -164,24 +166,22 @@ def _sibling_key(site: Site) -> Hashable:
     # Under a TP plan, each of q, k and v may wrap the one input in a DTensor of its own.
     is_wrapped = op_name(site.input) in ("from_local", "prim from_local")  # the latter in 2.11
     shared = site.input.args[0] if is_wrapped else site.input
-    return (shared, site.tokens, site.in_features, site.stack, type(site), site.is_head)
+    return (shared, site.tokens, site.in_features, site.stack, type(site), bool(site.finding))
 
 
-def _under_head_option(site: Site, rule: rules.Rule, options: Options) -> tuple[Site, rules.Rule]:
+def _under_head_option(site: Site, rule: Rule, options: Options) -> tuple[Site, Rule]:
     """The head becomes a site like any other, unless none of its GEMMs is one that is asked for."""
     site = (BackwardOnlySite if options.head == "backward" else HeadSite)(**vars(site))
     if options.head == "backward":
         wanted = set(site.recipe(options.recipe).roles)
         if not site.requires_grad or not (site.obstacle or wanted & set(site.roles)):
             return site, rule
-    return site, rule._replace(head=None)
+    return site, rule._replace(finding=None)
 
 
-def _by_rule(
-    site: Site, rule: rules.Rule, provenance: Provenance, options: Options
-) -> Decision | None:
+def _by_rule(site: Site, rule: Rule, provenance: Provenance, options: Options) -> Decision | None:
     """None if no rule applies, so that the site's size decides."""
-    excluded, included, head = rule
+    excluded, included, head = rule.excluded, rule.included, rule.finding and rule.finding.reason
     if not site.obstacle and (weight := shards.gathered_in_fp8(site, provenance)) is not None:
         objection = f"excluded by {excluded!r}" if excluded else not included and head
         _warn_of_mismatch(site, weight, objection or None, options)
@@ -229,7 +229,7 @@ def _by_size(
     cuda_graphs: bool,
 ) -> Decision:
     # A thin sibling, such as a LoRA adapter, gains nothing, even if its siblings run in FP8.
-    large = min(site.in_features, site.out_features) >= MIN_WEIGHT
+    large = layers.is_large((site.in_features, site.out_features))
     if large and (gpu := devices.planning_target(site.device, options.target)):
         devices.warn_if_unlisted(site.device, options.target)
         share = cost.HostShare(0, 0) if site.is_dispatched else host_time.share_of(siblings)

@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from ..compat import dispatch, schemas, sources
+from ..model.names import WRAPPERS
 
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _CONTAINERS = {"_modules", "_parameters", "_buffers", "__dict__", "getattr"}
 _INPLACE = re.compile(
     r"\w*[^_]_|(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor))(__)?"
@@ -66,12 +66,7 @@ def dotted_name(source: str) -> str:
     _, _, path = source.partition("]")
     path = re.sub(r"^\[\d+\]", "", path) if re.search(r"\['args'\]", source) else path
     parts = re.findall(r"[^\s.,'\"\[\]()]+", path)
-    return ".".join(part for part in parts if part not in _WRAPPERS | _CONTAINERS)
-
-
-def unwrapped(name: str) -> str:
-    """A name from ``named_modules()`` without the levels that torch's wrappers add."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in parts if part not in WRAPPERS | _CONTAINERS)
 
 
 def module_name(node: fx.Node, parameter: str = "") -> str:

@@ -1,4 +1,4 @@
-"""What a site's name says about it: whether it is excluded, included or a head.
+"""Finds the rule of each site in a graph: whether it is excluded, included, a head or a router.
 
 The backend sees names relative to the compiled block, and one graph serves many blocks. So
 `prepare` matches full names ahead of time and stores the result in an attribute of each module, its
@@ -10,90 +10,48 @@ on what the full names add.
 """
 
 import json
-import re
-from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch import fx, nn
 
 from ..compat import sources
 from ..core.options import Options
+from ..model import names, roles
+from ..model.names import unwrapped
+from ..model.roles import Finding, Role
+from ..model.rules import Rule
+from ..model.structure import Structure
 from . import hierarchy
-from .heads import TIED, is_output_head, reason_by_name
-from .provenance import Provenance, dotted_name, unwrapped
+from .provenance import Provenance, dotted_name
 from .sites import Site
 
 _STAMP = "_fp8inductor_rules"
 
 
-class Rule(NamedTuple):
-    excluded: str | None
-    """The pattern that matched."""
-    included: str | None
-    head: str | None
-    """Why it is a head or a router."""
-
-    @property
-    def keeps_high_precision(self) -> bool:
-        """By name alone, that is unless `is_wanted_head`."""
-        return bool(self.excluded or (self.head and not self.included))
-
-    def is_wanted_head(self, options: Options) -> bool:
-        """Whether the option `head` asks for it, and no pattern has settled it."""
-        is_open = not (self.excluded or self.included)
-        return is_open and options.head != "high" and is_output_head(self.head)
-
-
-_NO_RULE = Rule(None, None, None)
-
-
-def matching(name: str, patterns: Sequence[str]) -> str | None:
-    """The leading dot lets ``*.k_proj`` match when the attention module alone was compiled."""
-    names = [name, f".{name}", _without_peft_suffix(name), f".{_without_peft_suffix(name)}"]
-    return next((p for p in patterns if any(fnmatchcase(name, p) for name in names)), None)
-
-
-def _without_peft_suffix(name: str) -> str:
-    """PEFT moves a linear one level down, next to its adapters or to the copy that it trains."""
-    return re.sub(r"\.base_layer$|\.(original_module|modules_to_save\.[^.]+)(?=\.|$)", "", name)
-
-
-def by_name(name: str, options: Options) -> Rule:
-    return Rule(
-        matching(name, options.exclude),
-        matching(name, options.include),
-        reason_by_name(_without_peft_suffix(name)),
-    )
-
-
-def weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Each parameter as the full name of its site, its module and its attribute."""
-    for path, module in model.named_modules():
-        for attribute, _ in module.named_parameters(recurse=False, remove_duplicate=False):
-            owner, _, parametrized = f".{unwrapped(path)}".partition(".parametrizations.")
-            yield owner[1:] or parametrized or attribute, module, attribute
-
-
-def site_names(model: nn.Module) -> list[str]:
-    """The names that a pattern can be meant for."""
-    return [name for name, owner, x in weights(model) if sources.may_be_a_matrix(getattr(owner, x))]
-
-
-def stamp(model: nn.Module, options: Options) -> dict[str, Rule]:
-    """Stores on each module the rules of its parameters, and returns all rules by full name."""
-    embeddings = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+def of_model(model: nn.Module, structure: Structure, options: Options) -> dict[str, Rule]:
+    """Return the rule of each site, by its FQN."""
     rules: dict[str, Rule] = {}
+    for name, module, attribute in names.of_weights(model):
+        is_tied = structure.is_tied(getattr(module, attribute))
+        finding = structure.finding(name) or (roles.TIED_HEAD if is_tied else None)
+        rules.setdefault(name, Rule.of(name, options, finding))
+    return rules
+
+
+def stamp(model: nn.Module, rules: Mapping[str, Rule]) -> Callable[[], None]:
+    """Store on each module the rules of its parameters. Returns the undo."""
     stamps: dict[nn.Module, dict[str, Rule]] = {}
-    for name, module, attribute in weights(model):
-        rule = by_name(name, options)
-        if id(getattr(module, attribute)) in embeddings:
-            rule = rule._replace(head=rule.head or TIED)
-        stamps.setdefault(module, {})[attribute] = rule
-        rules.setdefault(name, rule)
+    for name, module, attribute in names.of_weights(model):
+        stamps.setdefault(module, {})[attribute] = rules[name]
     for module, own in stamps.items():
         setattr(module, _STAMP, json.dumps(own))
-    return rules
+
+    def undo() -> None:
+        for module in stamps:
+            vars(module).pop(_STAMP, None)
+
+    return undo
 
 
 def stamped(site: Site, provenance: Provenance) -> Rule | None:
@@ -106,8 +64,12 @@ def stamped(site: Site, provenance: Provenance) -> Rule | None:
             # Pruning a linear after `prepare` renames its parameter, but not the site.
             rule = own.get(owner.attribute) or own.get(owner.parameter_name())
             rule = rule or own.get(owner.attribute.rpartition("_")[0])
-            found += [rule] if rule else []
-    return _together(found) if found else None
+            if rule:
+                excluded, included, finding = rule
+                found.append(
+                    Rule(excluded, included, finding and Finding(Role(finding[0]), finding[1]))
+                )
+    return Rule.merged(found) if found else None
 
 
 def unstamped(
@@ -117,12 +79,12 @@ def unstamped(
 
     An unsupported call, such as a fused loss, also matches by the layers whose weights it takes.
     """
-    names = [site.name or site.weight_name]
+    aliases = [site.name or site.weight_name]
     if site.unsupported:
         for parameter in sorted(site.parameters(provenance)):
             paths = map(dotted_name, sources.aliases(parameter))
-            names += [path.rpartition(".")[0] or path for path in paths]
-    return _together([*(by_name(name, options) for name in names), full_names.rule(site)])
+            aliases += [path.rpartition(".")[0] or path for path in paths]
+    return Rule.merged([*(Rule.of(name, options) for name in aliases), full_names.rule(site)])
 
 
 class FullNameRules:
@@ -140,12 +102,12 @@ class FullNameRules:
 
     def rule(self, site: Site) -> Rule:
         """Return the rule for the site's weights, and guard the graph on it."""
-        found = [_NO_RULE]
+        found = [Rule()]
         for parameter in self._parameters(site):
             root, owner = sources.root_of(parameter), sources.owner_of(parameter)
             if root and owner:
-                found.append(self._guarded_rules(root).get(owner.module, _NO_RULE))
-        return _together(found)
+                found.append(self._guarded_rules(root).get(owner.module, Rule()))
+        return Rule.merged(found)
 
     def _parameters(self, site: Site) -> list[fx.Node]:
         return sorted(site.parameters(self._provenance))
@@ -188,12 +150,12 @@ def _rules_within(
         if next(member.parameters(recurse=False), None) is None:
             continue
         name = f".{unwrapped(path)}".partition(".parametrizations.")[0][1:]
-        names = [f"{'.'.join(outer[at:])}.{name}".rstrip(".") for at in range(len(outer))]
-        found = [by_name(x, options) for x in names]
-        head = found[0].head or location.heads.get(name)
-        rule = _together(found)._replace(head=head)
+        aliases = [f"{'.'.join(outer[at:])}.{name}".rstrip(".") for at in range(len(outer))]
+        found = [Rule.of(x, options) for x in aliases]
+        finding = found[0].finding or location.findings.get(name)
+        rule = Rule.merged(found)._replace(finding=finding)
         # What the relative name says needs no guard: it is the same for every module.
-        added = zip(rule, by_name(name, options) if name else _NO_RULE, strict=True)
+        added: Any = zip(rule, Rule.of(name, options) if name else Rule(), strict=True)
         if any(rule := Rule(*(None if relative else full for full, relative in added))):
             rules[unwrapped(path)] = rule
     return rules
@@ -201,8 +163,4 @@ def _rules_within(
 
 def _effects(rules: dict[str, Rule]) -> dict[str, tuple[bool, ...]]:
     """Return the rules without their wording, which is no reason to compile another graph."""
-    return {name: (*map(bool, rule), is_output_head(rule.head)) for name, rule in rules.items()}
-
-
-def _together(rules: Sequence[Sequence[str | None]]) -> Rule:
-    return Rule(*(next(filter(None, field), None) for field in zip(*rules, strict=True)))
+    return {name: (*map(bool, rule), rule.is_head) for name, rule in rules.items()}

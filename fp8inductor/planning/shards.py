@@ -6,7 +6,7 @@ from typing import Any
 
 from ..compat import distributed, symbolic
 from ..core.formats import Format
-from ..fsdp.gathered import GatheredWeight
+from ..distributed.gathered import GatheredWeight
 from .provenance import Provenance, op_name, value_of
 from .sites import Site
 

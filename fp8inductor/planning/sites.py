@@ -13,8 +13,9 @@ from torch import fx
 from ..compat import dispatch, distributed, sources, symbolic
 from ..compat.dispatch import tensors_in
 from ..core.formats import E4M3
-from ..core.recipes import RECIPES, Recipe, Role
-from ..fsdp.gathered import GatheredWeight
+from ..core.recipes import RECIPES, GemmRole, Recipe
+from ..distributed.gathered import GatheredWeight
+from ..model.roles import Finding
 from . import expert_loop, linear_functions, opaque, probe, torchao_layers
 from .linear_functions import LinearFunction
 from .provenance import Provenance, dotted_name, is_torch_op, module_name, op_name, value_of
@@ -73,7 +74,7 @@ class Site:
     """Whether the obstacle is a limit of this backend, so that the user should be warned."""
     hidden_weight: fx.Node | None = None
     """The weight, if the matmul is inside a call that dynamo does not trace into."""
-    is_head: bool = False
+    finding: Finding | None = None
     """Or a router. The plan finds that out."""
     batch_as_groups: bool = False
     """Whether its batched GEMMs against a stack of weights run as grouped ones."""
@@ -125,16 +126,16 @@ class Site:
         return any(x.requires_grad for x in tensors_in(value_of(self.node)))
 
     @property
-    def roles(self) -> list[Role]:
+    def roles(self) -> list[GemmRole]:
         """The GEMMs that autograd will need."""
         if not self.requires_grad:
-            return [Role.FORWARD]
+            return [GemmRole.FORWARD]
         needed = {
-            Role.FORWARD: True,
-            Role.GRAD_INPUT: self.input is None or value_of(self.input).requires_grad,
-            Role.GRAD_WEIGHT: value_of(self.weight).requires_grad,
+            GemmRole.FORWARD: True,
+            GemmRole.GRAD_INPUT: self.input is None or value_of(self.input).requires_grad,
+            GemmRole.GRAD_WEIGHT: value_of(self.weight).requires_grad,
         }
-        return [role for role in Role if needed[role]]
+        return [role for role in GemmRole if needed[role]]
 
     @property
     def fused_input(self) -> bool:
@@ -149,7 +150,7 @@ class Site:
         """The recipe that this site uses when the user asks for the one called `name`."""
         if self.is_grouped:
             return RECIPES[name].for_groups
-        return RECIPES[name].for_heads if self.is_head else RECIPES[name]
+        return RECIPES[name].for_heads if self.finding else RECIPES[name]
 
     @property
     def label(self) -> str:

@@ -8,7 +8,7 @@ from torch import fx, nn
 
 from ..compat import distributed, sources, symbolic
 from ..core.formats import E4M3
-from ..core.recipes import Operand, Recipe, Role
+from ..core.recipes import GemmRole, Operand, Recipe
 from .provenance import Provenance, tensor_inputs, value_of
 from .sites import Site
 
@@ -33,7 +33,7 @@ def why_not_cached(site: Site, provenance: Provenance, stamped: bool) -> str:
 def is_in_fp8(site: Site, provenance: Provenance, recipe: Recipe) -> bool:
     """Whether the forward GEMM can take the weight as it is stored: with at most a scale by row."""
     tensors = [value_of(x) for x in set(_inputs(site.weight, provenance))]
-    to = recipe.formats.get((Role.FORWARD, Operand.WEIGHT))
+    to = recipe.formats.get((GemmRole.FORWARD, Operand.WEIGHT))
     data = [x for x in tensors if x.dtype == E4M3]
     if to is None or to.in_blocks or site.is_grouped or len(data) != 1 or len(tensors) > 2:
         return False
@@ -44,7 +44,7 @@ def is_in_fp8(site: Site, provenance: Provenance, recipe: Recipe) -> bool:
 
 def copy_bytes(site: Site, recipe: Recipe, in_fp8: bool) -> int:
     """Of the layouts that its GEMMs take, on this rank, without their scales and padding."""
-    roles = {Role.GRAD_INPUT} if in_fp8 else {Role.FORWARD, Role.GRAD_INPUT}
+    roles = {GemmRole.GRAD_INPUT} if in_fp8 else {GemmRole.FORWARD, GemmRole.GRAD_INPUT}
     layouts = roles & set(site.roles) & set(recipe.roles)
     return len(layouts) * math.prod(_sizes(distributed.local_tensor(value_of(site.weight))))
 

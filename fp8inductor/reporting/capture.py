@@ -12,9 +12,8 @@ from typing import Any
 from torch import fx, nn
 
 from ..core.options import Options
-from ..planning import linears
+from ..model import layers, names
 from ..planning.plan import Decision
-from . import names
 from .breaks import BreakLog
 from .describe import PlannedSite, describe
 from .graph_runs import Entry, GraphRuns, calls_in_progress, memory_notes
@@ -87,7 +86,7 @@ class _Call:
         self.weight_sizes = {
             name: math.prod(shape)
             for module, name in self.graph_runs.module_names.items()
-            if (shape := linears.weight_shape(module))
+            if (shape := layers.weight_shape(module))
         }
 
     def report(self) -> Report:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..compat import dynamo
-from ..planning.provenance import unwrapped
-from . import names
+from ..model import names
+from ..model.names import unwrapped
 from .describe import PlannedSite
 from .records import SiteReport
 

@@ -5,6 +5,7 @@ import logging
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
+import torch
 from torch import fx, nn
 
 from ..compat import dynamo, inductor, sources
@@ -143,12 +144,18 @@ def _converted_before(
     return not before.isdisjoint(map(key, priced))
 
 
-def warn(module: fx.GraphModule, decisions: Sequence[Decision], options: Options) -> None:
+def warn(
+    module: fx.GraphModule, decisions: Sequence[Decision], options: Options, *, is_prepared: bool
+) -> None:
     callers = [called for _, called in calls_in_progress()]
     # Under `strict`, a short last batch must not abort a run that is otherwise in FP8.
     if _converted_before(module, decisions, callers) and not any(x.converted for x in decisions):
         if any(decision.cause == "policy" for decision in decisions):
             warn_once(_FEW_TOKENS)
+        decisions = [decision for decision in decisions if decision.cause != "policy"]
+    if is_prepared and not torch.is_grad_enabled():  # a model that trains in FP8 also generates
+        for message in shortfalls([x for x in decisions if x.cause in ("", "policy")]):
+            warn_once(message)
         decisions = [decision for decision in decisions if decision.cause != "policy"]
     for message in shortfalls(decisions):
         fp8_did_not_run(message, strict=options.strict)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..planning.heads import is_output_head
+from ..model.roles import Role
 from .tables import Grid, alike, as_text, fold
 
 FORMAT_VERSION = 1
@@ -105,7 +105,7 @@ def _is_idle_adapter(site: SiteReport) -> bool:
 def _cells(site: SiteReport) -> tuple[str, ...]:
     shard = f"{site.placement} {shape_text(site.weight_shape)}" if site.placement else ""
     source, reason = os.path.basename(site.source), site.reason
-    if is_output_head(reason) and not site.converted:
+    if reason.startswith(Role.HEAD.value) and not site.converted:  # a stored report has only text
         reason += ", so it is left alone. See the option `head`"
     return site.recipe or "no", shape_text(site.shape), shard, source, reason
 

@@ -16,7 +16,7 @@ from torch import fx
 
 from ... import ops
 from ...compat import symbolic
-from ...core.recipes import Operand, Role
+from ...core.recipes import GemmRole, Operand
 from ..ir import graphs, row_moves
 from ..ir.casts import cast_emitter, dequantize, quantize
 from ..ir.context import Context
@@ -68,7 +68,7 @@ def _casts_fed_by(exchange: fx.Node, context: Context) -> list[Quantize]:
         if cast.operand is Operand.WEIGHT or not cast.format.per_row:
             return []
         # A GEMM in high precision would be missing on a rank whose experts are frozen.
-        if len(context.site(cast.node).recipe.roles) < len(Role):
+        if len(context.site(cast.node).recipe.roles) < len(GemmRole):
             return []
     return casts
 
@@ -81,7 +81,7 @@ def _send_fp8(exchange: fx.Node, like: Quantize, context: Context) -> None:
     with graphs.emit_before(exchange) as emit:
         local = cast_emitter(emit)
         amax = local.item(local(ops.amax, x), ops.PER_ROW)
-        data, scale, _ = quantize(local, x, amax, wire, (Role.FORWARD, Operand.INPUT))
+        data, scale, _ = quantize(local, x, amax, wire, (GemmRole.FORWARD, Operand.INPUT))
         if shape(data) != shape(x):
             data = local.contiguous(local.leading(data, 1, x))
         data = local(aten.view.dtype, data, torch.uint8)  # not every backend knows the FP8 dtypes

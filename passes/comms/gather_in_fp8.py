@@ -18,7 +18,7 @@ from torch import fx
 from ... import ops
 from ...compat import inductor, symbolic
 from ...core.formats import Format
-from ...core.recipes import Operand, Role
+from ...core.recipes import GemmRole, Operand
 from ...kernels.indexing import divides
 from ..ir import graphs, row_moves
 from ..ir.casts import cast_emitter, dequantize, keep_mantissas, quantize
@@ -133,7 +133,7 @@ def _cast_and_gather(
     amax = local.item(local(ops.amax, matrix), ops.amax_for(wire))
     if wire.per_tensor:  # an all-reduce would do, but gloo's maximum can drop a NaN
         amax = local(aten.amax.default, gathered(local.view(amax, [1])), [0])
-    data, scale, _ = quantize(local, matrix, amax, wire, (Role.FORWARD, Operand.INPUT))
+    data, scale, _ = quantize(local, matrix, amax, wire, (GemmRole.FORWARD, Operand.INPUT))
     if shape(data) != shape(matrix):
         data = local.contiguous(local.leading(data, 1, matrix))
 

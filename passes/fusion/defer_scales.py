@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from ... import ops
-from ...core.recipes import Role
+from ...core.recipes import GemmRole
 from ..ir import graphs, producers
 from ..ir.context import Context
 from ..ir.graphs import aten, shape, val
@@ -48,7 +48,7 @@ def _should_defer(gemm: ScaledMm, context: Context) -> bool:
     if gemm.is_slowed_by_scales:
         return True
     # No kernel looks through a slice, so siblings' results would be scaled in a pass of their own.
-    is_joined = gemm.role is Role.FORWARD and any(
+    is_joined = gemm.role is GemmRole.FORWARD and any(
         x.target is aten.slice.Tensor for x in gemm.node.users
     )
     return not is_joined and _is_fused_away(gemm.node)

@@ -13,7 +13,7 @@ from torch import fx
 
 from ... import ops
 from ...compat import autograd, dispatch, inductor
-from ...core.recipes import Role
+from ...core.recipes import GemmRole
 from ...planning import cost
 from ..ir import graphs
 from ..ir.context import Context
@@ -27,7 +27,7 @@ _RUN_WITHOUT_PYTHON = ("triton.cudagraphs", "cpp_wrapper", "fx_wrapper")
 def widen_gradients(graph: fx.Graph, context: Context) -> int:
     widened = 0
     for gemm in ScaledMm.ours(graph):
-        if gemm.role is not Role.GRAD_WEIGHT or gemm.out_dtype != torch.bfloat16:
+        if gemm.role is not GemmRole.GRAD_WEIGHT or gemm.out_dtype != torch.bfloat16:
             continue
         views, readers = graphs.downstream(gemm.node, graphs.one_of(*_VIEWS, aten.slice.Tensor))
         if gemm.is_slowed_by_scales or not context.target(gemm.node).gemms.rowwise_to_any_dtype:
@@ -85,7 +85,7 @@ def _is_unshared(node: fx.Node) -> bool:
 
 def _accumulate(result: fx.Node, place: list[int], context: Context) -> bool:
     gemm = ScaledMm.of(graphs.base(result))
-    if not gemm or gemm.role is not Role.GRAD_WEIGHT or gemm.in_blocks or gemm.bias:
+    if not gemm or gemm.role is not GemmRole.GRAD_WEIGHT or gemm.in_blocks or gemm.bias:
         return False
     gpu, offered = context.target(gemm.node)
     if not (offered.accumulating and cost.accumulating_pays(graphs.stored_bytes(result), gpu)):

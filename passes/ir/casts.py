@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ... import ops
 from ...compat import symbolic
 from ...core.formats import ALIGNMENT, FAST_ACCUM_MAX_K, Format
-from ...core.recipes import Operand, Role
+from ...core.recipes import GemmRole, Operand
 from ...kernels.indexing import Size, divides
 from . import graphs
 from .context import Context
@@ -55,7 +55,7 @@ def quantize(
     x: fx.Node,
     amax: fx.Node | None,
     to: Format,
-    use: tuple[Role, Operand],
+    use: tuple[GemmRole, Operand],
     transpose: bool = False,
     pad_rows: bool = False,
     group_ids: fx.Node | None = None,
@@ -93,7 +93,7 @@ def _row_alignment(gemm: Gemm, length: Size) -> int:
     """
     if length.is_number and length < _SHORT_ROW:
         return ALIGNMENT
-    if gemm.role is Role.GRAD_WEIGHT:
+    if gemm.role is GemmRole.GRAD_WEIGHT:
         return ALIGNMENT if divides(_CACHE_LINE, length) else _CACHE_LINE
     is_slow = length.is_number and not divides(2 * ALIGNMENT, length) and not gemm.is_grouped
     return _CACHE_LINE if is_slow else ALIGNMENT
@@ -103,9 +103,9 @@ def dequantize(emit: Emitter, data: fx.Node, scale: fx.Node, dtype: torch.dtype)
     return emit.convert(emit(aten.mul.Tensor, emit.convert(data, torch.float32), scale), dtype)
 
 
-def uses_fast_accum(role: Role, a: Cast, context: Context) -> bool:
+def uses_fast_accum(role: GemmRole, a: Cast, context: Context) -> bool:
     """Return whether a GEMM with this left operand never promotes its partial sums."""
-    if role is not Role.FORWARD:
+    if role is not GemmRole.FORWARD:
         return False
     if (asked := context.options.fast_accum) is not None:
         return asked
@@ -115,7 +115,7 @@ def uses_fast_accum(role: Role, a: Cast, context: Context) -> bool:
 
 def scaled_mm(
     emit: Emitter,
-    role: Role,
+    role: GemmRole,
     a: Cast,
     b: Cast,
     bias: fx.Node | None,

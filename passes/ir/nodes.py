@@ -9,7 +9,7 @@ from torch import fx
 from ... import ops
 from ...compat import schemas, symbolic
 from ...core.formats import Format
-from ...core.recipes import FACTORS, Operand, Role
+from ...core.recipes import FACTORS, GemmRole, Operand
 from . import graphs
 from .graphs import arg, aten
 
@@ -95,7 +95,7 @@ class Gemm(View):
         sides = {self.weight: Operand.WEIGHT, self.gradient: Operand.GRAD_OUTPUT}
         return sides.get(side, Operand.INPUT)
 
-    def label(self, role: Role, weight: int | None, gradient: int | None) -> None:
+    def label(self, role: GemmRole, weight: int | None, gradient: int | None) -> None:
         self.role, self.weight, self.gradient = role, weight, gradient
         assert {self.operand(0), self.operand(1)} == set(FACTORS[role])
 

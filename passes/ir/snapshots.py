@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ... import ops
 from ...compat import schemas
 from ...core.formats import ALL, Format
-from ...core.recipes import Operand, Role
+from ...core.recipes import GemmRole, Operand
 from ...kernels.indexing import divides
 from . import graphs
 from .casts import dequantize, quantize
@@ -75,7 +75,7 @@ def in_fp8(x: fx.Node, to: Format, operand: Operand) -> fx.Node:
     in_blocks, amax = to.in_blocks and divides(to.block[1], shape(x)[-1]), None
     if not in_blocks:
         to, amax = replace(to, block=(1, ALL)), emit.item(emit(ops.amax, matrix), ops.PER_ROW)
-    data, scale, _ = quantize(emit, matrix, amax, to, (Role.FORWARD, operand))
+    data, scale, _ = quantize(emit, matrix, amax, to, (GemmRole.FORWARD, operand))
     # The partitioner doubles the size of a tensor that only fusible ops read, and would sooner save
     # `x`. This op is not fusible, and Inductor removes it afterwards.
     data = again(torch.ops.prims.device_put.default, data, val(x).device)

@@ -1,5 +1,6 @@
 """A fixed run of the random programs, and proof that it finds the faults that it is meant to."""
 
+import contextlib
 import itertools
 import re
 import subprocess
@@ -56,7 +57,7 @@ def test_random_jobs_under_prepare_agree_with_eager(seed):
 JOB_FAULTS = {
     "module_hook": [
         (hooks, "guard_module_hooks", lambda: None),
-        (monkeypatches, "configure_dynamo_for_blocks", lambda _: lambda: None),
+        (monkeypatches, "configure_dynamo_for_blocks", lambda _: contextlib.nullcontext()),
     ],
     "logits_are_edited": [(saved_tensors, "_snapshot", lambda *_: None)],
 }

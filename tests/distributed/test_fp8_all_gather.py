@@ -17,7 +17,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 import fp8inductor
 from fp8inductor.core import diagnostics
 from fp8inductor.core.formats import E4M3
-from fp8inductor.fsdp.gathered import GatheredWeight
+from fp8inductor.distributed.gathered import GatheredWeight
 from tests.distributed import ranks
 from tests.helpers import Lambda, error, fp8, our_warnings
 

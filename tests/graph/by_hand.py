@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from fp8inductor import ops
 from fp8inductor.core import tags
 from fp8inductor.core.options import Options
-from fp8inductor.core.recipes import RECIPES, Operand, Role
+from fp8inductor.core.recipes import RECIPES, GemmRole, Operand
 from fp8inductor.passes.ir import casts, graphs
 from fp8inductor.passes.ir.context import Context
 from fp8inductor.passes.ir.nodes import ScaledMm
@@ -32,7 +32,7 @@ def gemm_on(graph, device="cpu", k=64):
     with V.fake_mode:
         x.meta["val"] = torch.empty(32, k, dtype=torch.bfloat16, device=device)
     tags.put(x, tags.MATMUL, "0")
-    emit, use = graphs.Emitter(x), (Role.GRAD_WEIGHT, Operand.INPUT)
+    emit, use = graphs.Emitter(x), (GemmRole.GRAD_WEIGHT, Operand.INPUT)
     amax = emit.item(emit(ops.amax, x), ops.PER_ROW)
     cast = casts.quantize(emit, x, amax, RECIPES["rowwise"].formats[use], use)
     return ScaledMm(casts.scaled_mm(emit, use[0], cast, cast, None, torch.bfloat16, False))

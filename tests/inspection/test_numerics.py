@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bench.models import ByteLlama
 from fp8inductor.compat import monkeypatches
-from fp8inductor.core.recipes import RECIPES, Role
+from fp8inductor.core.recipes import RECIPES, GemmRole
 from fp8inductor.inspection import numerics, rounding
 from fp8inductor.inspection.explain import Example
 from tests.helpers import RECIPE_NAMES, Lambda, error, fp8, step
@@ -70,7 +70,7 @@ def test_underflow_and_saturation_are_counted():
     x = torch.ones(4, 8)
     x[0] = torch.tensor([448e6, 1, 1, 1, 0, 0, 0, 0])
     operands = {"input": x, "weight": torch.ones(2, 8)}
-    errors = rounding.measure(operands, Role.FORWARD, RECIPES.values())
+    errors = rounding.measure(operands, GemmRole.FORWARD, RECIPES.values())
     rowwise, tensorwise = (errors[name].casts["input"] for name in ("rowwise", "tensorwise"))
     assert (rowwise.underflow, tensorwise.underflow) == (3 / 28, 27 / 28)
     assert tensorwise.saturation == 1 / 32

@@ -7,7 +7,7 @@ import torch
 
 from fp8inductor.core.formats import E4M3, E5M2
 from fp8inductor.core.recipes import RECIPES
-from fp8inductor.fsdp.casts import cast_shards
+from fp8inductor.distributed.casts import cast_shards
 from fp8inductor.kernels.gemm import accumulating, cublaslt
 
 

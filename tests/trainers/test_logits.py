@@ -64,7 +64,6 @@ def test_edits_where_the_logits_cannot_be_copied_lazily(device, context):
         assert gradient_error(*models) < 0.03
 
 
-@torch._functorch.config.patch(donated_buffer=False)
 def test_an_edit_between_two_backward_passes(device):
     models, x = both_llamas(device), tokens().to(device)
     for model in models:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import fp8inductor
+from fp8inductor.core import diagnostics
 from fp8inductor.core.diagnostics import Fp8DidNotRunError
 from tests.distributed import ranks
 from tests.helpers import Lambda, assert_close, error, fp8, our_warnings
@@ -97,8 +98,8 @@ def test_a_linear_outside_the_blocks_is_named_unless_a_pattern_decides(no_induct
     assert run(exclude=["extra"]) == (set(), [])
     _, (message,) = run()
     assert "extra never reaches the backend" in message
-    with pytest.raises(Fp8DidNotRunError, match="extra never reaches"):
-        run(strict=True)
+    diagnostics.forget_warnings()
+    assert run(strict=True)[1] == [message]  # high precision is the plan for it
 
 
 def test_a_linear_that_dynamo_skips_is_named(no_inductor):

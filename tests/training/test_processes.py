@@ -107,7 +107,9 @@ def test_an_installed_package_runs_outside_the_checkout(origin, tmp_path):
 
 @pytest.mark.interpreted
 def test_the_training_run_learns_in_both_precisions(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["train", f"{ROOT}/passes/joint/siblings.py", "--steps", "40"])
+    monkeypatch.setattr(
+        sys, "argv", ["train", f"{ROOT}/passes/rewrite/siblings.py", "--steps", "40"]
+    )
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with logged_sites():  # which puts back the level of the logger
         train.main()

@@ -14,8 +14,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from ...distributed.all_gather import enable_fp8_all_gather
 from ...inspection import measure
-from ...integrations.all_gather import enable_fp8_all_gather
 from ...passes import runner
 from ...reporting.capture import capture
 from . import compare

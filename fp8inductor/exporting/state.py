@@ -1,0 +1,96 @@
+"""Finds a model and its tensors under the wrappers that training adds."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ..distributed.precision import parameter_dtypes
+from ..model.names import join, parent, unwrapped
+from . import adapters, ranks, skeleton
+from .errors import CannotExportError, listed
+
+
+class State(NamedTuple):
+    """Names are those of the plain model. No tensor is a copy."""
+
+    model: nn.Module
+    skeleton: nn.Module
+    """The model as a loader builds it, with no wrapper and no values."""
+    modules: dict[str, nn.Module]
+    tensors: dict[str, Tensor]
+    gathered_as: dict[nn.Module, torch.dtype]
+
+    def forward_dtype(self, key: str) -> torch.dtype:
+        """Return the dtype that a weight is cast from: FSDP2 rounds it first, autocast does not."""
+        return self.gathered_as.get(self.modules[parent(key)], self.tensors[key].dtype)
+
+
+def read(wrapped: nn.Module) -> State:
+    """Return the plain model's state, or raise `CannotExportError` if no checkpoint can hold it."""
+    if any(isinstance(module, FullyShardedDataParallel) for module in wrapped.modules()):
+        raise CannotExportError(
+            "a model under FSDP1, whose parameters are flat. Load its checkpoint into a plain "
+            "model, and export that"
+        )
+    model = _innermost(wrapped)
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        raise CannotExportError("a model that is already quantised: it has a quantization_config")
+    modules = {unwrapped(name): x for name, x in model.named_modules(remove_duplicate=False)}
+    wrappers = adapters.find_wrappers(modules)
+
+    def plain(by_name: dict[str, Any]) -> dict[str, Any]:
+        names = {name: adapters.plain_name(unwrapped(name), wrappers) for name in by_name}
+        return {new: by_name[old] for old, new in names.items() if new is not None}
+
+    tensors = plain(model.state_dict(keep_vars=True))
+    if ranks.is_sharded(tensors):  # first, so that the checks below fail on all ranks or on none
+        ranks.check_same_keys(tensors)
+    state = State(model, model, plain(modules), tensors, parameter_dtypes(wrapped))
+    _check_tensors(state)
+    return state._replace(skeleton=skeleton.build(model, tensors))
+
+
+def _innermost(model: Any) -> nn.Module:
+    if "_orig_mod" in dict(model.named_children()):
+        return _innermost(model._orig_mod)
+    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+        return _innermost(model.module)
+    if hasattr(type(model), "get_base_model") and hasattr(model, "active_peft_config"):
+        if model.active_peft_config.is_prompt_learning:
+            raise CannotExportError("PEFT's learned prompts, which no weight of the model holds")
+        return _innermost(model.get_base_model())
+    return model
+
+
+def _check_tensors(state: State) -> None:
+    problems: dict[str, list[str]] = {}
+    for key, tensor in state.tensors.items():
+        if problem := _problem(tensor):
+            problems.setdefault(problem, []).append(key)
+    for name, module in state.modules.items():
+        if isinstance(module, nn.Linear) and join(name, "weight") not in state.tensors:
+            problem = "the weight is computed. Remove its parametrisation or pruning first"
+            problems.setdefault(problem, []).append(name)
+    for problem, names in problems.items():
+        raise CannotExportError(f"{listed(names)}: {problem}")
+    is_split = (getattr(state.model, "tp_size", None) or 1) > 1
+    if is_split and not any(isinstance(x, DTensor) for x in state.tensors.values()):
+        raise CannotExportError("tensor-parallel shards that are not DTensors")
+
+
+def _problem(tensor: Any) -> str | None:
+    if hasattr(tensor, "ds_id"):
+        return "DeepSpeed ZeRO-3 holds the values. Export its consolidated checkpoint"
+    if type(tensor) not in (Tensor, nn.Parameter, DTensor):
+        return f"a {type(tensor).__name__} is not a plain tensor"
+    if tensor.is_meta:
+        return "the values are offloaded, or were never loaded (the device is meta)"
+    if tensor.layout != torch.strided:
+        return "a sparse tensor has no place in safetensors"
+    if tensor.dim() > 1 and tensor.dtype.itemsize == 1 and isinstance(tensor, nn.Parameter):
+        return f"it is already quantised, to {tensor.dtype}"
+    return None

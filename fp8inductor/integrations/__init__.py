@@ -1,1 +1,0 @@
-"""Routes into trainers that do not call ``torch.compile(backend="fp8")`` themselves."""

@@ -1,0 +1,69 @@
+"""Fully qualified names (FQNs) of modules and parameters, and the patterns that match them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+
+def unwrapped(name: str) -> str:
+    """Return a name from ``named_modules()`` without the levels that torch's wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+
+
+def of_modules(model: nn.Module) -> dict[nn.Module, str]:
+    return {module: unwrapped(name) for name, module in model.named_modules()}
+
+
+def of_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Yield each parameter as the FQN of its site, its module and its attribute."""
+    for path, module in model.named_modules():
+        for attribute, _ in module.named_parameters(recurse=False, remove_duplicate=False):
+            owner, _, parametrized = f".{unwrapped(path)}".partition(".parametrizations.")
+            yield owner[1:] or parametrized or attribute, module, attribute
+
+
+def of_site(caller: str, weight: str) -> str:
+    """Return the planner's name for a site: its module's, or the child's that owns its weight."""
+    owner = parent(weight.partition("parametrizations.")[0])
+    return (owner if is_within(owner, caller) else caller) or weight
+
+
+def join(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def is_within(name: str, module: str) -> bool:
+    return not module or f"{name}.".startswith(f"{module}.")
+
+
+def moved(name: str, old: str, new: str) -> str:
+    """Return the name that `name` has if the module `old` is called `new`."""
+    return new + name.removeprefix(old) if is_within(name, old) else name
+
+
+def before_peft(name: str) -> str:
+    """Return the name that a layer had before PEFT moved it next to its adapters or its copy."""
+    return re.sub(r"\.base_layer$|\.(original_module|modules_to_save\.[^.]+)(?=\.|$)", "", name)
+
+
+def adapted_layer(name: str) -> str | None:
+    """Return the name of the layer that a LoRA matrix adapts, or None for any other name."""
+    found = re.fullmatch(r"(.*)\.lora_[AB]\.[^.]+", name)
+    return found[1] if found else None
+
+
+def matching(name: str, patterns: Sequence[str]) -> str | None:
+    """Return the first pattern that matches.
+
+    The leading dot lets ``*.k_proj`` match when the attention module alone was compiled.
+    """
+    names = [name, f".{name}", before_peft(name), f".{before_peft(name)}"]
+    return next((p for p in patterns if any(fnmatchcase(name, p) for name in names)), None)

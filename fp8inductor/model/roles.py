@@ -1,0 +1,58 @@
+"""The roles that keep a weight out of FP8 by default, and the names that give them away."""
+
+import enum
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from . import names
+
+
+class Role(str, enum.Enum):
+    """A weight without either is an ordinary linear's or an expert's."""
+
+    HEAD = "output head"
+    ROUTER = "router"
+
+
+class Finding(NamedTuple):
+    role: Role
+    evidence: str
+
+    @property
+    def reason(self) -> str:
+        """The finding as a report gives it."""
+        return f"{self.role.value}: {self.evidence}"
+
+
+NAMED_HEAD = Finding(Role.HEAD, "by its name")
+TIED_HEAD = Finding(Role.HEAD, "its weight is tied to an embedding")
+PART_OF_A_HEAD = Finding(Role.HEAD, "by the name of the module around it")
+
+_HEAD_NAMES = {"lm_head", "embed_out", "output_layer", "classifier", "head", "score"}
+_HEAD_PATHS = ("predictions.decoder", "lm_head.decoder")
+
+
+def is_head(finding: Finding | None) -> bool:
+    return finding is not None and finding.role is Role.HEAD
+
+
+def by_name(name: str) -> Finding | None:
+    name = names.before_peft(name)
+    if "router" in name.split("."):
+        return Finding(Role.ROUTER, "by its name")
+    # `output` is the head of Meta's Llama, but deeper in a model it names ordinary layers.
+    if name.rpartition(".")[2] in _HEAD_NAMES or name == "output" or name.endswith(_HEAD_PATHS):
+        return NAMED_HEAD
+    return None
+
+
+def parts_of_heads(linears: Iterable[str]) -> set[str]:
+    """Return those linears that are a head's LoRA adapters, or the last in a head of several."""
+    adapters, last = set(), {}
+    for name in filter(None, linears):
+        if (layer := names.adapted_layer(name)) and is_head(by_name(layer)):
+            adapters.add(name)
+        elif head := re.match(rf"(.*\.)?({'|'.join(_HEAD_NAMES)})\.", name):
+            last[head[0]] = name
+    return adapters.union(last.values())

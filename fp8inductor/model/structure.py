@@ -1,0 +1,94 @@
+"""Describes a model without a graph: its blocks, and which of its weights are heads or routers."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from . import layers, names, roles
+from .roles import Finding, Role
+
+_GATE = re.compile(r"\w*(gate|gating|router)")
+
+
+class Structure:
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        """`modules` has every module by its FQN, with the model itself under ""."""
+        self.modules = modules
+        embeddings = [x for x in modules.values() if isinstance(x, nn.Embedding)]
+        self._tables = {id(x) for table in embeddings for x in _own_parameters(table)}
+        self._vocabularies = {table.num_embeddings for table in embeddings}
+        self._linears = [name for name, x in modules.items() if layers.weight_shape(x)]
+        self._parts_of_heads = roles.parts_of_heads(self._linears)
+        self._declared_heads = set(_declared_heads(modules))
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Structure":
+        found: dict[str, nn.Module] = {}
+        for name, module in model.named_modules(remove_duplicate=False):
+            found[names.unwrapped(name)] = module  # a wrapped module replaces its wrapper
+        return cls(found)
+
+    def finding(self, name: str) -> Finding | None:
+        """Return why the module or top-level parameter of this name is a head or a router."""
+        if found := roles.by_name(name):
+            return found
+        if name not in self.modules:
+            return None
+        return self._head(name) or self._router(name) or self._wide_head(name)
+
+    def is_tied(self, parameter: nn.Parameter) -> bool:
+        """Return whether it is an embedding's table."""
+        return id(parameter) in self._tables
+
+    def _head(self, name: str) -> Finding | None:
+        module = self.modules[name]
+        if any(map(self.is_tied, _own_parameters(module))):
+            return roles.TIED_HEAD
+        if name in self._parts_of_heads:
+            return roles.PART_OF_A_HEAD
+        if module in self._declared_heads:
+            return Finding(Role.HEAD, "get_output_embeddings returns it")
+        beside = self.modules[names.parent(name)].children() if name.endswith(".output") else ()
+        return roles.NAMED_HEAD if any(isinstance(x, nn.Embedding) for x in beside) else None
+
+    def _router(self, name: str) -> Finding | None:
+        parts = name.split(".")
+        for at, part in enumerate(parts):
+            if _GATE.fullmatch(part) and names.join(*parts[:at], "experts") in self.modules:
+                return Finding(Role.ROUTER, "it is the gate beside the experts")
+        experts = self.modules.get(names.join(*parts[:-1], "experts"))
+        if experts is not None and self._width(name) == layers.count_experts(experts):
+            return Finding(Role.ROUTER, "it has one output for each of the experts beside it")
+        return None
+
+    def _wide_head(self, name: str) -> Finding | None:
+        if name == self._last_top_level_linear and self._width(name) in self._vocabularies:
+            return Finding(Role.HEAD, "it is as wide as an embedding is long")
+        return None
+
+    @functools.cached_property
+    def _last_top_level_linear(self) -> str | None:
+        """None if another linear is known to be the head."""
+        if any(roles.is_head(roles.by_name(x) or self._head(x)) for x in self._linears):
+            return None
+        return next((x for x in reversed(self._linears) if x and "." not in x), None)
+
+    def _width(self, name: str) -> int | None:
+        return getattr(self.modules[name], "out_features", None)
+
+
+def _own_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+    """Reading ``.weight`` instead would make ZeRO-3 gather it."""
+    return module.parameters(recurse=False)
+
+
+def _declared_heads(modules: Mapping[str, Any]) -> Iterator[nn.Module]:
+    """Yield the heads that transformers' models name themselves, with PEFT's layers in them."""
+    for module in modules.values():
+        if hasattr(type(module), "get_output_embeddings"):
+            with contextlib.suppress(NotImplementedError, AttributeError):
+                yield from module.get_output_embeddings().modules()

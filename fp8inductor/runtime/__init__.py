@@ -1,0 +1,1 @@
+"""The eager code around the compiled graphs: `prepare`, `unprepare` and `enable`."""

@@ -1,0 +1,1 @@
+"""The features of `prepare` that know about transformers."""

@@ -1,0 +1,66 @@
+"""`prepare` and `unprepare`, and the list of what a prepared model gets."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import backend
+from ..core.diagnostics import fp8_did_not_run
+from ..core.options import parse
+from ..planning import torchao_layers
+from . import audit, compiling, head_loss, weights
+from .adapters import checkpoints, kv_cache
+from .prepared import PreparedModel, owners
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+FEATURES = (
+    head_loss.install,  # outermost: it follows the logits, and the audit's look at them is no use
+    audit.install,
+    weights.install_all_gather,
+    weights.install_cache,
+    compiling.install,
+    checkpoints.install,
+    kv_cache.install,
+)
+"""A region's hooks open in this order."""
+
+
+def prepare(model: _Model, options: Mapping[str, Any] | None = None, **keywords: Any) -> _Model:
+    """Compile `model` in place with the FP8 backend, per repeated block if it has any.
+
+    Options are a dict or keywords, which win. They replace those of an earlier call. Returns
+    `model`.
+    """
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"fp8inductor: options must be a dict, not {type(options).__name__}")
+    settings, patches = parse({**(options or {}), **keywords})
+    inner = _unwrap(model, "prepare")
+    if any(torchao_layers.is_fp8_layer(type(module)) for module in inner.modules()):
+        fp8_did_not_run(torchao_layers.ADVICE, strict=settings.strict)
+        return model
+    unprepare(inner)
+    PreparedModel(inner, backend.Compiler(settings, patches, stamped=True), FEATURES).install()
+    return model
+
+
+def unprepare(model: _Model) -> _Model:
+    """Undo `prepare` on `model`, and on any prepared model inside it. Returns `model`."""
+    modules = set(_unwrap(model, "unprepare").modules())
+    for owner in list(owners(model)):
+        if owner.model in modules:
+            weights.stop_all_gather(owner)
+            owner.remove()
+    return model
+
+
+def _unwrap(model: Any, function: str) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fp8inductor: {function} takes an nn.Module, not {type(model).__name__}")
+    if "_orig_mod" in dict(model.named_children()):
+        raise TypeError(
+            f"fp8inductor: {function} takes the model itself, not torch.compile's wrapper"
+        )
+    return _unwrap(model.module, function) if isinstance(model, DistributedDataParallel) else model

@@ -1,0 +1,51 @@
+"""Connects a prepared model's weights to FSDP2's FP8 all-gather, and to `cache_weights`."""
+
+import contextlib
+import dataclasses
+import glob
+from collections.abc import Iterator
+
+from torch.distributed.fsdp import FSDPModule
+
+from ..cache import weights as cache
+from ..distributed import all_gather
+from .prepared import PreparedModel
+from .region import Call
+
+
+def install_cache(prepared: PreparedModel) -> None:
+    if prepared.options.cache_weights:
+        prepared.undo.callback(cache.watch_state_dicts(prepared.model))
+
+
+def install_all_gather(prepared: PreparedModel) -> None:
+    """A trainer may shard the model after `prepare`, so the first call looks again."""
+    if not prepared.options.fp8_all_gather or _enable_if_sharded(prepared):
+        return
+    is_first = True
+
+    @contextlib.contextmanager
+    def look_again(_: Call) -> Iterator[None]:
+        nonlocal is_first
+        if is_first:
+            _enable_if_sharded(prepared)
+            is_first = False
+        yield
+
+    prepared.add_hook(prepared.model, look_again)
+
+
+def _enable_if_sharded(prepared: PreparedModel) -> bool:
+    model, options = prepared.model, prepared.options
+    if not prepared.gathers_in_fp8 and any(isinstance(x, FSDPModule) for x in model.modules()):
+        eager = [prepared.names[x] for x in prepared.outer_linears if x not in prepared.compiled]
+        exclude = (*options.exclude, *map(glob.escape, eager))
+        all_gather.enable(model, dataclasses.replace(options, exclude=exclude))
+        prepared.gathers_in_fp8 = True
+    return prepared.gathers_in_fp8
+
+
+def stop_all_gather(prepared: PreparedModel) -> None:
+    if prepared.gathers_in_fp8:
+        all_gather.disable(prepared.model)
+        prepared.gathers_in_fp8 = False

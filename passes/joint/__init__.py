@@ -1,1 +1,0 @@
-"""Passes on forward and backward together: they rewrite GEMMs and choose what is saved."""

@@ -1,0 +1,1 @@
+"""Tell the partitioner what to save for backward, and what to recompute."""

@@ -1,0 +1,1 @@
+"""Graph edits that only avoid bugs in Inductor."""
