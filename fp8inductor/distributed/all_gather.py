@@ -51,7 +51,7 @@ def enable(model: nn.Module, settings: Options) -> None:
     reasons = {shard: _why_not(shard, rules, settings) for shard in shards}
     for shard in shards:
         device = torch.device(shard.parameter.device_mesh.device_type)  # type: ignore[attr-defined]
-        problem = shard.obstacle or devices.why_not(device, settings.target, recipe)
+        problem = shard.skip_reason or devices.why_not(device, settings.target, recipe)
         if problem and not reasons[shard]:
             reasons[shard] = problem
             message = f"weights are gathered in high precision: {problem}"

@@ -69,7 +69,7 @@ class Shard:
         return bool(self._param.all_gather_outputs)
 
     @property
-    def obstacle(self) -> str | None:
+    def skip_reason(self) -> str | None:
         param = self._param
         if param.fsdp_placement.dim != 0:
             return "it is not sharded by rows"

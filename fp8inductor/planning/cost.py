@@ -106,7 +106,7 @@ def predict(
     return min(speedup_at(site.tokens), speedup_at(threshold // 4))
 
 
-def epilogue_pays(k: int, n: int, program: Program, result_is_kept: bool, gpu: Gpu) -> bool:
+def should_fuse_epilogue(k: int, n: int, program: Program, result_is_kept: bool, gpu: Gpu) -> bool:
     """Whether fusing `program` into a GEMM with `n` columns saves more time than it adds.
 
     `result_is_kept` says that the GEMM's own result must still be written to memory.
@@ -126,13 +126,13 @@ def epilogue_pays(k: int, n: int, program: Program, result_is_kept: bool, gpu: G
     return is_large and saved_bytes / gpu.bandwidth > added
 
 
-def gathering_pays(n: int, gpu: Gpu | None) -> bool:
+def should_fuse_gather(n: int, gpu: Gpu | None) -> bool:
     """Whether GEMMs with `n` columns in all lose less by gathering rows than copies cost."""
     gpu = gpu or TARGETS["h100"]
     return _GATHERING_LOSS * 2 * n / gpu.fp8_flops < _COPY / gpu.bandwidth
 
 
-def accumulating_pays(gradient_bytes: int, gpu: Gpu | None) -> bool:
+def should_fuse_accumulation(gradient_bytes: int, gpu: Gpu | None) -> bool:
     """Whether adding a gradient to ``.grad`` takes longer than launching its GEMM from Python."""
     return gpu is not None and 3 * gradient_bytes / gpu.bandwidth > gpu.launch_seconds
 

@@ -70,7 +70,7 @@ def decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[D
 def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[Decision]:
     provenance = Provenance(module)
     found = shards.with_dispatch(list(sites.find(provenance)), provenance)
-    if any(site.obstacle == torchao_layers.REASON for site in found):
+    if any(site.skip_reason == torchao_layers.REASON for site in found):
         return [Decision(site, False, torchao_layers.REASON, "foreign") for site in found]
     heads, full_names = Heads(provenance, found), rules.FullNameRules(provenance, options)
     ruled = []
@@ -79,7 +79,7 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
             found[at] = site = replace(site, prefix=full_names.prefix(site))
         rule = rules.stamped(site, provenance) if setting.stamped else None
         rule = rule or rules.unstamped(site, provenance, options, full_names)
-        if not rule.finding and (not site.obstacle or site.unsupported):
+        if not rule.finding and (not site.skip_reason or site.unsupported):
             rule = rule._replace(finding=heads.finding(site))
         if rule.finding:
             found[at] = site = replace(site, finding=rule.finding)
@@ -107,7 +107,7 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
 
 def _can_group_batch(site: Site, options: Options) -> bool:
     """Otherwise each matrix gets a GEMM of its own, which any card and recipe has."""
-    if site.stack == 1 or site.obstacle or site.is_grouped or devices.why_no_fp8(site.device):
+    if site.stack == 1 or site.skip_reason or site.is_grouped or devices.why_no_fp8(site.device):
         return False
     recipe = RECIPES[options.recipe]
     is_static = all(symbolic.expression(size).is_number for size in value_of(site.weight).shape)
@@ -174,7 +174,7 @@ def _under_head_option(site: Site, rule: Rule, options: Options) -> tuple[Site, 
     site = (BackwardOnlySite if options.head == "backward" else HeadSite)(**vars(site))
     if options.head == "backward":
         wanted = set(site.recipe(options.recipe).roles)
-        if not site.requires_grad or not (site.obstacle or wanted & set(site.roles)):
+        if not site.requires_grad or not (site.skip_reason or wanted & set(site.roles)):
             return site, rule
     return site, rule._replace(finding=None)
 
@@ -182,7 +182,7 @@ def _under_head_option(site: Site, rule: Rule, options: Options) -> tuple[Site, 
 def _by_rule(site: Site, rule: Rule, provenance: Provenance, options: Options) -> Decision | None:
     """None if no rule applies, so that the site's size decides."""
     excluded, included, head = rule.excluded, rule.included, rule.finding and rule.finding.reason
-    if not site.obstacle and (weight := shards.gathered_in_fp8(site, provenance)) is not None:
+    if not site.skip_reason and (weight := shards.gathered_in_fp8(site, provenance)) is not None:
         objection = f"excluded by {excluded!r}" if excluded else not included and head
         _warn_of_mismatch(site, weight, objection or None, options)
         return Decision(site, True, GATHERED)
@@ -190,8 +190,8 @@ def _by_rule(site: Site, rule: Rule, provenance: Provenance, options: Options) -
         return Decision(site, False, f"excluded by {excluded!r}")
     if site.unsupported and head and not included:  # it would stay in high precision anyway
         return Decision(site, False, head)
-    if site.obstacle:
-        return Decision(site, False, site.obstacle, "unsupported" if site.unsupported else "")
+    if site.skip_reason:
+        return Decision(site, False, site.skip_reason, "unsupported" if site.unsupported else "")
     recipe = site.recipe(options.recipe)
     if problem := devices.why_not(site.device, options.target, recipe, site.is_grouped):
         only_grouped_fails = site.is_grouped and not devices.why_no_fp8(site.device)

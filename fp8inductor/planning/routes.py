@@ -30,7 +30,7 @@ def _is_wide(node: fx.Node) -> bool:
     )
 
 
-def _gather_of(tokens: fx.Node) -> fx.Node | None:
+def _find_token_permute(tokens: fx.Node) -> fx.Node | None:
     """That which makes them, by copying rows."""
     while op_name(tokens) in _KEEP_ROWS and tokens.all_input_nodes:
         source = max(tokens.all_input_nodes, key=_elements)
@@ -49,7 +49,7 @@ def _gemms_of(tokens: fx.Node) -> set[fx.Node]:
 
 def share_of_copies(tokens: fx.Node) -> float:
     """0 unless they are copies. Gate and up projections that read the same ones have half each."""
-    gather = _gather_of(tokens)
+    gather = _find_token_permute(tokens)
     return 1 / max(len(_gemms_of(gather)), 1) if gather else 0
 
 
@@ -59,6 +59,6 @@ def follows_copies(tokens: fx.Node) -> bool:
         if not tokens.all_input_nodes:
             break
         if "grouped_mm" in op_name(tokens):
-            return _gather_of(tokens.all_input_nodes[0]) is not None
+            return _find_token_permute(tokens.all_input_nodes[0]) is not None
         tokens = max(tokens.all_input_nodes, key=_elements)
     return False

@@ -68,10 +68,10 @@ class Site:
     out_features: int = 0
     stack: int = 1
     """How many weight matrices there are, each with `tokens` rows of its own, on average."""
-    obstacle: str = ""
+    skip_reason: str = ""
     """Why the site cannot be converted."""
     unsupported: bool = False
-    """Whether the obstacle is a limit of this backend, so that the user should be warned."""
+    """Whether the skip_reason is a limit of this backend, so that the user should be warned."""
     hidden_weight: fx.Node | None = None
     """The weight, if the matmul is inside a call that dynamo does not trace into."""
     finding: Finding | None = None
@@ -181,27 +181,27 @@ def find(provenance: Provenance) -> Iterator[Site]:
         if provenance.callers.get(node.graph) in matched:
             continue
         if torchao_layers.is_fp8_matmul(node):
-            yield Site(node, module_name(node), obstacle=torchao_layers.REASON)
+            yield Site(node, module_name(node), skip_reason=torchao_layers.REASON)
         elif linear := _function_site(node, provenance):
             matched.add(node)
             yield _with_limits(linear, enclosing)
         elif name in _OPAQUE and is_torch_op(node):
-            obstacle = f"{name} is not supported"
+            skip_reason = f"{name} is not supported"
             if name in _FAST_PATHS:
-                obstacle += "; call torch.backends.mha.set_fastpath_enabled(False) to avoid it"
-            yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
+                skip_reason += "; call torch.backends.mha.set_fastpath_enabled(False) to avoid it"
+            yield Site(node, module_name(node), skip_reason=skip_reason, unsupported=True)
         elif (name in _CONVERTIBLE and is_torch_op(node)) or expert_loop.is_one(node):
             yield from (_with_limits(site, enclosing) for site in _sites_of(node, provenance))
         elif "grouped_mm" in name and not is_torch_op(node):
-            obstacle = f"{name} is a custom op"
-            yield Site(node, module_name(node), obstacle=obstacle, unsupported=True)
+            skip_reason = f"{name} is a custom op"
+            yield Site(node, module_name(node), skip_reason=skip_reason, unsupported=True)
         elif kind := opaque.kind_of(node):
             yield from _hidden_sites(node, kind, provenance)
 
 
 def _with_limits(site: Site, enclosing: tuple[str, ...]) -> Site:
-    limit = "" if site.obstacle else _why_unsupported(site, enclosing)
-    return replace(site, obstacle=limit, unsupported=True) if limit else site
+    limit = "" if site.skip_reason else _why_unsupported(site, enclosing)
+    return replace(site, skip_reason=limit, unsupported=True) if limit else site
 
 
 def _function_site(node: fx.Node, provenance: Provenance) -> Site | None:
@@ -215,11 +215,11 @@ def _function_site(node: fx.Node, provenance: Provenance) -> Site | None:
     out_features = symbolic.hint(value_of(weight).shape[0 if linear.has_rows_out else 1])
     sizes = (math.prod(leading), in_features, out_features)
     site = Site(node, *_names(node, weight, provenance), linear.weight, x, *sizes, function=linear)
-    return replace(site, obstacle="an operand is empty") if 0 in sizes else site
+    return replace(site, skip_reason="an operand is empty") if 0 in sizes else site
 
 
 def _hidden_sites(node: fx.Node, kind: str, provenance: Provenance) -> Iterator[Site]:
-    obstacle = f"matmuls inside {kind} are not supported"
+    skip_reason = f"matmuls inside {kind} are not supported"
     products = opaque.multiplied_weights(node, provenance)
     for weight in filter(products.__contains__, node.all_input_nodes):
         tokens, out_features, in_features = products[weight]
@@ -229,7 +229,7 @@ def _hidden_sites(node: fx.Node, kind: str, provenance: Provenance) -> Iterator[
             tokens=tokens,
             in_features=in_features,
             out_features=out_features,
-            obstacle=obstacle,
+            skip_reason=skip_reason,
             unsupported=True,
             hidden_weight=weight,
         )
@@ -275,18 +275,18 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
     unconvertible = Site(node, module_name(node))
     weights = _weight_positions(node, provenance)
     if not weights:
-        return [replace(unconvertible, obstacle="no operand is a weight")]
-    if obstacle := _why_not_plain(node):
-        return [replace(unconvertible, obstacle=obstacle, unsupported=True)]
+        return [replace(unconvertible, skip_reason="no operand is a weight")]
+    if skip_reason := _why_not_plain(node):
+        return [replace(unconvertible, skip_reason=skip_reason, unsupported=True)]
 
     if unconvertible.is_grouped:
         return [_grouped_site(unconvertible, weights, provenance)]
     sites: dict[int, Site] = {}
-    obstacle = "it is not a product of two matrices"
+    skip_reason = "it is not a product of two matrices"
     for gemm in probe.gemms(node):
         is_weight = [bool(x.sources) and x.sources <= weights for x in gemm.operands]
         if all(is_weight):
-            obstacle = "both operands are weights"
+            skip_reason = "both operands are weights"
             continue
         if not any(is_weight):
             continue
@@ -300,24 +300,24 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
         x = probe.arguments(node)[min(data.sources)] if len(data.sources) == 1 else None
         site = Site(node, name, weight_name, position, x, tokens, gemm.k, weight.width, stack)
         if 0 in (tokens, gemm.k, weight.width):
-            site = replace(site, obstacle="an operand is empty")
+            site = replace(site, skip_reason="an operand is empty")
         sites.setdefault(position, site)
-    return list(sites.values()) or [replace(unconvertible, obstacle=obstacle)]
+    return list(sites.values()) or [replace(unconvertible, skip_reason=skip_reason)]
 
 
 def _grouped_site(bare: Site, weights: set[int], provenance: Provenance) -> Site:
     factors = probe.arguments(bare.node)[:2]
     ranks = [getattr(value_of(x), "ndim", 0) for x in factors]
     if sorted(ranks) != [2, 3] or weights != {ranks.index(3)}:
-        obstacle = "a grouped GEMM is supported only of rows of tokens and a stack of weights"
-        return replace(bare, obstacle=obstacle, unsupported=True)
+        skip_reason = "a grouped GEMM is supported only of rows of tokens and a stack of weights"
+        return replace(bare, skip_reason=skip_reason, unsupported=True)
     (side,) = weights
     x, weight = factors[1 - side], factors[side]
     stack, *sizes = map(symbolic.hint, value_of(weight).shape)
     in_features, out_features = sizes if side else sizes[::-1]
     rows = symbolic.hint(value_of(x).shape[1 - side])
     if 0 in (stack, in_features, out_features, rows):
-        return replace(bare, obstacle="an operand is empty")
+        return replace(bare, skip_reason="an operand is empty")
     names = _names(bare.node, weight, provenance)
     return Site(bare.node, *names, side, x, -(-rows // stack), in_features, out_features, stack)
 

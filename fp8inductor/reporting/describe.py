@@ -128,7 +128,7 @@ def _forward_flops(site: Site) -> int:
         gemms = probe.gemms(site.node)
     except Exception:
         # The planner probes only what it may convert. The rest need not run on meta tensors.
-        if not site.obstacle:
+        if not site.skip_reason:
             raise
         return 0
     return sum(

@@ -75,7 +75,7 @@ def _fuse(
         return False
     if isinstance(mm, GroupedMm) and any(ROW in output.padded for output in program.outputs):
         return False
-    if not cost.epilogue_pays(int(shape(mm.a)[1]), int(cols), program, kept, gpu):
+    if not cost.should_fuse_epilogue(int(shape(mm.a)[1]), int(cols), program, kept, gpu):
         return False
 
     builder, matrix = Builder(program.shape), indexing.matrix_index(program.shape)

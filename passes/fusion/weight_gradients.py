@@ -88,7 +88,9 @@ def _accumulate(result: fx.Node, place: list[int], context: Context) -> bool:
     if not gemm or gemm.role is not GemmRole.GRAD_WEIGHT or gemm.in_blocks or gemm.bias:
         return False
     gpu, offered = context.target(gemm.node)
-    if not (offered.accumulating and cost.accumulating_pays(graphs.stored_bytes(result), gpu)):
+    if not (
+        offered.accumulating and cost.should_fuse_accumulation(graphs.stored_bytes(result), gpu)
+    ):
         return False
     if not _is_unshared(gemm.node) or shape(gemm.node) != shape(result):
         return False

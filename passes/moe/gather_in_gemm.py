@@ -24,7 +24,7 @@ def gather_in_gemms(graph: fx.Graph, context: Context) -> int:
         if not all(GroupedMm.of(x.node) and val(x.b).dim() == 3 for x in gemms):
             continue
         width = sum(symbolic.hint(val(gemm.b).shape[1]) for gemm in gemms)
-        if cost.gathering_pays(width, context.target(copies).gpu) and _gather(copies, gemms):
+        if cost.should_fuse_gather(width, context.target(copies).gpu) and _gather(copies, gemms):
             gathered += len(gemms)
     return gathered
 

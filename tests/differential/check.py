@@ -91,8 +91,8 @@ def _compiled(reference, name, options, codegen):
         if not codegen:
             enter(monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()))
         if getattr(program, "EPILOGUES", False):
-            enter(mock.patch.object(cost, "epilogue_pays", lambda *_: True))
-        enter(mock.patch.object(cost, "accumulating_pays", lambda *_: True))
+            enter(mock.patch.object(cost, "should_fuse_epilogue", lambda *_: True))
+        enter(mock.patch.object(cost, "should_fuse_accumulation", lambda *_: True))
         try:
             results = _run(program, reference.device, _compiler(program, name, options))
         except Exception as error:

@@ -85,7 +85,7 @@ def loss_and_logits(model, ids):
 _LLAMA = """
 
 def build():
-    from tests.trainers.models import checkpointed, llama
+    from tests.models import checkpointed, llama
 
     model = llama(num_hidden_layers={s.blocks}, initializer_range=0.1)
     return {built}

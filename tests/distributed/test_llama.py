@@ -17,7 +17,7 @@ from fp8inductor import backend
 from fp8inductor.planning import cost
 from tests.distributed import ranks
 from tests.helpers import error, our_warnings
-from tests.trainers.models import linears, llama
+from tests.models import linears, llama
 
 OPTIONS = {"policy": "always", "strict": True}
 STEPS, MICRO_BATCHES, REPLICAS, LAYERS = 2, 2, 2, 2
@@ -77,7 +77,7 @@ def _train(model, replica, batches):
 
 
 def _compare(device, parallelize, folder):
-    cost.accumulating_pays = lambda *_: True  # these GEMMs are too small for that
+    cost.should_fuse_accumulation = lambda *_: True  # these GEMMs are too small for that
     batches = torch.randint(96, (STEPS, MICRO_BATCHES, REPLICAS, 2, 32)).to(device)
     exact = _train(_load(folder, device).double(), None, batches)
     alone = _train(fp8inductor.prepare(_load(folder, device), OPTIONS), None, batches)

@@ -21,9 +21,9 @@ from fp8inductor.kernels.gemm import epilogue, scaled
 from fp8inductor.kernels.program import Program
 from fp8inductor.passes.ir import graphs
 from fp8inductor.planning import cost
+from tests.backend.test_epilogues import mlp
 from tests.helpers import Lambda
 from tests.interpreter import compiling
-from tests.training.test_epilogues import mlp
 from tools.tracing import random_like, trace
 
 H100 = TARGETS["h100"]
@@ -206,7 +206,7 @@ def test_every_epilogue_fits_in_shared_memory(activation, monkeypatch):
     def operand(node):
         return random_like(graphs.val(node), "cpu")
 
-    monkeypatch.setattr(cost, "epilogue_pays", lambda *_: True)
+    monkeypatch.setattr(cost, "should_fuse_epilogue", lambda *_: True)
     options = {"policy": "always", "target": "h100", "recipe": "tensorwise"}
     traced = trace(lambda: mlp(activation, "meta"), (2, 72, 96), **options)
     with compiling() as kernels:

@@ -9,7 +9,7 @@ from fp8inductor.cli import timings
 from fp8inductor.core.options import Options
 from fp8inductor.inspection import measure
 from fp8inductor.reporting import tables
-from tests.trainers.models import llama
+from tests.models import llama
 
 MLP = """
     class Model(nn.Module):

@@ -18,7 +18,7 @@ from fp8inductor.inspection.explain import Example, FakeRun
 from fp8inductor.inspection.fakes import CannotInspectError
 from fp8inductor.reporting import records, tables
 from tests.helpers import Lambda
-from tests.trainers.models import SIZES, in_fp8, llama, tokens
+from tests.models import SIZES, in_fp8, llama, tokens
 
 
 @torch.library.custom_op("fp8inductor_test::fused_head", mutates_args=())

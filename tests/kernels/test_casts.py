@@ -9,8 +9,8 @@ import torch
 from fp8inductor.core.formats import ALL, E4M3, E5M2, Format
 from fp8inductor.kernels import casts, reference
 from fp8inductor.kernels.tiling import Tiling
+from tests.backend.test_cases import LAYOUTS
 from tests.kernels.compare import assert_same_bits, kernel_and_reference
-from tests.training.test_cases import LAYOUTS
 
 FORMATS = {
     "rowwise": Format(E4M3, (1, ALL)),

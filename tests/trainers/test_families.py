@@ -8,7 +8,7 @@ import transformers as hf
 
 import fp8inductor
 from tests.helpers import error, fp8, our_warnings
-from tests.trainers.models import SIZES, in_fp8, linears, llama, tokens
+from tests.models import SIZES, in_fp8, linears, llama, tokens
 
 GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 16, "use_cache": False}
 GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 96, "use_cache": False}

@@ -98,8 +98,8 @@ def _within(seconds: int, doing: str) -> Iterator[None]:
 
 def _rows(device: torch.device, seconds: int) -> Iterator[Row]:
     target = options.parse({})[0].target
-    obstacles = {name: devices.why_not(device, target, x) for name, x in RECIPES.items()}
-    wires = [recipe for recipe in _WIRES if not obstacles[recipe]]
+    skip_reasons = {name: devices.why_not(device, target, x) for name, x in RECIPES.items()}
+    wires = [recipe for recipe in _WIRES if not skip_reasons[recipe]]
 
     def attempt(name: str, trial: Trial, recipe: str) -> Row:
         with _within(seconds, f"{name}, {recipe}"):
@@ -109,7 +109,7 @@ def _rows(device: torch.device, seconds: int) -> Iterator[Row]:
         Row("accuracy", recipe, "skipped", why)
         if why
         else attempt("accuracy", machine.accuracy, recipe)
-        for recipe, why in obstacles.items()
+        for recipe, why in skip_reasons.items()
     ]
     if device.type == "cuda":
         rows.append(attempt("speed", machine.speed, wires[0]))

@@ -14,7 +14,7 @@ from ..indexing import ceil_div
 from ..tiling import power_of_two_above
 from . import tma
 from .rows import bounds, scaled
-from .template import Tiles, multiply, place_tile, slices, turns_within
+from .template import Tiles, multiply, slices, swizzle_tile, tiles_per_cta
 from .tma import BLOCK_K, describe
 
 
@@ -71,7 +71,7 @@ def _locate(operands: tl.tuple, number: tl.tensor) -> tl.tuple:
     a, b, _, _, ends, groups, height, width, size_k = operands
     down, across = tl.cdiv(height, a.block_shape[0]), tl.cdiv(width, b.block_shape[0])
     group = number // (down * across)
-    i, j = place_tile(number % (down * across), down, across)
+    i, j = swizzle_tile(number % (down * across), down, across)
     start, end = bounds(ends, group, groups, size_k)
     steps = _count_steps(start, end, a.block_shape[1])
     return group, i * a.block_shape[0], j * b.block_shape[0], start, end, steps
@@ -128,7 +128,7 @@ def fp8_gemm_groups_of_k(
     cols: tl.constexpr = b.block_shape[0]
     each, group = tl.cdiv(height, rows) * tl.cdiv(width, cols), tl.arange(0, most_groups)
     start, end = bounds(ends, group, groups, size_k)
-    turns = turns_within((group + 1) * each) - turns_within(group * each)
+    turns = tiles_per_cta((group + 1) * each) - tiles_per_cta(group * each)
     own = tl.sum(tl.where(group < groups, turns * _count_steps(start, end, a.block_shape[1]), 0))
     operands = (a, b, a_edges, b_edges, ends, groups, height, width, size_k)
     results = (out, scale_a, scale_b, height, width, adds)

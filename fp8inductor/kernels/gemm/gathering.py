@@ -9,13 +9,13 @@ from torch import Tensor
 
 from . import rows, tma
 from .rows import finish_rows, listed_tile
-from .template import Tiles, multiply, place_tile, turns_within
+from .template import Tiles, multiply, swizzle_tile, tiles_per_cta
 
 
 @triton.jit
 def _locate(operands: tl.tuple, number: tl.tensor) -> tl.tuple:
     _, b, table, sources, lanes, down, across, steps, _ = operands
-    i, j = place_tile(number, down, across)
+    i, j = swizzle_tile(number, down, across)
     group, row, end = listed_tile(table, i)
     taken = tl.load(sources + row + lanes, mask=row + lanes < end, other=-1)
     return group, row, j * b.block_shape[1], taken, end, steps
@@ -48,7 +48,7 @@ def fp8_gemm_gathered_rows(
     height: tl.constexpr = out.block_shape[3]
     cols: tl.constexpr = b.block_shape[1]
     down, across, steps = tl.load(table), tl.cdiv(width, cols), tl.cdiv(size_k, b.block_shape[2])
-    lanes, own = tl.arange(0, height), turns_within(down * across) * steps
+    lanes, own = tl.arange(0, height), tiles_per_cta(down * across) * steps
     operands = (a, b, table, sources, lanes, down, across, steps, size_k)
     results = (out, scale_a, scale_b, scale_stride, width)
     tile = (0, 0, 0, lanes, 0, steps)

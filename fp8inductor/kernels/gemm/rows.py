@@ -14,7 +14,7 @@ from triton.tools import ragged_tma
 
 from ..tiling import power_of_two_above
 from . import template, tma
-from .template import Tiles, multiply, place_tile, slices, turns_within
+from .template import Tiles, multiply, slices, swizzle_tile, tiles_per_cta
 
 
 @triton.jit
@@ -58,7 +58,7 @@ def listed_tile(table: tl.tensor, number: tl.tensor) -> tl.tuple:
 @triton.jit
 def _locate(operands: tl.tuple, number: tl.tensor) -> tl.tuple:
     a, b, table, height, down, across, steps = operands
-    i, j = place_tile(number, down, across)
+    i, j = swizzle_tile(number, down, across)
     if table is None:
         group, row, end = 0, i * a.block_shape[0], height
     else:
@@ -91,7 +91,7 @@ def multiply_rows(
     cols: tl.constexpr = b.block_shape[0] * b.block_shape[1]
     down = tl.cdiv(height, rows) if table is None else tl.load(table)
     across, steps = tl.cdiv(width, b.block_shape[1]), tl.cdiv(size_k, a.block_shape[1])
-    operands, own = (a, b, table, height, down, across, steps), turns_within(down * across) * steps
+    operands, own = (a, b, table, height, down, across, steps), tiles_per_cta(down * across) * steps
     tile = (0, 0, 0, 0, 0, 0)
     multiply(operands, results, own, _locate, _fetch, finish, rows, cols, promote_every, tile)
 

@@ -43,7 +43,7 @@ TILES = {"fast": FAST, "chunked": CHUNKED, "promoted": PROMOTED}
 
 
 @triton.jit
-def place_tile(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
+def swizzle_tile(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
     # Tiles are numbered down bands of about 16, so that a wave shares its operands in L2.
     height = tl.cdiv(down, tl.maximum((down + 8) // 16, 1))
     top, within = number // (height * across) * height, number % (height * across)
@@ -52,7 +52,7 @@ def place_tile(number: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tupl
 
 
 @triton.jit
-def turns_within(tiles: tl.tensor) -> tl.tensor:
+def tiles_per_cta(tiles: tl.tensor) -> tl.tensor:
     # How many of the first `tiles` this block takes.
     return (tiles - tl.program_id(0) + tl.num_programs(0) - 1) // tl.num_programs(0)
 

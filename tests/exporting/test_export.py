@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 import fp8inductor
 from fp8inductor.core.diagnostics import Fp8DidNotRunError
 from fp8inductor.kernels import reference
-from tests.trainers.models import SIZES, linears, llama, tokens
+from tests.models import SIZES, linears, llama, tokens
 
 E4M3 = torch.float8_e4m3fn
 WIDE = {"hidden_size": 128, "intermediate_size": 256}

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import fp8inductor
 from fp8inductor.compat import monkeypatches
 from tests.helpers import error
-from tests.trainers.models import in_fp8, linears, llama, tokens
+from tests.models import in_fp8, linears, llama, tokens
 
 CONFIG = {
     "train_micro_batch_size_per_gpu": 2,

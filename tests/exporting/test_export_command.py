@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 from fp8inductor.cli import arguments, commands
 from fp8inductor.cli.errors import UsageError
 from fp8inductor.exporting import files
-from tests.trainers.models import llama
-from tests.trainers.test_export import DOWN, Layer, config, contents, exported, in_fp8, tensors
+from tests.exporting.test_export import DOWN, Layer, config, contents, exported, in_fp8, tensors
+from tests.models import llama
 
 
 @pytest.fixture

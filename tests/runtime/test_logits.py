@@ -12,8 +12,8 @@ import fp8inductor
 from fp8inductor.compat import saved_tensors
 from tests.distributed import ranks
 from tests.helpers import error, our_warnings
-from tests.trainers.models import SIZES, llama, tokens
-from tests.trainers.test_plain_losses import Gpt, prepared, viewed
+from tests.models import SIZES, llama, tokens
+from tests.runtime.test_plain_losses import Gpt, prepared, viewed
 
 pytestmark = pytest.mark.interpreted(but="cpu-slice-backward")
 

@@ -16,7 +16,7 @@ import fp8inductor
 from fp8inductor.compat import monkeypatches
 from tests.distributed import ranks
 from tests.helpers import error
-from tests.trainers.models import checkpointed, llama, tokens
+from tests.models import checkpointed, llama, tokens
 
 OPTIONS = {"policy": "always", "strict": True}
 

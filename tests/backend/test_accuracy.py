@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from bench.models import LlamaBlock, VitBlock
+from tests.backend.test_cases import LAYOUTS
 from tests.helpers import RECIPE_NAMES, assert_close, error, fp8, step
-from tests.training.test_cases import LAYOUTS
 
 
 def _with_torchao(model, recipe, device):

@@ -167,7 +167,7 @@ def test_gemms_that_gather_equal_those_that_read_copies(device, layer, monkeypat
     model, x, found = model.to(device, torch.bfloat16), _tokens(101, device), []
     for pays in (False, True):
         torch.compiler.reset()
-        monkeypatch.setattr(cost, "gathering_pays", lambda *_, pays=pays: pays)
+        monkeypatch.setattr(cost, "should_fuse_gather", lambda *_, pays=pays: pays)
         compiled = fp8(model)
         assert _check(model, x, compiled)["gather_in_gemms"] == 2 * pays
         found.append(step(compiled, x, x)[0])

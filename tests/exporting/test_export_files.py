@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 import fp8inductor
 from fp8inductor.exporting import files, staging
 from tests.distributed import ranks
-from tests.trainers.models import llama
-from tests.trainers.test_export import DOWN, Layer, assert_loads, contents, exported
+from tests.exporting.test_export import DOWN, Layer, assert_loads, contents, exported
+from tests.models import llama
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.interpreted(but="cpu-float32-linear")
 def added(monkeypatch, uncached):
     """Fills with the gradients to which a GEMM has added."""
     totals, new = [], autograd.Zeros.__new__
-    monkeypatch.setattr(cost, "accumulating_pays", lambda *_: True)
+    monkeypatch.setattr(cost, "should_fuse_accumulation", lambda *_: True)
     monkeypatch.setattr(
         autograd.Zeros, "__new__", lambda cls, like: totals.append(like) or new(cls, like)
     )

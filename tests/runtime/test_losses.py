@@ -9,7 +9,7 @@ import torch
 import fp8inductor
 from fp8inductor.compat import inductor
 from tests.helpers import error
-from tests.trainers.models import SIZES, llama, tokens
+from tests.models import SIZES, llama, tokens
 
 EXACT = {"exclude": ["*"]}
 

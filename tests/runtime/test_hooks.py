@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import fp8inductor
 from fp8inductor.compat import distributed, inductor
 from tests.helpers import Lambda, assert_close, our_warnings, step
-from tests.trainers.models import in_fp8, linears, llama, tokens
+from tests.models import in_fp8, linears, llama, tokens
 
 STRICT = {"policy": "always", "strict": True}
 

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import fp8inductor
 from tests.helpers import Lambda, assert_close, error, fp8
-from tests.trainers.models import checkpointed, in_fp8, linears, llama, tokens
+from tests.models import checkpointed, in_fp8, linears, llama, tokens
 
 
 def layer():

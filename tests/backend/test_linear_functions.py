@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
 from tests.helpers import Lambda, assert_close, error, fp8, our_warnings
-from tests.trainers.models import in_fp8
+from tests.models import in_fp8
 
 pytestmark = pytest.mark.interpreted
 
@@ -174,5 +174,5 @@ def test_deepspeed_itself():
     if importlib.util.find_spec("deepspeed") is None:
         pytest.skip("needs DeepSpeed")
     # It patches torch for good, so it gets a process of its own.
-    command = [sys.executable, "-m", "tests.training.zero3_step"]
+    command = [sys.executable, "-m", "tests.backend.zero3_step"]
     subprocess.run(command, env=os.environ | {"DS_ACCELERATOR": "cpu"}, check=True)

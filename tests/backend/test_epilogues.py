@@ -52,7 +52,7 @@ def matches():
 
 @pytest.fixture
 def epilogues_pay(monkeypatch):
-    monkeypatch.setattr(cost, "epilogue_pays", lambda *_: True)
+    monkeypatch.setattr(cost, "should_fuse_epilogue", lambda *_: True)
 
 
 @pytest.mark.parametrize("name", ["squared-relu", "checkpointed"])
@@ -71,7 +71,7 @@ def test_an_amax_epilogue_changes_nothing(device, name, matches, monkeypatch):
     found = []
     for pays in (False, True):
         torch.compiler.reset()
-        monkeypatch.setattr(cost, "epilogue_pays", lambda *_, pays=pays: pays)
+        monkeypatch.setattr(cost, "should_fuse_epilogue", lambda *_, pays=pays: pays)
         torch.manual_seed(0)
         found.append(step(fp8(model, recipe="tensorwise", target="h100"), x)[0])
         assert matches["fuse_epilogues"] == pays

@@ -12,8 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fp8inductor
 from tests.distributed import ranks
-from tests.trainers.models import llama, tokens
-from tests.trainers.test_export import config, contents, exported
+from tests.exporting.test_export import config, contents, exported
+from tests.models import llama, tokens
 
 
 class Mlp(nn.Module):

@@ -12,7 +12,7 @@ from torch import nn
 
 import fp8inductor
 from tests.helpers import Lambda, converted, error, fp8, logged_sites
-from tests.trainers.models import in_fp8, linears, llama, tokens
+from tests.models import in_fp8, linears, llama, tokens
 
 
 def sequence(**layers):

@@ -20,9 +20,9 @@ from fp8inductor.core.diagnostics import Fp8DidNotRunError
 from fp8inductor.distributed.shards import Shard
 from tests.distributed import ranks
 from tests.helpers import Lambda, error, our_warnings
-from tests.trainers.models import checkpointed, in_fp8, linears, llama, tokens
-from tests.trainers.test_plain_losses import Gpt, viewed
-from tests.trainers.test_prepare import stack
+from tests.models import checkpointed, in_fp8, linears, llama, tokens
+from tests.runtime.test_plain_losses import Gpt, viewed
+from tests.runtime.test_prepare import stack
 
 PACKAGE = str(Path(fp8inductor.__file__).parent)
 

@@ -17,8 +17,8 @@ from fp8inductor.passes.ir import graphs
 from fp8inductor.passes.ir.nodes import Gemm
 from tests.distributed import ranks
 from tests.helpers import RECIPE_NAMES, Lambda, error, errors, fp8, logged_sites, our_warnings
-from tests.trainers.models import SIZES, llama, tokens
-from tests.trainers.test_plain_losses import Gpt, viewed
+from tests.models import SIZES, llama, tokens
+from tests.runtime.test_plain_losses import Gpt, viewed
 from tools.tracing import trace
 
 pytestmark = pytest.mark.interpreted

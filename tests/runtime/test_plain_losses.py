@@ -14,7 +14,7 @@ from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
 from fp8inductor.passes.ir.nodes import Gemm
 from tests.helpers import Lambda, error, our_warnings
-from tests.trainers.models import tokens
+from tests.models import tokens
 
 CLASSES = 96
 

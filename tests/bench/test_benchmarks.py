@@ -240,7 +240,7 @@ def test_the_chart_is_repeatable_and_keeps_labels_as_plain_text():
 def _script(command, folder):
     out = folder / "report.json"
     arguments = [sys.executable, "-m", *command.split(), "--out", out]
-    subprocess.run(arguments, check=True, cwd=Path(__file__).parents[1])
+    subprocess.run(arguments, check=True, cwd=Path(__file__).parents[2])
     return json.loads(out.read_text())
 
 

@@ -131,7 +131,7 @@ def test_the_script_times_a_job_from_the_cache_that_it_filled(tmp_path):
     out = tmp_path / "jobs.json"
     command = "bench.jobs --tiny --rounds 1 --jobs long --contenders bf16 fp8+policy=always"
     arguments = [sys.executable, "-m", *command.split(), "--out", out]
-    printed = subprocess.check_output(arguments, cwd=Path(__file__).parents[1], text=True)
+    printed = subprocess.check_output(arguments, cwd=Path(__file__).parents[2], text=True)
     bf16, ours = json.loads(out.read_text())["jobs"]["long"].values()
     assert "with 0 cache misses" in printed
     assert bf16["speed"] == 1 and ours["tokens_per_s"] > 0 and ours["fp8_sites"] == 21

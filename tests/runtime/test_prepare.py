@@ -19,7 +19,7 @@ from fp8inductor.core import diagnostics
 from fp8inductor.core.diagnostics import Fp8DidNotRunError
 from tests.distributed import ranks
 from tests.helpers import Lambda, assert_close, error, fp8, our_warnings
-from tests.trainers.models import SIZES, checkpointed, in_fp8, linears, llama, tokens
+from tests.models import SIZES, checkpointed, in_fp8, linears, llama, tokens
 
 
 class Block(nn.Module):

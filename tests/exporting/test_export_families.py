@@ -12,8 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 
 import fp8inductor
 from fp8inductor.core.diagnostics import Fp8DidNotRunError
-from tests.trainers.models import SIZES, linears, llama, tokens
-from tests.trainers.test_export import (
+from tests.exporting.test_export import (
     BLOCKS,
     EXPERTS,
     WIDE,
@@ -27,6 +26,7 @@ from tests.trainers.test_export import (
     tensors,
     with_uneven_rows,
 )
+from tests.models import SIZES, linears, llama, tokens
 
 TEXT = SIZES | {"num_key_value_heads": 4, "head_dim": 32, "pad_token_id": 0, "use_cache": False}
 DELTA_NET = {

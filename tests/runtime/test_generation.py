@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import fp8inductor
-from tests.trainers.models import SIZES, llama
+from tests.models import SIZES, llama
 
 pytestmark = pytest.mark.usefixtures("no_inductor")
 

@@ -9,7 +9,7 @@ from torch import nn
 import fp8inductor
 from fp8inductor.core.diagnostics import Fp8DidNotRunError
 from tests.helpers import Lambda, converted, fp8, logged_sites
-from tests.trainers.models import llama, tokens
+from tests.models import llama, tokens
 
 pytestmark = pytest.mark.usefixtures("no_inductor")
 

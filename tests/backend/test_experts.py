@@ -16,7 +16,7 @@ from fp8inductor import ops
 from fp8inductor.passes import runner
 from tests.helpers import Lambda, assert_close, error, fp8, step
 from tests.interpreter import inductor_launches_triton
-from tests.trainers.models import SIZES, tokens
+from tests.models import SIZES, tokens
 
 interpreted = pytest.mark.interpreted
 
