@@ -71,7 +71,7 @@ class Site:
     skip_reason: str = ""
     """Why the site cannot be converted."""
     unsupported: bool = False
-    """Whether the skip_reason is a limit of this backend, so that the user should be warned."""
+    """Whether `skip_reason` is a limit of this backend, so that the user should be warned."""
     hidden_weight: fx.Node | None = None
     """The weight, if the matmul is inside a call that dynamo does not trace into."""
     finding: Finding | None = None

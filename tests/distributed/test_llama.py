@@ -60,6 +60,9 @@ def ddp(folder, device):
     return fp8inductor.prepare(model, OPTIONS), dist.get_rank()
 
 
+SLOW_CASES = [(ddp, 2), (fsdp, 2), (fsdp_and_tp, 4)]
+
+
 def _train(model, replica, batches):
     """The last step's gradients. A replica takes its own part of each batch, and None takes all."""
     inner = getattr(model, "module", model)
@@ -97,7 +100,7 @@ def _compare(device, parallelize, folder):
 
 @pytest.mark.parametrize(
     ("parallelize", "size"),
-    [(tp, 2), (ddp, 2), (fsdp, 2), pytest.param(fsdp_and_tp, 4, marks=pytest.mark.slow)],
+    [(tp, 2), *(pytest.param(*x, marks=pytest.mark.slow) for x in SLOW_CASES)],
 )
 @pytest.mark.interpreted
 def test_gradients_are_as_accurate_as_on_one_rank(device, tmp_path, parallelize, size):
