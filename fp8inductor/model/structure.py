@@ -11,7 +11,7 @@ from torch import nn
 from . import layers, names, roles
 from .roles import Finding, Role
 
-_GATE = re.compile(r"\w*(gate|gating|router)")
+_GATE = re.compile(r"(\w+_)?(gate|gating|router)")
 
 
 class Structure:
@@ -52,17 +52,26 @@ class Structure:
             return roles.PART_OF_A_HEAD
         if module in self._declared_heads:
             return Finding(Role.HEAD, "get_output_embeddings returns it")
-        beside = self.modules[names.parent(name)].children() if name.endswith(".output") else ()
-        return roles.NAMED_HEAD if any(isinstance(x, nn.Embedding) for x in beside) else None
+        layer = names.adapted_layer(name) or names.before_peft(name)
+        return roles.NAMED_HEAD if layer.endswith(".output") and self._is_output(layer) else None
+
+    def _is_output(self, name: str) -> bool:
+        """Return whether the layer is as wide as an embedding beside it is long."""
+        beside = self.modules[names.parent(name)].modules() if name in self.modules else ()
+        sizes = {x.num_embeddings for x in beside if isinstance(x, nn.Embedding)}
+        return bool(sizes) and self._width(name) in sizes
 
     def _router(self, name: str) -> Finding | None:
         parts = name.split(".")
         for at, part in enumerate(parts):
-            if _GATE.fullmatch(part) and names.join(*parts[:at], "experts") in self.modules:
+            if (experts := self.modules.get(names.join(*parts[:at], "experts"))) is None:
+                continue
+            width, gate = self._width(names.join(*parts[: at + 1])), _GATE.fullmatch(part)
+            # A prefixed name may be a projection's, as in `shared_gate`.
+            if gate and not (gate[1] and width and width > layers.count_experts(experts)):
                 return Finding(Role.ROUTER, "it is the gate beside the experts")
-        experts = self.modules.get(names.join(*parts[:-1], "experts"))
-        if experts is not None and self._width(name) == layers.count_experts(experts):
-            return Finding(Role.ROUTER, "it has one output for each of the experts beside it")
+            if at == len(parts) - 1 and width and width == layers.count_experts(experts):
+                return Finding(Role.ROUTER, "it has one output for each of the experts beside it")
         return None
 
     def _wide_head(self, name: str) -> Finding | None:
@@ -78,7 +87,7 @@ class Structure:
         return next((x for x in reversed(self._linears) if x and "." not in x), None)
 
     def _width(self, name: str) -> int | None:
-        return getattr(self.modules[name], "out_features", None)
+        return getattr(self.modules.get(name), "out_features", None)
 
 
 def _own_parameters(module: nn.Module) -> Iterator[nn.Parameter]:

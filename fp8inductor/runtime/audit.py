@@ -53,9 +53,9 @@ def install(prepared: PreparedModel) -> None:
     strict = prepared.options.strict
     prepared.add_hook(prepared.model, functools.partial(expect_graphs, _OVERRULED, strict))
     _check_first_gradient(prepared)
-    for linear in (*prepared.inner_linears, *prepared.outer_linears):
-        is_compiled = linear in prepared.inner_linears or linear in prepared.compiled
-        if is_compiled and (_expects_fp8(prepared, linear) or prepared.is_wanted_head(linear)):
+    compiled_alone = [x for x in prepared.outer_linears if x in prepared.compiled]
+    for linear in (*prepared.inner_linears, *compiled_alone):
+        if _expects_fp8(prepared, linear) or prepared.is_wanted_head(linear):
             message = SKIPPED.format(name=_folded(prepared.names[linear]))
             prepared.add_hook(linear, functools.partial(expect_graphs, message, strict))
     _EagerLinears(prepared)
@@ -128,9 +128,10 @@ def _check_first_gradient(prepared: PreparedModel) -> None:
     @torch.compiler.disable
     def check(_: Tensor) -> None:
         if not (has_run or backend.runs.count != runs_before or dynamo.is_forced_eager()):
-            fp8_did_not_run(_OVERRULED, strict=prepared.options.strict)
+            fp8_did_not_run(_OVERRULED, strict=strict)
 
-    runs_before = backend.runs.count
+    # `check` must not hold the model: the collector cannot see a cycle through this kind of hook.
+    runs_before, strict = backend.runs.count, prepared.options.strict
     prepared.add_hook(prepared.model, note_call)
     prepared.undo.enter_context(weight.register_post_accumulate_grad_hook(check))
 

@@ -41,19 +41,27 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None, **keywords:
     if any(torchao_layers.is_fp8_layer(type(module)) for module in inner.modules()):
         fp8_did_not_run(torchao_layers.ADVICE, strict=settings.strict)
         return model
-    unprepare(inner)
+    _remove_owners(inner)
     PreparedModel(inner, backend.Compiler(settings, patches, stamped=True), FEATURES).install()
     return model
 
 
 def unprepare(model: _Model) -> _Model:
     """Undo `prepare` on `model`, and on any prepared model inside it. Returns `model`."""
-    modules = set(_unwrap(model, "unprepare").modules())
+    inner = _unwrap(model, "unprepare")
+    _remove_owners(inner)
+    if any(owners(inner)):
+        raise ValueError("fp8inductor: this is only part of a prepared model. Unprepare the whole")
+    return model
+
+
+def _remove_owners(model: nn.Module) -> None:
+    """An owner's own root may be gone, as a PEFT model is after `merge_and_unload`."""
+    modules = set(model.modules())
     for owner in list(owners(model)):
-        if owner.model in modules:
+        if modules.issuperset(owner.blocks):
             weights.stop_all_gather(owner)
             owner.remove()
-    return model
 
 
 def _unwrap(model: Any, function: str) -> nn.Module:

@@ -36,6 +36,9 @@ class Region:
         self.owner: Any = None
         """The `PreparedModel`."""
 
+    def __deepcopy__(self, memo: Any) -> None:
+        """A copy is a plain module. Torch sees to that itself, except in a parametrized one."""
+
     @dynamo.untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Dynamo traces into this function if the module has a hook or a `forward` of its own.

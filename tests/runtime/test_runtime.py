@@ -4,6 +4,7 @@ import copy
 import gc
 import sys
 import traceback
+import weakref
 from pathlib import Path
 
 import peft
@@ -61,6 +62,33 @@ def test_unprepare_leaves_nothing_behind():
     assert fp8inductor.unprepare(model) is model
     assert _state(model) == before and torch.equal(model(x).logits, expected)
     assert fp8inductor.unprepare(model) is model
+
+
+def test_unprepare_after_adapters_are_merged(no_inductor):
+    adapted = fp8inductor.prepare(peft.get_peft_model(llama(), peft.LoraConfig()))
+    merged = adapted.merge_and_unload()
+    with pytest.raises(ValueError, match="only part of a prepared model"):
+        fp8inductor.unprepare(merged.model.layers[0])
+    assert not in_fp8(fp8inductor.unprepare(merged), tokens())
+
+
+def test_a_trained_model_is_freed(no_inductor):
+    model = fp8inductor.prepare(llama())
+    train(model, tokens())
+    weights = [weakref.ref(x) for x in model.parameters()]
+    del model
+    torch.compiler.reset()
+    gc.collect()
+    assert not any(weight() is not None for weight in weights)
+
+
+def test_a_copy_of_a_parametrized_head_is_plain(no_inductor):
+    model, x = Gpt(viewed), tokens()
+    nn.utils.parametrizations.weight_norm(model.lm_head)
+    expected = model(x)[0]
+    twin = copy.deepcopy(fp8inductor.prepare(model))
+    model.lm_head.parametrizations.weight.original0.data.zero_()
+    assert torch.equal(twin(x)[0], expected)
 
 
 def test_an_error_in_prepare_leaves_the_plain_model():
