@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from fp8inductor.core.recipes import RECIPES
 
-from .models import ByteLlama
+from .common.models import ByteLlama
 
 
 class Setup(NamedTuple):

@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from bench import block_steps, contenders, processes
-from bench.models import Mlp
+from bench.blocks import contenders
+from bench.blocks import steps as block_steps
+from bench.common import processes
+from bench.common.models import Mlp
 from fp8inductor.core.formats import E4M3
 from fp8inductor.inspection import measure
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import triton
 
-from bench.models import BLOCKS, DENSE
+from bench.common.models import BLOCKS, DENSE
 from fp8inductor.kernels import codegen, launch, tiling
 from fp8inductor.kernels.indexing import AXES
 from fp8inductor.kernels.program import Program

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from bench.models import LlamaBlock, VitBlock
+from bench.common.models import LlamaBlock, VitBlock
 from tests.backend.test_cases import LAYOUTS
 from tests.helpers import RECIPE_NAMES, assert_close, error, fp8, step
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 
-from bench.block_steps import saved_bytes
-from bench.models import LlamaBlock
+from bench.blocks.steps import saved_bytes
+from bench.common.models import LlamaBlock
 from fp8inductor.backend import Compiler
 from fp8inductor.core.options import parse
 from tests.helpers import Lambda, assert_close, error, errors, fp8, our_warnings, step

@@ -10,8 +10,8 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from bench.block_steps import saved_bytes
-from bench.models import ByteLlama
+from bench.blocks.steps import saved_bytes
+from bench.common.models import ByteLlama
 from tests.helpers import (
     RECIPE_NAMES,
     Lambda,

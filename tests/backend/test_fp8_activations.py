@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from bench.block_steps import saved_bytes
-from bench.models import BLOCKS, ExpertLayer, LlamaBlock
+from bench.blocks.steps import saved_bytes
+from bench.common.models import BLOCKS, ExpertLayer, LlamaBlock
 from fp8inductor.core.formats import E4M3
 from fp8inductor.passes.ir import graphs
 from tests.graph.test_adapters import Adapted

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
-from bench.models import BLOCKS
+from bench.common.models import BLOCKS
 from fp8inductor import ops
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs

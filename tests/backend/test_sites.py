@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.models import LlamaBlock
+from bench.common.models import LlamaBlock
 from tests.helpers import (
     Lambda,
     assert_close,

@@ -14,9 +14,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from bench import blocks, chart, contenders, processes, sweep, te, token_counts, workloads
-from bench.models import DENSE, LlamaBlock
-from bench.workloads import Workload
+from bench.blocks import chart, contenders, sweep, te, workloads
+from bench.blocks import run as blocks
+from bench.blocks.workloads import Workload
+from bench.common import processes
+from bench.common.models import DENSE, LlamaBlock
 from fp8inductor.core.formats import ALL, Format
 from fp8inductor.inspection import measure
 from fp8inductor.kernels import casts, indexing, writer
@@ -99,22 +101,6 @@ def test_a_name_sets_the_size_and_the_ranks():
     assert (workload.shape, workload.ranks) == (Workload("llama-70b", 8, 8).shape, 8)
     with pytest.raises(ValueError, match="no such variant: 0x5, tp"):
         Workload("llama-8b:0x5:tp").check()
-
-
-def test_token_counts_are_seeded_and_keep_the_sequence_near_the_usual_one():
-    usual, *drawn = shapes = token_counts.shapes("llama-8b", 30, seed=0)
-    assert (
-        shapes == token_counts.shapes("llama-8b", 30, 0) != token_counts.shapes("llama-8b", 30, 1)
-    )
-    assert usual == (4, 2048) and len(drawn) == 30
-    assert all(4000 <= b * s <= 12000 and abs(s / 2048 - 1) <= 0.25 for b, s in drawn)
-    assert len({b * s % 16 for b, s in drawn}) > 8
-
-
-def test_token_counts_compare_speeds_and_not_times():
-    times = {"usual": (3, 2), "larger": (6, 4), "cliff": (3, 2.5)}
-    results = {x: {"bf16": {"ms": a}, "rowwise": {"ms": b}} for x, (a, b) in times.items()}
-    assert [*token_counts.compare(results, "rowwise").values()] == pytest.approx([0, 0, -0.2])
 
 
 def test_transformer_engine_is_refused_where_it_cannot_run(monkeypatch):
@@ -262,24 +248,6 @@ def test_other_blocks_are_converted_and_timed(block, sites, forking, tmp_path):
     rows = report["blocks"][block].values()
     assert [x.get("error") or sum(x["converted"].values()) for x in rows] == [0, sites, 0]
     assert all(row["ms"] > 0 for row in rows)
-
-
-@pytest.mark.slow
-@pytest.mark.interpreted
-def test_a_token_count_outside_the_tolerance_fails(forking, monkeypatch, tmp_path):
-    out = tmp_path / "report.json"
-    monkeypatch.setattr(sys, "argv", f"- --block llama-tiny --counts 1 --out {out}".split())
-    monkeypatch.setattr(token_counts, "_TOLERANCE", 0)
-    with pytest.raises(SystemExit, match="not within 0% of llama-tiny:2x48: llama-tiny:"):
-        token_counts.main()
-    assert len(json.loads(out.read_text())["changes"]) == 2
-
-
-@pytest.mark.slow
-def test_compile_time_sees_every_layer(tmp_path):
-    report = _script("bench.compile_time --layers 2 --no-codegen", tmp_path)
-    row = report["contenders"]["rowwise+always"]["2"]
-    assert row["converted"] == 14 and 0 < row["passes_s"] < row["first_step_s"]
 
 
 @pytest.mark.slow

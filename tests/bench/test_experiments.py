@@ -1,4 +1,4 @@
-"""The logic of `bench.convergence` and `bench.capacity`, and both at a tiny size."""
+"""The logic of `bench.convergence` and `bench.jobs.capacity`, and both at a tiny size."""
 
 import json
 import sys
@@ -8,10 +8,14 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from bench import capacity, convergence, convergence_arms, convergence_data, processes
-from bench.convergence_arms import TINY, Llama, Setup
-from bench.convergence_runs import Folder, split
-from bench.convergence_summary import draw, estimate, summarize
+from bench.common import processes
+from bench.convergence import arms as convergence_arms
+from bench.convergence import data as convergence_data
+from bench.convergence import run as convergence
+from bench.convergence.arms import TINY, Llama, Setup
+from bench.convergence.summary import draw, estimate, summarize
+from bench.convergence.training import Folder, split
+from bench.jobs import capacity
 
 _SOURCE = Path(convergence.__file__).parent
 

@@ -10,9 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import estimates, job_steps, job_timing, jobs, processes
-from bench.job_specs import JOBS, OPTIONAL_JOBS, build_model
-from bench.job_timing import Job
+from bench.common import processes
+from bench.jobs import estimates
+from bench.jobs import run as jobs
+from bench.jobs import steps as job_steps
+from bench.jobs import timing as job_timing
+from bench.jobs.specs import JOBS, OPTIONAL_JOBS, build_model
+from bench.jobs.timing import Job
 from fp8inductor.inspection import measure
 
 

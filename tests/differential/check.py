@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8inductor
-from bench import parallel
+from bench.common import parallel
 from fp8inductor import backend
 from fp8inductor.compat import dispatch, distributed, inductor, monkeypatches, symbolic
 from fp8inductor.core.options import parse

@@ -15,8 +15,8 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fp8inductor
-from bench import parallel
-from bench.models import ByteLlama
+from bench.common import parallel
+from bench.common.models import ByteLlama
 from tests.distributed import ranks
 from tests.helpers import converted, fp8, logged_sites
 

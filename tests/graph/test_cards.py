@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fp8inductor
-from bench.models import BLOCKS
+from bench.common.models import BLOCKS
 from fp8inductor import ops
 from fp8inductor.compat import symbolic
 from fp8inductor.core import devices

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from bench.models import BLOCKS, LlamaBlock, Mlp, VitBlock
+from bench.common.models import BLOCKS, LlamaBlock, Mlp, VitBlock
 from fp8inductor import ops
 from fp8inductor.compat import symbolic
 from fp8inductor.core.devices import TARGETS

@@ -6,7 +6,7 @@ from expecttest import assert_expected_inline
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from bench.models import ExpertLayer
+from bench.common.models import ExpertLayer
 from fp8inductor.passes.lowering.inductor_lowerings import POOL
 from tests.helpers import Lambda
 from tools.tracing import trace

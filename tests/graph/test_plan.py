@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
-from bench.models import BLOCKS, ByteLlama, LlamaBlock
+from bench.common.models import BLOCKS, ByteLlama, LlamaBlock
 from fp8inductor.compat import inductor
 from fp8inductor.core import devices
 from tests.helpers import Lambda, converted, logged_sites

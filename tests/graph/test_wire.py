@@ -18,8 +18,8 @@ from torch.distributed.tensor.parallel import (
 )
 
 import fp8inductor
-from bench.models import BLOCKS, LlamaBlock
-from bench.parallel import shard_block
+from bench.common.models import BLOCKS, LlamaBlock
+from bench.common.parallel import shard_block
 from fp8inductor.compat import monkeypatches
 from fp8inductor.core import diagnostics
 from fp8inductor.passes.ir import graphs

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from bench.models import ByteLlama
+from bench.common.models import ByteLlama
 from fp8inductor.compat import monkeypatches
 from fp8inductor.core.recipes import RECIPES, GemmRole
 from fp8inductor.inspection import numerics, rounding

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 import fp8inductor
-from bench.models import ByteLlama
+from bench.common.models import ByteLlama
 from fp8inductor.cli import sharding
 from fp8inductor.core import devices
 from fp8inductor.inspection import stages

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._higher_order_ops import triton_kernel_wrap
 
-from bench.models import ExpertLayer, LlamaBlock, VitBlock
+from bench.common.models import ExpertLayer, LlamaBlock, VitBlock
 from fp8inductor.compat import monkeypatches
 from fp8inductor.core.formats import ALL, E4M3, Format
 from fp8inductor.kernels import casts

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.models import BLOCKS, EXPERTS
+from bench.common.models import BLOCKS, EXPERTS
 from fp8inductor import ops
 from fp8inductor.kernels.gemm import contraction, epilogue, gathering, rows
 from fp8inductor.kernels.gemm.template import TILES

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
-from bench import decode
 from fp8inductor.cache import copies, memory, weights
 from fp8inductor.compat import inductor
 from fp8inductor.passes import runner
@@ -395,10 +394,3 @@ def test_it_says_once_where_it_does_not_apply(no_inductor):
         "the backend alone. Use fp",
         "weights that are computed",
     ]
-
-
-@pytest.mark.slow
-def test_the_decoding_benchmark_runs():
-    rows = decode.run("tiny", layers=2, tokens=16, rounds=1, graphs="captured")
-    assert [row["fp8_sites"] for row in rows.values()] == [0, 14, 14]
-    assert all(row["error"] < 0.05 and row["ms"] > 0 for row in rows.values())

@@ -15,8 +15,8 @@ import fp8inductor
 from fp8inductor.core import options
 from fp8inductor.inspection import measure
 
-from . import parallel
-from .job_specs import Spec, build_batch, build_model
+from ..common import parallel
+from .specs import Spec, build_batch, build_model
 
 RIVALS = ("bf16", "torchao")
 WHOLE = "whole-"

@@ -18,9 +18,12 @@ from typing import Any
 
 import torch
 
-from . import convergence_data, convergence_runs, convergence_summary, processes
-from .convergence_arms import BASE, FP8_ARMS, SHORT, TINY, Setup
-from .convergence_runs import TRUNK, Folder, Job
+from ..common import processes
+from . import data as convergence_data
+from . import summary as convergence_summary
+from . import training as convergence_runs
+from .arms import BASE, FP8_ARMS, SHORT, TINY, Setup
+from .training import TRUNK, Folder, Job
 
 _STAGES = ("train", "time")
 _GIB = 8
@@ -161,7 +164,3 @@ def main() -> None:
     if summary.keys() & FP8_ARMS:
         (args.out / "convergence.svg").write_text(convergence_summary.draw(summary))
     processes.exit_if_any(experiment.errors)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Draws the speeds in reports of `bench.blocks` as an SVG bar chart.
 
-python -m bench.chart blocks.json --out blocks.svg
+python -m bench.blocks.chart blocks.json --out blocks.svg
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from .blocks import speeds
+from .run import speeds
 
 STYLE: Any = {
     "svg.fonttype": "none",

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from fp8inductor.inspection import measure
 
-from . import block_steps, contenders, parallel, te
-from .models import BLOCKS, EXPERTS, TINY_BLOCKS, WHOLE_MODELS
+from ..common import parallel
+from ..common.models import BLOCKS, EXPERTS, TINY_BLOCKS, WHOLE_MODELS
+from . import contenders, te
+from . import steps as block_steps
 
 MODELS = BLOCKS | TINY_BLOCKS | WHOLE_MODELS
 VARIANTS = ("ragged", "dynamic", "forward", "stacked", "graphed", "BATCHxSEQUENCE", "tpRANKS")

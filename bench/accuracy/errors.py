@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from fp8inductor.inspection import measure
 
-from . import contenders, processes
-from .models import BLOCKS, TINY_BLOCKS
+from ..blocks import contenders
+from ..common import processes
+from ..common.models import BLOCKS, TINY_BLOCKS
 
 Errors = dict[str, dict[str, float]]
 """By kind of data, then by tensor."""
@@ -116,7 +117,3 @@ def main() -> None:
     for contender, table in report["ratios"].items():
         print_table(contender, table)
     processes.exit_if_any(report["errors"])
-
-
-if __name__ == "__main__":
-    main()

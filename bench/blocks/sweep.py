@@ -1,6 +1,6 @@
 """Checks `policy="auto"` against bf16 and `policy="always"`, on an MLP of many sizes.
 
-python -m bench.sweep --out sweep.json
+python -m bench.blocks.sweep --out sweep.json
 """
 
 import argparse
@@ -15,8 +15,10 @@ import torch
 
 from fp8inductor.inspection import measure
 
-from . import block_steps, contenders, processes
-from .models import Mlp
+from ..common import processes
+from ..common.models import Mlp
+from . import contenders
+from . import steps as block_steps
 
 Row = dict[str, Any]
 

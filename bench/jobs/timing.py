@@ -14,10 +14,10 @@ from torch._dynamo.utils import counters
 
 from fp8inductor.inspection import measure
 
-from . import processes
-from .blocks import Results
-from .job_specs import Spec
-from .job_steps import WHOLE, Shared
+from ..blocks.run import Results
+from ..common import processes
+from .specs import Spec
+from .steps import WHOLE, Shared
 
 
 class Job(NamedTuple):

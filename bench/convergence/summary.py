@@ -10,8 +10,8 @@ import matplotlib
 import mpmath
 from matplotlib.figure import Figure
 
-from .chart import STYLE
-from .convergence_arms import BASE, FP8_ARMS, SHORT, Setup
+from ..blocks.chart import STYLE
+from .arms import BASE, FP8_ARMS, SHORT, Setup
 
 Runs = Mapping[str, Mapping[str, Any]]
 """By arm and then by seed."""

@@ -5,7 +5,7 @@ import importlib.util
 import torch
 from torch import Tensor, nn
 
-from .models import LlamaBlock
+from ..common.models import LlamaBlock
 
 RECIPES = {
     "te-delayed": "DelayedScaling",

@@ -11,7 +11,7 @@ import fp8inductor
 from fp8inductor.backend import fp8
 from fp8inductor.inspection import measure
 
-from .models import LlamaBlock
+from ..common.models import LlamaBlock
 
 
 class Setup(NamedTuple):

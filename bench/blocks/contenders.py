@@ -18,8 +18,9 @@ from fp8inductor.core.recipes import RECIPES
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
 
-from . import parallel, te
-from .models import LlamaBlock
+from ..common import parallel
+from ..common.models import LlamaBlock
+from . import te
 
 DEFAULT = ["rowwise", "tensorwise", "bf16", "torchao-tensorwise", "torchao-rowwise", "free-casts"]
 

@@ -1,7 +1,7 @@
 """Prints `explain`'s estimate for each job of `bench.jobs`. It needs no GPU.
 
-python -m bench.estimates
-python -m bench.estimates small lora
+python -m bench.jobs.estimates
+python -m bench.jobs.estimates small lora
 """
 
 import argparse
@@ -17,7 +17,7 @@ from fp8inductor.inspection import measure
 from fp8inductor.inspection.estimate import Estimate
 from fp8inductor.inspection.explain import Example, FakeRun
 
-from .job_specs import JOBS, Spec, build_model
+from .specs import JOBS, Spec, build_model
 
 _ACCUMULATION_PASSES = 3
 

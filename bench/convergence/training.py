@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fp8inductor.inspection import measure
 
-from . import processes
-from .convergence_arms import BASE, Llama, Setup, compiled, random_windows
+from ..common import processes
+from .arms import BASE, Llama, Setup, compiled, random_windows
 
 TRUNK = "trunk"
 _ROUNDS, _REPEATS = 5, 4

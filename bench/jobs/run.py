@@ -11,10 +11,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import job_steps, processes
-from .blocks import Results
-from .job_specs import JOBS, OPTIONAL_JOBS
-from .job_timing import Job, precompile, run_job
+from ..blocks.run import Results
+from ..common import processes
+from . import steps as job_steps
+from .specs import JOBS, OPTIONAL_JOBS
+from .timing import Job, precompile, run_job
 
 _TWO_LAYERS_GIB = 5
 """About what a two-layer model holds while it compiles."""
@@ -142,7 +143,3 @@ def main() -> None:
             print_table(name, results[name])
     rows = {f"{job} {name}": row for job in results for name, row in results[job].items()}
     processes.exit_if_any({name: row["error"] for name, row in rows.items() if "error" in row})
-
-
-if __name__ == "__main__":
-    main()

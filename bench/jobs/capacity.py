@@ -3,7 +3,7 @@
 The batch is one sequence, and nothing is checkpointed. The search starts where the peaks at two
 short lengths point, and ends on a length that ran, next to one that ran out of memory.
 
-python -m bench.capacity --out capacity.json
+python -m bench.jobs.capacity --out capacity.json
 """
 
 import argparse
@@ -22,8 +22,10 @@ from torch._dynamo.utils import counters
 
 from fp8inductor.inspection import measure
 
-from . import job_steps, job_timing, processes
-from .job_specs import JOBS, Spec, build_batch
+from ..common import processes
+from . import steps as job_steps
+from . import timing as job_timing
+from .specs import JOBS, Spec, build_batch
 
 _JOBS = ("lora", "small", "long", "fp32")
 _COMPILING_GIB = 8

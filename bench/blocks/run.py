@@ -18,8 +18,9 @@ from torch._dynamo.utils import counters
 
 from fp8inductor.inspection import measure
 
-from . import contenders, processes, te, workloads
-from .models import DENSE, WHOLE_MODELS
+from ..common import processes
+from ..common.models import DENSE, WHOLE_MODELS
+from . import contenders, te, workloads
 from .workloads import Workload
 
 Results = dict[str, dict[str, Any]]
@@ -203,7 +204,3 @@ def main() -> None:
     for block, results in report["blocks"].items():
         print_table(block, results)
     processes.exit_if_any(report["errors"])
-
-
-if __name__ == "__main__":
-    main()

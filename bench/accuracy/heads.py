@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import fp8inductor
 
-from .perplexity import MODELS, divergence, language_reference, tokenize
+from .pretrained import MODELS, divergence, language_reference, tokenize
 
 CASES = (("backward", False), ("all", False), ("high", True), ("backward", True), ("all", True))
 """A value of `head`, and whether the blocks run in FP8."""

@@ -1,0 +1,1 @@
+"""Errors against fp32, of a block and of pretrained models."""

@@ -1,0 +1,1 @@
+"""What several benchmarks share: models, parallel plans, and worker processes."""

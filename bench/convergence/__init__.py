@@ -1,0 +1,1 @@
+"""Paired training runs in bf16 and in FP8."""
