@@ -1,4 +1,4 @@
-"""The values of the options that take a name. It imports no torch, so `--help` can list them."""
+"""The values of the string-valued options. No torch is imported, so `--help` can list them."""
 
 CHOICES = {
     "recipe": ("rowwise", "tensorwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"),

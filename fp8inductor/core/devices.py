@@ -1,4 +1,4 @@
-"""The GPUs that the backend plans for: their rates, and the FP8 GEMMs that each can run."""
+"""The GPUs that the backend plans for: their throughput, and the FP8 GEMMs that each can run."""
 
 import sys
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from .recipes import Recipe
 Version = tuple[int, int]
 _ON_WINDOWS = sys.platform == "win32"
 _CUBLAS_SCALES = (12, 9)
-"""The first CUDA whose cuBLAS takes scales by row or by block."""
+"""The first CUDA version whose cuBLAS takes rowwise and blockwise scales."""
 _CUBLAS_MX = (12, 8)
-"""The first that takes e8m0 scales."""
+"""The first CUDA version whose cuBLAS takes e8m0 scales."""
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """The rates that a training step reaches, in FLOP/s and bytes/s."""
+    """The throughput that a training step achieves, in FLOP/s and bytes/s."""
 
     name: str
     capability: Version
@@ -27,11 +27,11 @@ class Gpu:
     fp8_flops: float
     bandwidth: float
     kernel_seconds: float = 3e-6
-    """The least that a kernel takes on the GPU."""
+    """The minimum GPU time of a kernel."""
     launch_seconds: float = 26e-6
-    """What one more launch and its allocations take on the CPU."""
+    """The host time of one kernel launch and its allocations."""
     step_seconds: float = 1e-3
-    """What the CPU takes, besides, to run a graph forward and backward. An estimate."""
+    """The estimated fixed host time of running a graph forward and backward."""
     is_measured: bool = True
 
     @property
@@ -41,7 +41,7 @@ class Gpu:
 
 
 def _estimated(name: str, capability: Version, bf16: float, fp8: float, bandwidth: float) -> Gpu:
-    """From a data sheet's dense peaks, of which it reaches the fractions that the H100 does."""
+    """Estimate a GPU from its data sheet's dense peaks, at the H100's measured efficiency."""
     rates = bf16 * 705 / 989, fp8 * 1314 / 1979, bandwidth * 3.03 / 3.35
     return Gpu(name, capability, *rates, is_measured=False)
 
@@ -60,33 +60,33 @@ TARGETS = {
 }
 """`tools/calibrate.py` measures an entry. Launch times depend on the host, so entries share them.
 
-The first of a generation stands in for the unlisted.
+An unlisted GPU is planned as the first entry of the closest generation.
 """
 
 
 class Gemms(NamedTuple):
-    """The FP8 GEMMs that are on offer, besides the one with a scale for each tensor."""
+    """The FP8 GEMMs that a GPU supports, besides the tensorwise one."""
 
     rowwise: bool = True
     rowwise_to_any_dtype: bool = True
-    """Else the result is bf16: older versions of torch's own kernel write nothing else."""
+    """If False, the output is bf16: torch's CUTLASS kernel had no fp32 before pytorch#187569."""
     blockwise: bool = True
     triton: bool = True
-    """Our grouped GEMMs and those with epilogues, which are written for Hopper."""
+    """Our grouped and epilogue GEMMs, which are written for Hopper."""
     mxfp8: bool = True
     rowwise_on_any_stream: bool = True
-    """On sm_89 before torch 2.12 it ignores the current stream (pytorch#177651)."""
+    """On sm_89 before torch 2.12, the rowwise GEMM ignores the current stream (pytorch#177651)."""
 
     @property
     def accumulating(self) -> bool:
-        """Whether cuBLASLt runs the GEMMs, and so can add their product to a matrix."""
+        """True if cuBLASLt runs the GEMMs, and so can accumulate into an existing matrix."""
         return self.rowwise_to_any_dtype and not _ON_WINDOWS
 
     @classmethod
     def of(
         cls, capability: Version, cuda: Version = _CUBLAS_SCALES, windows: bool = False
     ) -> "Gemms":
-        """As torch's ScaledBlas.cpp decides. Its own kernel is not built for Windows."""
+        """Mirror the dispatch in torch's ScaledBlas.cpp. Its CUTLASS kernel is not on Windows."""
         is_hopper = capability[0] == 9
         cublas = is_hopper and cuda >= _CUBLAS_SCALES
         mxfp8 = capability[0] >= 10 and cuda >= _CUBLAS_MX
@@ -95,7 +95,7 @@ class Gemms(NamedTuple):
 
 
 def gemms(device: torch.device, target: str | None) -> Gemms:
-    """A GPU has its own, whatever the target. A CPU emulates the target's, or else all."""
+    """Return a GPU's own GEMMs, whatever the target. A CPU emulates the target's, or else all."""
     if device.type != "cuda":
         return Gemms.of(TARGETS[target].capability) if target else Gemms()
     major, minor = map(int, str(torch.version.cuda).split(".")[:2])
@@ -104,7 +104,7 @@ def gemms(device: torch.device, target: str | None) -> Gemms:
 
 
 def why_no_fp8(device: torch.device) -> str | None:
-    """Why `device` can neither run nor emulate FP8 GEMMs, if it cannot."""
+    """Return why `device` can neither run nor emulate FP8 GEMMs, or None if it can."""
     if device.type == "cpu":
         return None
     if device.type != "cuda" or torch.version.hip:
@@ -120,44 +120,44 @@ def why_not(
 ) -> str | None:
     if problem := why_no_fp8(device):
         return problem
-    offered, formats = gemms(device, target), recipe.formats.values()
-    if any(x.is_mx for x in formats) and not offered.mxfp8:
+    supported, formats = gemms(device, target), recipe.formats.values()
+    if any(x.is_mx for x in formats) and not supported.mxfp8:
         return (
             f"recipe={recipe.name!r} needs a Blackwell GPU and torch built with CUDA 12.8 or later"
         )
     blocks = {x.block for x in formats if x.in_blocks and not x.is_mx}
     if device.type == "cuda" and not blocks <= {(1, 128), (128, 128)}:
         return f"torch has no GEMM for the blocks of recipe={recipe.name!r}"
-    if blocks and not offered.blockwise:
+    if blocks and not supported.blockwise:
         return f"recipe={recipe.name!r} needs a Hopper GPU and torch built with CUDA 12.9 or later"
-    if grouped and not offered.triton:
+    if grouped and not supported.triton:
         return "grouped FP8 GEMMs need a Hopper GPU"
-    if any(x.per_row for x in formats) and not offered.rowwise:
+    if any(x.per_row for x in formats) and not supported.rowwise:
         return f"on Windows torch has no GEMM for recipe={recipe.name!r}; try recipe='tensorwise'"
     return None
 
 
-def _listed(device: torch.device) -> Gpu | None:
+def _known_target(device: torch.device) -> Gpu | None:
     card = torch.cuda.get_device_name(device).lower().replace(" ", "")
     return next((gpu for name, gpu in TARGETS.items() if name in card), None)
 
 
-def _stand_in(device: torch.device) -> Gpu:
+def _closest(device: torch.device) -> Gpu:
     major, _ = torch.cuda.get_device_capability(device)
     return min(TARGETS.values(), key=lambda gpu: abs(gpu.capability[0] - major))
 
 
 def planning_target(device: torch.device, target: str | None) -> Gpu | None:
-    """The GPU whose speed to weigh."""
+    """Return the GPU that the cost model plans for, or None off CUDA without a `target`."""
     if target is not None:
         return TARGETS[target]
-    return (_listed(device) or _stand_in(device)) if device.type == "cuda" else None
+    return (_known_target(device) or _closest(device)) if device.type == "cuda" else None
 
 
 def warn_if_unlisted(device: torch.device, target: str | None) -> None:
-    if target is None and device.type == "cuda" and not _listed(device):
+    if target is None and device.type == "cuda" and not _known_target(device):
         warn_once(
             f"there are no rates for the {torch.cuda.get_device_name(device)}, so it is planned as "
-            f"target={_stand_in(device).name!r}. `fp8inductor bench` measures what FP8 gains on "
+            f"target={_closest(device).name!r}. `fp8inductor bench` measures what FP8 gains on "
             "it, and setting `target` ends this warning"
         )

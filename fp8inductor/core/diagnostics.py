@@ -13,26 +13,26 @@ if log.level == logging.NOTSET:  # a trainer's logging.basicConfig(level=INFO) d
 if log.handlers:  # TORCH_LOGS added one, and the root logger's would print each line again
     log.propagate = False
 
-_said: set[str] = set()
+_warned: set[str] = set()
 
 converted_by_auto = weakref.WeakKeyDictionary[object, set[Hashable]]()
 """For each module or compiled function, the sites that policy "auto" has converted in it."""
 
 
 class Fp8DidNotRunError(RuntimeError):
-    """Takes the place of a warning under ``strict``."""
+    """Raised instead of a warning under ``strict``."""
 
 
 def logs(level: int) -> bool:
-    """Whether to log at this level. All ranks decide alike, so only the first one speaks."""
+    """Return whether to log at this level. All ranks plan the same, so only rank 0 logs."""
     distributed = dist.is_available() and dist.is_initialized()
     return log.isEnabledFor(level) and not (distributed and dist.get_rank())
 
 
 def warn_once(message: str) -> None:
-    # Python's own once-per-location filter does not help: dynamo resets it on every compile.
-    if message not in _said:
-        _said.add(message)
+    # Python's once-per-location filter does not help: each compile resets it (pytorch#128430).
+    if message not in _warned:
+        _warned.add(message)
         warnings.warn(f"fp8inductor: {message}", stacklevel=2)
 
 
@@ -43,5 +43,5 @@ def fp8_did_not_run(message: str, *, strict: bool) -> None:
 
 
 def forget_warnings() -> None:
-    _said.clear()
+    _warned.clear()
     converted_by_auto.clear()

@@ -1,4 +1,4 @@
-"""The format of a cast: its elements, which of them share a scale, and what that scale is like."""
+"""The format of an FP8 cast: its dtype, its scaling granularity, and the type of its scales."""
 
 import functools
 from dataclasses import dataclass
@@ -8,36 +8,37 @@ import torch
 E4M3 = torch.float8_e4m3fn
 E5M2 = torch.float8_e5m2
 E8M0 = torch.float8_e8m0fnu
+HIGH_PRECISION = (torch.float32, torch.bfloat16, torch.float16)
 
 ALIGNMENT = 16
-"""FP8 GEMMs need their contraction and their output's columns to be multiples of this."""
+"""FP8 GEMMs need K and N to be multiples of this."""
 
 FAST_ACCUM_MAX_K = 1280
 """Fast accumulation truncates each term to the precision of the running sum. On terms of one sign,
 Hopper thus loses 2% of a sum of this length, and 22% of one of 14336."""
 
 ALL = 0
-"""As the side of a block: the whole length of the matrix."""
+"""As a block dimension: the matrix's whole extent."""
 
 SWIZZLE_TILE = 128
-"""The e8m0 scales of a square of this side lie together in memory."""
+"""The e8m0 scales of a square tile of this size are contiguous in memory."""
 
 
 @dataclass(frozen=True)
 class Format:
-    """Of a matrix whose rows run along its GEMM's contraction."""
+    """The format of a GEMM operand, seen as a matrix whose last dimension is K."""
 
     dtype: torch.dtype
     block: tuple[int, int]
     """The rows and the columns that share one scale."""
     power_of_two: bool = True
-    """Whether a scale is rounded up to one, so that scaling by it rounds nothing."""
+    """True if scales are rounded up to powers of two, so that scaling is exact."""
     transposed_scales: bool = False
-    """Whether the scales of blocks are stored column by column."""
+    """True if block scales are stored column-major."""
     scale_dtype: torch.dtype = torch.float32
     """e8m0 scales are stored as bytes, in the swizzled order that Blackwell's tensor cores read."""
     row_alignment: int = ALIGNMENT
-    """Unless it is in blocks, what the length of a row is padded to a multiple of."""
+    """The multiple that K is padded to, unless the format is blockwise."""
 
     def __post_init__(self) -> None:
         rows, cols = self.block
@@ -60,7 +61,7 @@ class Format:
 
     @property
     def in_blocks(self) -> bool:
-        """A kernel then finds each amax in the tile that it casts."""
+        """True for block scaling, where a kernel finds each amax in the tile that it casts."""
         return ALL not in self.block
 
     @property
@@ -69,25 +70,20 @@ class Format:
 
     @property
     def multiples(self) -> tuple[int, int]:
-        """What the rows, if they are padded, and the contraction are padded to multiples of."""
+        """The multiples that the rows, if they are padded, and K are padded to."""
         if self.is_mx:
             return SWIZZLE_TILE, SWIZZLE_TILE
         return (self.block[1],) * 2 if self.in_blocks else (ALIGNMENT, self.row_alignment)
 
     def pads_rows(self, asked: bool) -> bool:
-        """Square blocks and swizzled scales leave no choice."""
+        """Return whether rows are padded. Square blocks and swizzled scales always need it."""
         return asked or self.is_mx or self.block[0] > 1
 
     def encode(self) -> str:
-        """As text, for an op's argument."""
+        """Serialize the format as a string, for an op's argument."""
         rounding = "pow2" if self.power_of_two else "exact"
-        words = (
-            self.dtype,
-            "{}x{}".format(*self.block),
-            rounding,
-            self.scale_dtype,
-            self.row_alignment,
-        )
+        block = "{}x{}".format(*self.block)
+        words = (self.dtype, block, rounding, self.scale_dtype, self.row_alignment)
         return " ".join(map(str, words)).replace("torch.", "") + " T" * self.transposed_scales
 
     @staticmethod

@@ -24,7 +24,7 @@ class Options:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     fast_accum: bool | None = None
-    """None uses it only on sums that are short enough to stay accurate."""
+    """None enables fast accumulation only where K is small enough to stay accurate."""
     target: str | None = None
     fp8_all_gather: bool = False
     strict: bool = False
@@ -45,7 +45,7 @@ def parse(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
     for key, value in (given or {}).items():
         name = str(key).replace("-", "_")
         if name in _DEFAULTS:
-            ours[name] = _checked(name, value, f"option {name!r}")
+            ours[name] = _validate(name, value, f"option {name!r}")
         elif name in inductor_names:
             theirs[name] = value
         else:
@@ -72,11 +72,11 @@ def _from_environment() -> dict[str, Any]:
             value = BOOLEANS.get(value, text)
         elif isinstance(_DEFAULTS[name], tuple):
             value = [pattern.strip() for pattern in text.split(",") if pattern.strip()]
-        values[name] = _checked(name, value, variable)
+        values[name] = _validate(name, value, variable)
     return values
 
 
-def _checked(name: str, value: Any, origin: str) -> Any:
+def _validate(name: str, value: Any, origin: str) -> Any:
     default = _DEFAULTS[name]
     if name in _SWITCHES:
         if not isinstance(value, bool) and value is not default:
@@ -84,9 +84,8 @@ def _checked(name: str, value: Any, origin: str) -> Any:
         return value
     if isinstance(default, tuple):
         patterns = [value] if isinstance(value, str) else value
-        if not isinstance(patterns, list | tuple | set | frozenset) or not all(
-            isinstance(pattern, str) for pattern in patterns
-        ):
+        is_collection = isinstance(patterns, list | tuple | set | frozenset)
+        if not is_collection or not all(isinstance(pattern, str) for pattern in patterns):
             raise ValueError(
                 f"fp8inductor: {origin} must be a list of globs on module names, "
                 f"such as ['*.k_proj'], not {value!r}"
@@ -105,7 +104,7 @@ def _checked(name: str, value: Any, origin: str) -> Any:
 
 
 def _nearest(word: str, preferred: Iterable[str], others: Sequence[str] = ()) -> str:
-    """The most similar name. One of `others` wins only if it is clearly closer."""
+    """Return the name most similar to `word`. One of `others` wins only if it is clearly closer."""
 
     def similarity(name: str) -> float:
         ratio = difflib.SequenceMatcher(None, word.lower(), name.lower()).ratio()

@@ -8,7 +8,7 @@ from .formats import ALL, E4M3, E5M2, E8M0, Format
 
 
 class GemmRole(Enum):
-    """The three GEMMs of a site."""
+    """The three GEMMs of a site: forward, dgrad and wgrad."""
 
     FORWARD = "forward"
     GRAD_INPUT = "grad_input"
@@ -34,9 +34,9 @@ class Recipe:
     formats: Mapping[tuple[GemmRole, Operand], Format]
     """A GEMM that is not listed stays in high precision."""
     wire: Format
-    """What an all-gather carries. A gradient keeps the element type that its GEMMs take.
+    """The format that an all-gather carries. A gradient keeps the dtype that its GEMMs take.
 
-    Where the forward GEMM can take it as it is, this is that GEMM's format, so that gathering
+    Where the forward GEMM can take it directly, this is that GEMM's format, so that gathering
     changes no forward result and an export has the same bytes. Under exact scales, backward then
     rounds that operand a second time.
     """
@@ -47,7 +47,7 @@ class Recipe:
 
     @property
     def weight_format(self) -> Format:
-        """In the first GEMM that takes the weight in FP8."""
+        """The weight's format in the first GEMM that takes it in FP8."""
         return self.formats[self.roles[0], Operand.WEIGHT]
 
     @property
@@ -57,8 +57,10 @@ class Recipe:
 
     @property
     def for_heads(self) -> "Recipe":
-        """A softmax ignores what all rows of a head's weight have in common, which can be large.
-        Powers of two round that part alike in each row. Exact scales turn it into noise.
+        """The recipe for an LM head or a MoE router, with power-of-two forward weight scales.
+
+        A softmax ignores the component that all rows of the weight share, which can be large.
+        Powers of two round it the same way in each row, while exact scales turn it into noise.
         """
         use = (GemmRole.FORWARD, Operand.WEIGHT)
         if self.formats[use] != _EXACT_ROWS:
@@ -67,7 +69,7 @@ class Recipe:
 
     @property
     def for_groups(self) -> "Recipe":
-        """What grouped GEMMs run under: they take only a scale for each row."""
+        """The recipe for grouped GEMMs, which support only rowwise scales."""
         return self if all(x.per_row for x in self.formats.values()) else RECIPES["rowwise"]
 
 
@@ -77,7 +79,7 @@ def formats(
     grad_output: Format,
     roles: tuple[GemmRole, ...] = tuple(GemmRole),
 ) -> dict[tuple[GemmRole, Operand], Format]:
-    """For a recipe in which an operand has the same format in both of its GEMMs."""
+    """Return the formats of a recipe in which each operand has one format in both of its GEMMs."""
     by_operand = dict(zip(Operand, (input, weight, grad_output), strict=True))
     return {(role, operand): by_operand[operand] for role in roles for operand in FACTORS[role]}
 
@@ -93,17 +95,14 @@ _MX = Format(E4M3, (1, 32), scale_dtype=E8M0)
 _ROWWISE = formats(_ROWS, _ROWS, _ROWS) | formats(
     _EXACT_ROWS, _EXACT_ROWS, _ROWS, (GemmRole.FORWARD,)
 )
+_ROWWISE_NO_WGRAD = {use: x for use, x in _ROWWISE.items() if use[0] is not GemmRole.GRAD_WEIGHT}
 
 RECIPES = {
     recipe.name: recipe
     for recipe in (
         Recipe("rowwise", _ROWWISE, wire=_EXACT_ROWS),
         Recipe("tensorwise", formats(_TENSOR, _TENSOR, replace(_TENSOR, dtype=E5M2)), wire=_TENSOR),
-        Recipe(
-            "rowwise_with_gw_hp",
-            {use: x for use, x in _ROWWISE.items() if use[0] is not GemmRole.GRAD_WEIGHT},
-            wire=_EXACT_ROWS,
-        ),
+        Recipe("rowwise_with_gw_hp", _ROWWISE_NO_WGRAD, wire=_EXACT_ROWS),
         Recipe("blockwise", formats(_1X128, Format(E4M3, (128, 128)), _1X128), wire=_ROWS),
         Recipe("mxfp8", formats(_MX, _MX, _MX), wire=_ROWS),
     )

@@ -13,7 +13,7 @@ from torch import fx
 
 MATMUL = "fp8_matmul"
 WEIGHT = "fp8_weight"
-"""The value of either tag is the number of its site."""
+"""The value of either tag is the index of its site."""
 
 
 def put(node: fx.Node, key: str, value: str) -> None:

@@ -24,7 +24,7 @@ def enable_fp8_all_gather(model: nn.Module, options: Mapping[str, Any] | None = 
     """Make FSDP2 gather the weights of `model`'s linears in FP8.
 
     Call it after ``fully_shard`` and before the first forward pass, with the options that
-    ``torch.compile`` is given. Heads, routers and excluded weights travel in high precision.
+    ``torch.compile`` is given. Heads, routers and excluded weights stay in high precision.
     """
     settings, _ = parse(options)
     if not isinstance(model, nn.Module):
@@ -64,7 +64,7 @@ def enable(model: nn.Module, settings: Options) -> None:
         wire = recipe.wire
         if wire.per_row and any(rules.get(x, Rule()).finding for x, _ in shard.owners):
             wire = replace(wire, power_of_two=True)  # see `Recipe.for_heads`
-        shard.gather_in(None if reason else wire)
+        shard.set_wire_format(None if reason else wire)
         if shard.parameter.dim() == 2 and logs(logging.INFO):
             module, attribute = shard.owners[0]
             name = join(names.get(module, ""), attribute)
@@ -84,7 +84,7 @@ def disable(model: nn.Module) -> None:
             "buffers. To change its options or leave FP8, load its checkpoint into a new model"
         )
     for shard in shards:
-        shard.gather_in(None)
+        shard.set_wire_format(None)
     for module in model.modules():
         if dynamo.is_in_own_frame(vars(module).get("forward"), _forward):
             del module.forward

@@ -1,4 +1,4 @@
-"""What a module's weight is between FSDP2's FP8 all-gather and the next resharding."""
+"""The tensor subclass that a module's weight is between an FP8 all-gather and the next reshard."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,11 +30,11 @@ def _never() -> bool:
 
 
 class GatheredWeight(Tensor):
-    """Stands for ``data * scale``, and becomes that on first use. `reuse_fp8` folds it away.
+    """Represents ``data * scale``, and dequantizes on use. `reuse_fp8` folds that away.
 
     Its module's forward and backward may compute with it. Other code that reads it, such as a
-    checkpoint or a moving average, wants the true weight, and gets an error unless it is a matmul.
-    Gathering the true weight at that point would hang a program that reads it on one rank only.
+    checkpoint or an EMA, wants the true weight, and gets an error unless it is a matmul. Gathering
+    the true weight at that point would hang a program that reads it on one rank only.
     """
 
     _data: Tensor
@@ -57,7 +57,7 @@ class GatheredWeight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not is_fake(self._data):  # torch pickles fake ones for its cache keys
-            raise _not_the_weight("pickling", "save")
+            raise _fp8_copy_error("pickling", "save")
         return super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -83,15 +83,15 @@ class GatheredWeight(Tensor):
     @classmethod
     @torch.compiler.disable  # dynamo would trace it when it skips the caller's frame
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # FSDP2 makes its parameter out of these two.
-        if func is aten.detach.default or (func is aten.as_strided.default and _is_whole(*args)):
+        # FSDP2 builds its unsharded parameter with these two ops.
+        if func is aten.detach.default or (func is aten.as_strided.default and _is_noop(*args)):
             return cls(args[0]._data, args[0]._scale, args[0].dtype, args[0]._module_is_running)
         kwargs, op = kwargs or {}, func.overloadpacket
         written = tree_leaves(schemas.written_arguments(func, args, kwargs))
         if any(isinstance(x, cls) for x in written):
-            raise _not_the_weight(func, "change")
+            raise _fp8_copy_error(func, "change")
         if func._schema.is_mutable and op not in _MATMULS:
-            raise _not_the_weight(func, "read")
+            raise _fp8_copy_error(func, "read")
 
         def run() -> Any:
             plain_args, plain_kwargs = tree_map_only(cls, cls._dequantized, (args, kwargs))
@@ -109,10 +109,10 @@ class GatheredWeight(Tensor):
         if _under_autocast() if op in _CASTS else func.is_view:
             # A matmul may follow. Anything else is refused when it reads the result.
             return tree_map_only(Tensor, lambda x: cls(x, x.new_ones(()), x.dtype), run())
-        raise _not_the_weight(func, "read")
+        raise _fp8_copy_error(func, "read")
 
 
-def _not_the_weight(op: Any, verb: str) -> RuntimeError:
+def _fp8_copy_error(op: Any, verb: str) -> RuntimeError:
     return RuntimeError(
         f"fp8inductor: {op} would {verb} the FP8 copy of a weight that FSDP2 has gathered, not the "
         "weight. Call reshard() on its module first, or exclude it from enable_fp8_all_gather"
@@ -120,10 +120,10 @@ def _not_the_weight(op: Any, verb: str) -> RuntimeError:
 
 
 def _under_autocast() -> bool:
-    """Autocast switches itself off while it casts an operand, but its nesting count remains."""
+    """Detect autocast by its nesting count, because it disables itself while casting an operand."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
 
 
-def _is_whole(x: Tensor, shape: list[int], strides: list[int], offset: int | None = 0) -> bool:
+def _is_noop(x: Tensor, shape: list[int], strides: list[int], offset: int | None = 0) -> bool:
     return (tuple(shape), tuple(strides)) == (x.shape, x.stride()) and not offset

@@ -6,7 +6,7 @@ from torch.distributed.fsdp import FSDPModule
 
 
 def parameter_dtypes(model: nn.Module) -> dict[nn.Module, torch.dtype]:
-    """The modules whose parameters FSDP2 rounds as it gathers them, and to which type."""
+    """Return the `param_dtype` of each module whose parameters FSDP2 casts as it gathers them."""
     found: dict[nn.Module, torch.dtype | None] = {}
     for module in model.modules():  # an inner policy comes later, and wins
         if isinstance(module, FSDPModule):

@@ -21,10 +21,10 @@ from .casts import cast_shards
 from .gathered import GatheredWeight
 
 _ALIGNMENT = 16
-"""NCCL leaves its fast path if a rank's message is no multiple of this many bytes."""
+"""NCCL leaves its fast path unless a rank's message is a multiple of this many bytes."""
 
 
-class _GatheredInFp8(FSDPParam):
+class _Fp8FSDPParam(FSDPParam):
     fp8_shard: "Shard"
 
     @property
@@ -41,15 +41,17 @@ class Shard:
 
     @classmethod
     def all_in(cls, model: nn.Module) -> Iterator["Shard"]:
-        states = {id(s): s for m in model.modules() if (s := _state(m)) is not None}
+        modules: list[Any] = [x for x in model.modules() if isinstance(x, FSDPModule)]
+        states = {id(s): s for x in modules if (s := x._get_fsdp_state()) is not None}
         for state in states.values():
+            # In torch 2.11 a state has a single parameter group.
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             for group in filter(None, groups):
                 yield from _AllGather(group).shards
 
     @property
     def owners(self) -> list[tuple[nn.Module, str]]:
-        """Each module that has the parameter, and under which name."""
+        """The modules that share the parameter, each with its attribute name."""
         info = self._param._module_info
         shared = zip(info.shared_modules, info.shared_param_names, strict=True)
         return [(info.module, info.param_name), *shared]
@@ -60,7 +62,7 @@ class Shard:
 
     @property
     def group(self) -> dist.ProcessGroup | None:
-        """The ranks that gather it, if there are several."""
+        """The process group that all-gathers the parameter, or None if it has a single rank."""
         group = getattr(self._param.mesh_info, "shard_process_group", None)
         return group if group is not None and group.size() > 1 else None
 
@@ -81,27 +83,27 @@ class Shard:
 
     @property
     def in_fp8(self) -> bool:
-        return isinstance(self._param, _GatheredInFp8)
+        return isinstance(self._param, _Fp8FSDPParam)
 
     @property
     def nbytes(self) -> int:
-        """The bytes that each rank sends for it."""
+        """The bytes that each rank sends for the parameter."""
         if self.in_fp8:
             scales = self.size()[0] if self.format.per_row else 1
             return self.size().numel() + scales * torch.float32.itemsize
         return self.size().numel() * (self._param.param_dtype or self.parameter.dtype).itemsize
 
-    def gather_in(self, wire: Format | None) -> None:
-        """Sets the format in which it is gathered. None stands for high precision."""
+    def set_wire_format(self, wire: Format | None) -> None:
+        """Set the format of the all-gather. None means high precision."""
         if wire is not None:
             self.format = wire
-            self._param.__class__, self._param.fp8_shard = _GatheredInFp8, self
+            self._param.__class__, self._param.fp8_shard = _Fp8FSDPParam, self
         elif self.in_fp8:
             self._param.__class__ = FSDPParam
         self._param._init_extensions()
 
     def on_device(self) -> Tensor:
-        """The padded shard, which under CPU offload is a copy."""
+        """Return the padded shard on the compute device. Under CPU offload, this copies it."""
         padded = self._param._sharded_param_data.detach().view(self.size())
         return padded.to(self._param.device, non_blocking=True)
 
@@ -138,13 +140,9 @@ class Shard:
 
 
 def _as_all_gather_input(x: Tensor) -> Any:
-    """Where torch has `AllGatherInput`, an unwrapped input must have the padded shard's shape."""
+    """Wrap `x` for torch 2.16, whose FSDP2 needs a bare input to have the padded shard's shape."""
     wrapper = getattr(_fsdp_param, "AllGatherInput", None)
     return x if wrapper is None else wrapper(x, dim=0)
-
-
-def _state(module: nn.Module) -> Any:
-    return module._get_fsdp_state() if isinstance(module, FSDPModule) else None
 
 
 class _AllGather:
@@ -153,29 +151,29 @@ class _AllGather:
     def __init__(self, group: Any) -> None:
         self._group = group
         self.shards = [Shard(x, self) for x in group.fsdp_params]
-        self._waiting: dict[Shard, Sequence[Tensor]] = {}
+        self._pending: dict[Shard, Sequence[Tensor]] = {}
 
     def module_is_running(self) -> bool:
-        """Whether the forward or backward pass of their module is running."""
+        """Return whether the module is in its forward or backward pass."""
         return self._group._training_state != TrainingState.IDLE
 
     def cast(self, shard: Shard) -> Sequence[Tensor]:
-        """Its data and its scale. FSDP2 asks for the shards in order, and the first casts them all.
+        """Return a shard's data and scale. FSDP2 asks in order, so the first call casts all shards.
 
-        Nothing is kept for a later gather. A write through ``.data`` leaves no trace, and one that
-        a single rank makes must not change which collectives that rank runs.
+        Nothing is cached for a later gather: a write through ``.data`` bumps no version counter,
+        and a write on a single rank must not change which collectives that rank runs.
         """
         if shard is next(x for x in self.shards if x.in_fp8):
-            self._waiting = {}
+            self._pending = {}
             dtype = self._group.mp_policy.param_dtype
             for to in dict.fromkeys(x.format for x in self.shards if x.in_fp8):
                 shards = [x for x in self.shards if x.in_fp8 and x.format == to]
                 casts = cast_shards([x.on_device() for x in shards], dtype, to, shard.group)
-                self._waiting |= zip(shards, casts, strict=True)
-        return self._waiting.pop(shard)
+                self._pending |= zip(shards, casts, strict=True)
+        return self._pending.pop(shard)
 
     def padding_after(self, shard: Shard) -> int:
-        """In bytes. The last shard in FP8 pads for all."""
+        """Return the bytes of padding after a shard. The last FP8 shard pads the whole message."""
         if shard is not next(x for x in reversed(self.shards) if x.in_fp8):
             return 0
         return -sum(x.nbytes for x in self.shards) % _ALIGNMENT
