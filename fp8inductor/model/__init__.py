@@ -1,1 +1,1 @@
-"""What a model is made of: its names, its layers, its blocks, and the role of each weight."""
+"""A model's structure: its FQNs, its layers, its repeated blocks, and the role of each weight."""

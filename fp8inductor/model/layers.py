@@ -1,4 +1,4 @@
-"""Recognises linears, stacks of experts and repeated blocks."""
+"""Recognises linears, stacked expert weights and repeated blocks."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..compat import dynamo, sources
 
 MIN_WEIGHT = 32
-"""Under ``policy="auto"``, a weight with a shorter side never runs in FP8."""
+"""Under ``policy="auto"``, a weight with a smaller dimension is too skinny for FP8."""
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 
@@ -60,7 +60,7 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
 
 
 def _members(container: nn.Module) -> Iterator[nn.Module]:
-    """Yield its children. A list in a list is never called, so its members take its place."""
+    """Yield a container's children, flattening nested lists, which are never called themselves."""
     for child in container.children():
         yield from _members(child) if isinstance(child, _LISTS) else [child]
 

@@ -19,7 +19,7 @@ def of_modules(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def of_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Yield each parameter as the FQN of its site, its module and its attribute."""
+    """Yield (site FQN, owning module, attribute name) for each parameter."""
     for path, module in model.named_modules():
         for attribute, _ in module.named_parameters(recurse=False, remove_duplicate=False):
             owner, _, parametrized = f".{unwrapped(path)}".partition(".parametrizations.")
@@ -27,7 +27,7 @@ def of_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
 
 
 def of_site(caller: str, weight: str) -> str:
-    """Return the planner's name for a site: its module's, or the child's that owns its weight."""
+    """Return a site's name: that of the calling module, or of the child that owns the weight."""
     owner = parent(weight.partition("parametrizations.")[0])
     return (owner if is_within(owner, caller) else caller) or weight
 
@@ -45,12 +45,12 @@ def is_within(name: str, module: str) -> bool:
 
 
 def moved(name: str, old: str, new: str) -> str:
-    """Return the name that `name` has if the module `old` is called `new`."""
+    """Return `name` with its module prefix `old` replaced by `new`."""
     return new + name.removeprefix(old) if is_within(name, old) else name
 
 
-def before_peft(name: str) -> str:
-    """Return the name that a layer had before PEFT moved it next to its adapters or its copy."""
+def without_peft(name: str) -> str:
+    """Return a layer's FQN without the levels that PEFT adds, such as ``.base_layer``."""
     return re.sub(r"\.base_layer$|\.(original_module|modules_to_save\.[^.]+)(?=\.|$)", "", name)
 
 
@@ -65,5 +65,5 @@ def matching(name: str, patterns: Sequence[str]) -> str | None:
 
     The leading dot lets ``*.k_proj`` match when the attention module alone was compiled.
     """
-    names = [name, f".{name}", before_peft(name), f".{before_peft(name)}"]
+    names = [name, f".{name}", without_peft(name), f".{without_peft(name)}"]
     return next((p for p in patterns if any(fnmatchcase(name, p) for name in names)), None)

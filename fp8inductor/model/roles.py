@@ -1,4 +1,4 @@
-"""The roles that keep a weight out of FP8 by default, and the names that give them away."""
+"""The roles that keep a weight out of FP8 by default, LM head and MoE router, and their names."""
 
 import enum
 import re
@@ -9,7 +9,7 @@ from . import names
 
 
 class Role(str, enum.Enum):
-    """A weight without either is an ordinary linear's or an expert's."""
+    """An ordinary linear or an expert has no role."""
 
     HEAD = "output head"
     ROUTER = "router"
@@ -21,7 +21,6 @@ class Finding(NamedTuple):
 
     @property
     def reason(self) -> str:
-        """The finding as a report gives it."""
         return f"{self.role.value}: {self.evidence}"
 
 
@@ -38,7 +37,7 @@ def is_head(finding: Finding | None) -> bool:
 
 
 def by_name(name: str) -> Finding | None:
-    name = names.before_peft(name)
+    name = names.without_peft(name)
     if "router" in name.split("."):
         return Finding(Role.ROUTER, "by its name")
     # `output` is the head of Meta's Llama, but deeper in a model it names ordinary layers.
@@ -48,7 +47,7 @@ def by_name(name: str) -> Finding | None:
 
 
 def parts_of_heads(linears: Iterable[str]) -> set[str]:
-    """Return those linears that are a head's LoRA adapters, or the last in a head of several."""
+    """Return the linears that are an LM head's LoRA adapters, or a multi-layer head's last."""
     adapters, last = set(), {}
     for name in filter(None, linears):
         if (layer := names.adapted_layer(name)) and is_head(by_name(layer)):

@@ -1,4 +1,4 @@
-"""What the options and a model's structure say about one weight, before its size is looked at."""
+"""What the options and a model's structure decide for one weight, before the cost model runs."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -13,13 +13,13 @@ class Rule(NamedTuple):
     """The pattern that matched."""
     included: str | None = None
     finding: Finding | None = None
-    """Why it is a head or a router."""
+    """The evidence that the weight is an LM head's or a MoE router's."""
 
     @classmethod
     def of(cls, name: str, options: Options, finding: Finding | None = None) -> "Rule":
         """Return the rule for a name. Without a `finding`, the name alone gives the role."""
-        patterns = (names.matching(name, x) for x in (options.exclude, options.include))
-        return cls(next(patterns), next(patterns), finding or roles.by_name(name))
+        excluded, included = (names.matching(name, x) for x in (options.exclude, options.include))
+        return cls(excluded, included, finding or roles.by_name(name))
 
     @classmethod
     def merged(cls, rules: Iterable["Rule"]) -> "Rule":
@@ -35,11 +35,11 @@ class Rule(NamedTuple):
         return bool(self.included and not self.excluded)
 
     def is_wanted_head(self, options: Options) -> bool:
-        """Return whether the option `head` asks for it, and no pattern has settled it."""
+        """Return whether this is an LM head that the option `head` wants and no pattern matches."""
         return not (self.excluded or self.included) and options.head != "high" and self.is_head
 
     def why_not(self, shape: Sequence[int], options: Options) -> str | None:
-        """Return why a weight of this shape stays in high precision, the option `head` aside."""
+        """Return why a weight of this shape stays in high precision, ignoring the option `head`."""
         if self.excluded:
             return f"excluded by {self.excluded!r}"
         if self.included:

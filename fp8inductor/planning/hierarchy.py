@@ -1,7 +1,7 @@
-"""Finds where a compiled module sits in the model around it, which its graph does not show.
+"""Finds a compiled module's FQN in the enclosing model, which its graph does not show.
 
 Regional compilation, and the graph breaks of DeepSpeed's hooks, give the backend a bare
-``nn.Linear``. Only the model around it says that it is ``lm_head``, a router or excluded.
+``nn.Linear``. Only the enclosing model says that it is ``lm_head``, a MoE router or excluded.
 """
 
 import gc
@@ -21,12 +21,12 @@ _LORA_LAYER = {"base_layer", "lora_A"}
 
 class Location(NamedTuple):
     prefix: str
-    """The module's full name. Empty if no model holds it."""
+    """The module's FQN. Empty if no model holds it."""
     findings: dict[str, Finding]
-    """Why the model shows a submodule to be a head or a router, by its name within the module."""
+    """The evidence that a submodule is an LM head or a MoE router, by its relative name."""
 
 
-_located: weakref.WeakKeyDictionary[nn.Module, Location] = weakref.WeakKeyDictionary()
+_locations: weakref.WeakKeyDictionary[nn.Module, Location] = weakref.WeakKeyDictionary()
 
 
 def locate(module: nn.Module) -> Location:
@@ -34,14 +34,19 @@ def locate(module: nn.Module) -> Location:
     found = _find_among_callers(module)
     if found is None and _is_single_layer(module):
         found = _find_in_heap(module)
-    location = _describe(module, *found) if found else Location("", {})
-    _located[module] = location
+    location = Location("", {})
+    if found:
+        structure, prefix = Structure.of(found[0]), unwrapped(found[1])
+        members = (unwrapped(name) for name, _ in module.named_modules())
+        findings = {x: why for x in members if (why := structure.finding(join(prefix, x)))}
+        location = Location(prefix, findings)
+    _locations[module] = location
     return location
 
 
 def last_location(module: nn.Module) -> Location:
     """Return the module's location, searching only if it has not been located before."""
-    return _located.get(module) or locate(module)
+    return _locations.get(module) or locate(module)
 
 
 def _find_among_callers(module: nn.Module) -> tuple[nn.Module, str] | None:
@@ -54,7 +59,7 @@ def _find_among_callers(module: nn.Module) -> tuple[nn.Module, str] | None:
 
 
 def _is_single_layer(module: nn.Module) -> bool:
-    """Return whether the module has no submodule whose name could tell what it is."""
+    """Return whether the module has no submodule whose name could identify it."""
     children = {name for name, _ in module.named_children()}
     return children <= {"parametrizations"} or children >= _LORA_LAYER
 
@@ -78,11 +83,3 @@ def _find_in_heap(module: nn.Module) -> tuple[nn.Module, str] | None:
                 found.append((parent, f"{name}.{path}".rstrip(".")))
     named = [(model, path) for model, path in found if unwrapped(path)]
     return max(named, key=lambda x: (unwrapped(x[1]).count("."), x[1]), default=None)
-
-
-def _describe(module: nn.Module, model: nn.Module, path: str) -> Location:
-    structure, prefix = Structure.of(model), unwrapped(path)
-    members = (unwrapped(name) for name, _ in module.named_modules())
-    return Location(
-        prefix, {x: found for x in members if (found := structure.finding(join(prefix, x)))}
-    )

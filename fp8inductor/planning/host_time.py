@@ -1,4 +1,4 @@
-"""Divides the CPU time of calling a graph, and of launching its kernels, among the graph's sites.
+"""Divides the host overhead of calling a graph and launching its kernels among its sites.
 
 The CPU runs ahead of the GPU, so a small site's launches can overlap the GEMMs of larger ones.
 """
@@ -15,18 +15,18 @@ from .provenance import Provenance
 from .sites import Site
 
 Copies = Mapping[nn.Module, int]
-"""How many modules each one stands for, in a graph that leaves out repeated blocks."""
+"""The repeat count of each module, in a graph that omits repeated blocks."""
 
 
 class HostTime:
-    """DTensor sites are counted apart: only their sizes are sure to be the same on every rank."""
+    """Counts DTensor sites separately: only their sizes are sure to match on every rank."""
 
-    def __init__(self, sites: Sequence[Site], provenance: Provenance, copies: Copies) -> None:
+    def __init__(self, sites: Sequence[Site], provenance: Provenance, repeats: Copies) -> None:
         self._multiply_adds: Counter[bool] = Counter()
         self._matmuls: Counter[bool] = Counter()
         for site in sites:
             if site.weight_position is not None:
-                count = _copies_of(site, provenance, copies) if copies else 1
+                count = _repeat_count(site, provenance, repeats) if repeats else 1
                 self._multiply_adds[shards.is_distributed(site)] += count * _multiply_adds(site)
                 self._matmuls[shards.is_distributed(site)] += count * _matmuls(site)
 
@@ -46,6 +46,6 @@ def _matmuls(site: Site) -> int:
     return 1 if site.is_grouped else max(site.stack, 1)
 
 
-def _copies_of(site: Site, provenance: Provenance, copies: Copies) -> int:
+def _repeat_count(site: Site, provenance: Provenance, repeats: Copies) -> int:
     owners = filter(None, map(sources.owner_of, provenance.parameters(site.weight)))
-    return max((copies.get(owner.module, 1) for owner in owners), default=1)
+    return max((repeats.get(owner.module, 1) for owner in owners), default=1)

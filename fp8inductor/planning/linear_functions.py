@@ -16,18 +16,18 @@ import torch
 from torch import Tensor, fx
 
 from ..compat import symbolic
-from .provenance import is_torch_op, op_name, value_of
+from ..core.formats import HIGH_PRECISION
+from .provenance import is_torch_op, meta_without_value, op_name, value_of
 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "contiguous"}
 _CASTS = {"to", "type_as", "float", "bfloat16", "half"}
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _AUTOCAST = {"_enter_autocast", "_exit_autocast"}
 
 
 @dataclass(frozen=True)
 class _Operand:
     position: int | None
-    """Its position among the call's arguments, or None for the output's gradient."""
+    """The index among the call's arguments, or None for grad_output."""
     transposed: bool = False
 
 
@@ -57,8 +57,8 @@ class LinearFunction(NamedTuple):
     input: int
     weight: int
     bias: int | None
-    has_rows_out: bool
-    """Whether the weight is stored as (out, in), as ``nn.Linear``'s is."""
+    is_out_by_in: bool
+    """True if the weight is stored as (out, in), as in ``nn.Linear``."""
 
 
 def match(call: fx.Node) -> LinearFunction | None:
@@ -79,11 +79,11 @@ def inline(call: fx.Node, linear: LinearFunction) -> None:
     def emit(op: Any, *args: Any) -> fx.Node:
         with graph.inserting_before(call):
             node = graph.call_function(op, args)
-        node.meta = {key: value for key, value in call.meta.items() if key != "example_value"}
+        node.meta = meta_without_value(call)
         return node
 
     weight, bias = arguments[linear.weight], linear.bias and arguments[linear.bias]
-    weight = weight if linear.has_rows_out else emit(torch.ops.aten.t.default, weight)
+    weight = weight if linear.is_out_by_in else emit(torch.ops.aten.t.default, weight)
     product = emit(torch.ops.aten.linear.default, arguments[linear.input], weight, bias)
     product.meta["example_value"] = value_of(result)
     result.replace_all_uses_with(product)
@@ -93,7 +93,7 @@ def inline(call: fx.Node, linear: LinearFunction) -> None:
 
 
 def _used_results(call: fx.Node) -> list[fx.Node]:
-    """Return the items of the call that are read. Dynamo also returns intermediate values."""
+    """Return the call's outputs that have users. Dynamo also returns intermediate values."""
     return [user for user in call.users if user.users or op_name(user) != "getitem"]
 
 
@@ -120,7 +120,7 @@ def _match(call: fx.Node) -> LinearFunction:
     grad_right = _Product(_transpose(product.left), _GRAD)
     expected: dict[int | None, _Expression] = {
         linear.input: _Product(_GRAD, _transpose(product.right)),
-        linear.weight: _transpose(grad_right) if linear.has_rows_out else grad_right,
+        linear.weight: _transpose(grad_right) if linear.is_out_by_in else grad_right,
         linear.bias: _ColumnSum(_GRAD),
     }
     for at, gradient in zip(positions, backward.output_node().args[0], strict=True):
@@ -154,9 +154,8 @@ def _evaluate(
         is_setting = name == "_set_grad_enabled" or (is_backward and name in _AUTOCAST)
         if node.op in ("placeholder", "output") or is_size or is_setting:
             continue
-        _require(
-            (is_torch_op(node) or node.target is getattr) and isinstance(value_of(node), Tensor)
-        )
+        _require(is_torch_op(node) or node.target is getattr)
+        _require(isinstance(value_of(node), Tensor))
         # A cast in backward only rounds a gradient. One in forward may change the result's dtype.
         _require(is_backward or name not in _CASTS)
         values[node] = _expression_of(node, values)
@@ -171,16 +170,14 @@ def _evaluate(
 def _expression_of(node: fx.Node, values: dict[fx.Node, _Expression]) -> _Expression:
     name, result = op_name(node), value_of(node)
     inputs = [x for x in node.args if isinstance(value_of(x), Tensor) and isinstance(x, fx.Node)]
-    _require(bool(inputs) and all(x in values for x in inputs) and result.dtype in _DTYPES)
+    _require(bool(inputs) and all(x in values for x in inputs) and result.dtype in HIGH_PRECISION)
     _require(name in _CASTS or node.kwargs.keys() <= {"dim"})
     tensors, operands = [value_of(x) for x in inputs], [values[x] for x in inputs]
     first = tensors[0]
     if name in _CASTS and result.device == first.device:
         return operands[0]
-    if name in _RESHAPES and (result.dtype, _shape(result)[-1:]) == (
-        first.dtype,
-        _shape(first)[-1:],
-    ):
+    is_reshape = name in _RESHAPES and result.dtype == first.dtype
+    if is_reshape and _shape(result)[-1:] == _shape(first)[-1:]:
         return operands[0]
     if first.dim() == 2 and _is_transpose(node):
         return _transpose(operands[0])
@@ -221,11 +218,10 @@ def _transpose(matrix: _Expression) -> _Expression:
 
 
 def _add_bias(product: _Expression, bias: _Expression) -> _Expression:
-    is_bias = isinstance(bias, _Operand) and not bias.transposed
-    if isinstance(product, _Product) and product.bias is None and is_bias:
-        assert isinstance(bias, _Operand)
-        return _Product(product.left, product.right, bias)
-    raise _NotLinearError
+    if not (isinstance(product, _Product) and isinstance(bias, _Operand)):
+        raise _NotLinearError
+    _require(product.bias is None and not bias.transposed)
+    return _Product(product.left, product.right, bias)
 
 
 def _shape(tensor: Tensor) -> list[Any]:

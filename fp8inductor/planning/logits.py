@@ -1,7 +1,7 @@
-"""Follows a matmul's result to a loss or a top-k, which shows that the result is logits.
+"""Detects logits by following a matmul's output to a loss or a top-k.
 
-A cross-entropy may be written out by hand, so each value on the way is given a kind. The loss is
-where labels index the log-probabilities, or where logsumexp is combined with the label's logit.
+A cross-entropy may be written by hand, so each value on the way is given a kind. The loss is where
+labels index the log-probabilities, or where logsumexp is combined with the label's logit.
 Attention, gates and pooling normalise too, but do neither.
 """
 
@@ -15,7 +15,7 @@ from torch import fx
 
 from ..compat import symbolic
 from ..model.roles import Finding, Role
-from .provenance import Provenance, op_name, tensor_inputs, value_of, written_by
+from .provenance import Provenance, mutated_inputs, op_name, tensor_inputs, value_of
 
 LOSS = Finding(Role.HEAD, "it feeds a cross-entropy")
 _CONSUMERS = {
@@ -47,7 +47,8 @@ _KEEP_KIND = {
     *("bfloat16", "half", "cpu", "cuda", "clamp_max", "nan_to_num", "minimum", "maximum"),
     *("to", "float", "double", "type", "type_as", "view_as", "reshape_as", "expand", "expand_as"),
     *("mul", "div", "add", "sub", "neg", "tanh", "sigmoid", "clamp", "clamp_min", "clip"),
-    *("redistribute", "prim_redistribute", "to_local", "prim_to_local", "full_tensor"),
+    *("redistribute", "to_local", "full_tensor"),
+    *("prim_redistribute", "prim_to_local"),  # their names in torch 2.11
 }
 # These keep a kind even though their other inputs are activations: masks, or indices of tokens.
 _SELECTS = {"masked_fill", "where", "getitem", "index_select", "broadcast_tensors"}
@@ -104,21 +105,20 @@ class Logits:
     def __init__(self, provenance: Provenance) -> None:
         self._provenance = provenance
         self._order = {node: at for at, node in enumerate(provenance.enclosing)}
-        self._learned: set[fx.Node] = set()
-        """The values that depend on a parameter."""
+        self._depends_on_weights: set[fx.Node] = set()
         for node in provenance.enclosing:
             sources = [node, *tensor_inputs(node)]
-            if provenance.parameters(node) or self._learned.intersection(sources):
-                self._learned.update([node, *provenance.continues_as.get(node, ())])
+            if provenance.parameters(node) or self._depends_on_weights.intersection(sources):
+                self._depends_on_weights.update([node, *provenance.same_value_as.get(node, ())])
 
     def consumer(self, start: fx.Node, classes: int) -> Finding | None:
-        """Why the result of `start`, which has `classes` features, is a head's or a router's."""
+        """Return the evidence that `start`, with `classes` features, feeds a loss or a top-k."""
         kinds = {start: Kind.LOGITS}
         pending, seen = [(self._order[start], start)], {start}
         while pending:
             _, node = heapq.heappop(pending)  # in program order, so its inputs' kinds are known
             if node not in kinds:
-                name = _plain_name(node)
+                name = _canonical_name(node)
                 scores = tensor_inputs(node)[: 2 if name == "kl_div" else 1]
                 if name in _CONSUMERS and any(kinds.get(x) in _SCORES for x in scores):
                     return _CONSUMERS[name]
@@ -126,8 +126,8 @@ class Logits:
                     continue
                 if kind is Kind.LOSS:
                     return LOSS
-                kinds.update(dict.fromkeys([node, *written_by(node)], kind))
-            carried = self._provenance.continues_as.get(node, [])
+                kinds.update(dict.fromkeys([node, *mutated_inputs(node)], kind))
+            carried = self._provenance.same_value_as.get(node, [])
             kinds.update(dict.fromkeys(carried, kinds[node]))
             for user in {*node.users, *carried} - seen:
                 heapq.heappush(pending, (self._order[user], user))
@@ -135,7 +135,7 @@ class Logits:
         return None
 
     def _kind(self, node: fx.Node, kinds: dict[fx.Node, Kind], classes: int) -> Kind | None:
-        name, inputs = _plain_name(node), tensor_inputs(node)
+        name, inputs = _canonical_name(node), tensor_inputs(node)
         known = [x for x in inputs if x in kinds]
         if not known:
             return None
@@ -160,10 +160,10 @@ class Logits:
         return _WEIGHTED.get(kind) if name in ("mul", "div") else None
 
     def _is_mask(self, x: fx.Node, added_by: fx.Node) -> bool:
-        """Unlike a residual, a mask comes from no layer and has gone into none."""
+        """Tell a mask from a residual: it depends on no parameter, and has fed no layer yet."""
         pending, seen = [x], {x}
         while pending:
-            if (node := pending.pop()) in self._learned:
+            if (node := pending.pop()) in self._depends_on_weights:
                 return False
             earlier = {y for y in node.users if self._order[y] < self._order[added_by]}
             pending += earlier - seen
@@ -171,8 +171,8 @@ class Logits:
         return True
 
 
-def _plain_name(node: fx.Node) -> str:
-    """One name for ``sub``, ``sub_``, ``-=`` and ``__rsub__``."""
+def _canonical_name(node: fx.Node) -> str:
+    """Return one name for all spellings of an op: ``sub``, ``sub_``, ``-=`` and ``__rsub__``."""
     name = re.sub(r"^special_|^i(?=add$|sub$|mul$|truediv$)", "", op_name(node).strip("_"))
     return _SYNONYMS.get(name, name)
 
@@ -202,6 +202,6 @@ def _picks_classes(node: fx.Node, source: fx.Node, classes: int) -> bool:
     parts = [value_of(x) for x in index if x is not None]
     if not parts or not isinstance(parts[-1], torch.Tensor):
         return False
-    # A mask stands for as many dimensions as it has.
+    # A boolean mask indexes as many dimensions as it has.
     covered = sum(x.dim() if getattr(x, "dtype", None) == torch.bool else 1 for x in parts)
     return covered == value_of(source).dim() or any(x is Ellipsis for x in parts)

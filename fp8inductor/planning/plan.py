@@ -1,4 +1,4 @@
-"""Gives every site a decision and a reason."""
+"""Decides for each site whether it runs in FP8, and records why."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -34,11 +34,11 @@ class Decision(NamedTuple):
     """Set if the user may expect FP8 here and not get it: "device", "unsupported", "policy", or
     "foreign" for a model that torchao has converted."""
     speedup: float | None = None
-    """Over bf16, if the cost model was asked."""
+    """The predicted speedup over bf16, if the cost model ran."""
     is_cached: bool = False
     cached_bytes: int = 0
     uncached: str = ""
-    """The case that keeps `cache_weights` from applying to it, if that option is set."""
+    """Why `cache_weights` does not apply to the site, if that option is set."""
 
 
 class Setting(NamedTuple):
@@ -46,9 +46,9 @@ class Setting(NamedTuple):
 
     cuda_graphs: bool
     freezing: bool
-    """Whether Inductor turns its weights into constants, and so casts them as it compiles."""
+    """True if Inductor folds the weights into constants, and so casts them at compile time."""
     stamped: bool
-    """Whether `prepare` has stored on each module the rules that its name matches."""
+    """True if `prepare` has stored on each module the rules that its FQN matches."""
     copies: Copies
 
 
@@ -59,46 +59,46 @@ def decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[D
     if "fp8_plan" not in whole.meta:
         whole.meta["fp8_plan"] = _decide(whole, options, setting)
     decisions: list[Decision] = whole.meta["fp8_plan"]
-    piece, converts = buckets.Piece(module, whole), any(x.converted for x in decisions)
+    bucket, converts = buckets.BucketGraph(module, whole), any(x.converted for x in decisions)
     return [
         x._replace(site=site, cause="" if converts and x.cause == "policy" else x.cause)
         for x in decisions
-        if (site := piece.find(x.site))
+        if (site := bucket.find(x.site))
     ]
 
 
 def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[Decision]:
     provenance = Provenance(module)
-    found = shards.with_dispatch(list(sites.find(provenance)), provenance)
+    found = shards.flag_dispatched(list(sites.find(provenance)), provenance)
     if any(site.skip_reason == torchao_layers.REASON for site in found):
         return [Decision(site, False, torchao_layers.REASON, "foreign") for site in found]
-    heads, full_names = Heads(provenance, found), rules.FullNameRules(provenance, options)
-    ruled = []
+    heads, fqn_rules = Heads(provenance, found), rules.FqnRules(provenance, options)
+    by_rule = []
+    siblings: dict[Hashable, list[Site]] = defaultdict(list)
     for at, site in enumerate(found):
         if not site.name:
-            found[at] = site = replace(site, prefix=full_names.prefix(site))
-        rule = rules.stamped(site, provenance) if setting.stamped else None
-        rule = rule or rules.unstamped(site, provenance, options, full_names)
+            site = replace(site, prefix=fqn_rules.prefix(site))
+        rule = rules.from_stamps(site, provenance) if setting.stamped else None
+        rule = rule or rules.from_names(site, provenance, options, fqn_rules)
         if not rule.finding and (not site.skip_reason or site.unsupported):
             rule = rule._replace(finding=heads.finding(site))
         if rule.finding:
-            found[at] = site = replace(site, finding=rule.finding)
+            site = replace(site, finding=rule.finding)
         elif _can_group_batch(site, options):
-            found[at] = replace(site, batch_as_groups=True)
+            site = replace(site, batch_as_groups=True)
         if rule.is_wanted_head(options):
-            found[at], rule = _under_head_option(site, rule, options)
-        ruled.append(_by_rule(found[at], rule, provenance, options))
-    siblings: dict[Hashable, list[Site]] = defaultdict(list)
-    for site, decision in zip(found, ruled, strict=True):
-        if decision is None:
+            site, rule = _apply_head_option(site, rule, options)
+        found[at] = site
+        by_rule.append(_decide_by_rule(site, rule, provenance, options))
+        if by_rule[-1] is None:
             siblings[_sibling_key(site)].append(site)
     host_time = HostTime(found, provenance, setting.copies)
     decisions = []
-    for site, decision in zip(found, ruled, strict=True):
+    for site, decision in zip(found, by_rule, strict=True):
         if decision is None:
             group = siblings[_sibling_key(site)]
             work = _work(group, provenance, options, setting)
-            decision = _by_size(site, group, work, host_time, options, setting.cuda_graphs)
+            decision = _decide_by_size(site, group, work, host_time, options, setting.cuda_graphs)
         if decision.converted and options.cache_weights and not setting.freezing:
             decision = _with_cache(decision, provenance, options, setting)
         decisions.append(_with_recipe_note(decision, options))
@@ -106,7 +106,7 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
 
 
 def _can_group_batch(site: Site, options: Options) -> bool:
-    """Otherwise each matrix gets a GEMM of its own, which any card and recipe has."""
+    """Return whether a `bmm` can run as a grouped GEMM, which only some GPUs and recipes have."""
     if site.stack == 1 or site.skip_reason or site.is_grouped or devices.why_no_fp8(site.device):
         return False
     recipe = RECIPES[options.recipe]
@@ -118,11 +118,12 @@ def _can_group_batch(site: Site, options: Options) -> bool:
 def _work(
     siblings: Sequence[Site], provenance: Provenance, options: Options, setting: Setting
 ) -> cost.Work:
-    """A site is priced as if it were trained, so that its forward's precision is the same in a
-    frozen copy, under ``no_grad`` and in training.
+    """Return the work to price, as if the sites were being trained.
+
+    The forward's precision is then the same in a frozen model, under ``no_grad`` and in training.
     """
     if setting.freezing:
-        return cost.Work(roles=[GemmRole.FORWARD], ready=[GemmRole.FORWARD])
+        return cost.Work(roles=[GemmRole.FORWARD], precast=[GemmRole.FORWARD])
     first, recipe = siblings[0], siblings[0].recipe(options.recipe)
     roles = list(GemmRole) if GemmRole.FORWARD in recipe.roles else first.roles
     large = [site for site in siblings if site.out_features >= MIN_WEIGHT]
@@ -130,23 +131,23 @@ def _work(
     if in_fp8:  # such a weight cannot be trained
         roles = [GemmRole.FORWARD, GemmRole.GRAD_INPUT]
     reasons = (stored.why_not_cached(site, provenance, setting.stamped) for site in large)
-    if options.cache_weights and not any(reasons):
-        return cost.Work(roles, ready=list(GemmRole), is_widened=in_fp8)
-    return cost.Work(roles, ready=[GemmRole.FORWARD] * in_fp8, is_widened=in_fp8)
+    is_cached = options.cache_weights and not any(reasons)
+    precast = list(GemmRole) if is_cached else [GemmRole.FORWARD] * in_fp8
+    return cost.Work(roles, precast, needs_upcast=in_fp8)
 
 
 def _with_cache(
     decision: Decision, provenance: Provenance, options: Options, setting: Setting
 ) -> Decision:
     site, recipe = decision.site, decision.site.recipe(options.recipe)
-    size = stored.copy_bytes(site, recipe, stored.is_in_fp8(site, provenance, recipe))
+    size = stored.cached_bytes(site, recipe, stored.is_in_fp8(site, provenance, recipe))
     if case := stored.why_not_cached(site, provenance, setting.stamped):
         return decision._replace(uncached=case if size else "")
     return decision._replace(is_cached=True, cached_bytes=size)
 
 
 def _with_recipe_note(decision: Decision, options: Options) -> Decision:
-    """Adds to the reason where a site departs from the user's recipe."""
+    """Extend the reason if the site departs from the user's recipe."""
     if not decision.converted:
         return decision
     if isinstance(decision.site, BackwardOnlySite):
@@ -160,17 +161,17 @@ def _with_recipe_note(decision: Decision, options: Options) -> Decision:
 
 
 def _sibling_key(site: Site) -> Hashable:
-    """Equal for siblings: sites that share an input, and so can run as one GEMM."""
+    """Return a key that is equal for siblings, which share an input and can run as one GEMM."""
     if site.is_grouped or site.input is None:  # their GEMMs are never merged
         return (site.node, site.weight_position)
     # Under a TP plan, each of q, k and v may wrap the one input in a DTensor of its own.
-    is_wrapped = op_name(site.input) in ("from_local", "prim from_local")  # the latter in 2.11
+    is_wrapped = op_name(site.input) in ("from_local", "prim from_local")  # prim: torch 2.11
     shared = site.input.args[0] if is_wrapped else site.input
     return (shared, site.tokens, site.in_features, site.stack, type(site), bool(site.finding))
 
 
-def _under_head_option(site: Site, rule: Rule, options: Options) -> tuple[Site, Rule]:
-    """The head becomes a site like any other, unless none of its GEMMs is one that is asked for."""
+def _apply_head_option(site: Site, rule: Rule, options: Options) -> tuple[Site, Rule]:
+    """Make an LM head eligible for FP8, unless it runs none of the GEMMs that `head` asks for."""
     site = (BackwardOnlySite if options.head == "backward" else HeadSite)(**vars(site))
     if options.head == "backward":
         wanted = set(site.recipe(options.recipe).roles)
@@ -179,8 +180,10 @@ def _under_head_option(site: Site, rule: Rule, options: Options) -> tuple[Site, 
     return site, rule._replace(finding=None)
 
 
-def _by_rule(site: Site, rule: Rule, provenance: Provenance, options: Options) -> Decision | None:
-    """None if no rule applies, so that the site's size decides."""
+def _decide_by_rule(
+    site: Site, rule: Rule, provenance: Provenance, options: Options
+) -> Decision | None:
+    """Decide a site by its rule and by what is supported. Return None to leave it to its size."""
     excluded, included, head = rule.excluded, rule.included, rule.finding and rule.finding.reason
     if not site.skip_reason and (weight := shards.gathered_in_fp8(site, provenance)) is not None:
         objection = f"excluded by {excluded!r}" if excluded else not included and head
@@ -220,7 +223,7 @@ def _warn_of_mismatch(
         )
 
 
-def _by_size(
+def _decide_by_size(
     site: Site,
     siblings: Sequence[Site],
     work: cost.Work,
@@ -228,7 +231,7 @@ def _by_size(
     options: Options,
     cuda_graphs: bool,
 ) -> Decision:
-    # A thin sibling, such as a LoRA adapter, gains nothing, even if its siblings run in FP8.
+    # A skinny sibling, such as a LoRA adapter, gains nothing, even if its siblings run in FP8.
     large = layers.is_large((site.in_features, site.out_features))
     if large and (gpu := devices.planning_target(site.device, options.target)):
         devices.warn_if_unlisted(site.device, options.target)

@@ -1,7 +1,7 @@
 """Finds the GEMMs behind one dynamo node by running it on meta tensors.
 
-That treats einsum, tensordot, broadcasting and ``nn.MultiheadAttention`` alike, with torch's own
-rules, and adds no guard.
+Torch's own decompositions thus handle einsum, tensordot, broadcasting and ``nn.MultiheadAttention``
+uniformly, and no guard is added.
 """
 
 from collections.abc import Sequence
@@ -12,17 +12,17 @@ from torch import Tensor, fx
 
 from ..compat.dispatch import tensors_in, tree_flatten, tree_leaves, tree_unflatten
 from ..ops import GEMMS
+from .meta_tensors import SourceTracker, meta_like
 from .provenance import value_of
-from .stand_ins import SourceTracker, stand_in
 
 
 class Operand(NamedTuple):
     sources: frozenset[int]
-    """The node's arguments that it is computed from, as positions in `arguments`."""
+    """The node's arguments that the operand derives from, as indices into `arguments`."""
     width: int
-    """Its size in the dimension that is not contracted: M or N."""
+    """The size of the dimension that is not contracted: M or N."""
     stacked: bool
-    """Whether it is a different matrix for each member of the batch."""
+    """True if each batch element has its own matrix, rather than a broadcast one."""
 
 
 class GemmShape(NamedTuple):
@@ -48,11 +48,11 @@ def replace_argument(node: fx.Node, position: int, new: fx.Node) -> None:
 def gemms(node: fx.Node) -> list[GemmShape]:
     leaves, structure = tree_flatten((node.args, node.kwargs))
     with torch.inference_mode(False), torch.no_grad():
-        stand_ins = [stand_in(value_of(leaf), meta=True) for leaf in leaves]
-        args, kwargs = tree_unflatten(stand_ins, structure)
+        metas = [meta_like(value_of(leaf)) for leaf in leaves]
+        args, kwargs = tree_unflatten(metas, structure)
         kwargs = {key: value for key, value in kwargs.items() if key != "out_dtype"}
         function = node.target if callable(node.target) else getattr(Tensor, node.target)
-        with _Recorder(stand_ins) as recorder:
+        with _Recorder(metas) as recorder:
             function(*args, **kwargs)
     return recorder.gemms
 

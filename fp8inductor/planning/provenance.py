@@ -1,14 +1,14 @@
-"""Follows values through a dynamo graph and its subgraphs: which are weights, and who uses them."""
+"""Tracks which values of a dynamo graph and its subgraphs are weights, and which activations."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
-from ..compat import dispatch, schemas, sources
+from ..compat import dispatch, schemas, sources, symbolic
 from ..model.names import WRAPPERS
 
 _CONTAINERS = {"_modules", "_parameters", "_buffers", "__dict__", "getattr"}
@@ -21,7 +21,7 @@ _LIKE_FIRST = re.compile(r"new_\w+|\w+_like")
 
 
 def op_name(node: fx.Node) -> str:
-    """One name for ``torch.mm``, ``Tensor.mm`` and ``aten.mm.default``."""
+    """Return one name for ``torch.mm``, ``Tensor.mm`` and ``aten.mm.default``."""
     if node.op == "call_method":
         return str(node.target)
     if node.op == "call_function":
@@ -40,8 +40,20 @@ def value_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
+def meta_without_value(node: fx.Node) -> dict[str, Any]:
+    return {key: value for key, value in node.meta.items() if key != "example_value"}
+
+
+def tensor_values(nodes: Iterable[fx.Node]) -> dict[fx.Node, torch.Tensor]:
+    return {x: value for x in nodes if isinstance(value := value_of(x), torch.Tensor)}
+
+
+def shape_hint(tensor: torch.Tensor) -> torch.Size:
+    return torch.Size(map(symbolic.hint, tensor.shape))
+
+
 def tensor_inputs(node: fx.Node) -> list[fx.Node]:
-    """The inputs whose contents the node reads."""
+    """Return the inputs whose data the node reads, as opposed to only their metadata."""
     inputs = [
         x for x in node.all_input_nodes if isinstance(value_of(x), torch.Tensor | tuple | list)
     ]
@@ -50,8 +62,8 @@ def tensor_inputs(node: fx.Node) -> list[fx.Node]:
     return inputs[:1] if op_name(node) in _LIKE_SECOND else inputs
 
 
-def written_by(node: fx.Node) -> list[fx.Node]:
-    """The inputs that the node edits in place."""
+def mutated_inputs(node: fx.Node) -> list[fx.Node]:
+    """Return the inputs that the node mutates."""
     targets = schemas.written_arguments(node.target, node.args, node.kwargs)
     targets.append(node.kwargs.get("out"))
     if _INPLACE.fullmatch(op_name(node)) or node.kwargs.get("inplace"):
@@ -62,7 +74,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 
 
 def dotted_name(source: str) -> str:
-    """``L['self']._modules['layers']._modules['0'].mlp`` becomes ``layers.0.mlp``."""
+    """Turn the source ``L['self']._modules['layers']._modules['0'].mlp`` into ``layers.0.mlp``."""
     _, _, path = source.partition("]")
     path = re.sub(r"^\[\d+\]", "", path) if re.search(r"\['args'\]", source) else path
     parts = re.findall(r"[^\s.,'\"\[\]()]+", path)
@@ -70,10 +82,10 @@ def dotted_name(source: str) -> str:
 
 
 def module_name(node: fx.Node, parameter: str = "") -> str:
-    """Return the innermost module of the model whose forward made this node.
+    """Return the name of the model's innermost module whose forward created this node.
 
-    The model is the variable that holds the source `parameter`, or else the outermost caller.
-    Other modules are passed over, such as the global ones that Hugging Face wraps kernels in.
+    The model is the variable that holds the source `parameter`, or else the outermost caller. Other
+    modules are skipped, such as the global ones that Hugging Face wraps kernels in.
     """
     stack = sources.module_stack(node)
     if not stack:
@@ -92,7 +104,7 @@ class Provenance:
     def __init__(self, module: fx.GraphModule) -> None:
         self.enclosing: dict[fx.Node, tuple[str, ...]] = {}
         """Every node in program order, with the higher-order ops whose body it is in."""
-        self.continues_as: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        self.same_value_as: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         """The nodes that hold the same value on the other side of a subgraph's boundary."""
         self.callers: dict[fx.Graph, fx.Node] = {}
         """The call of the higher-order op that each subgraph is the body of."""
@@ -104,7 +116,7 @@ class Provenance:
         self._walk(module, ())
 
     def parameters(self, node: fx.Node) -> frozenset[fx.Node]:
-        """The parameters that a weight is computed from. Empty for any other value."""
+        """Return the parameters that a weight derives from, or an empty set for any other value."""
         own = self._parameters.get(node)
         if own is None or own or _storage(node) in self._overwritten:
             return own or frozenset()
@@ -118,7 +130,7 @@ class Provenance:
             self.enclosing[node] = enclosing
             if node.op != "placeholder":
                 found = self._parameters[node] = self._derive(node)
-                for storage in map(_storage, written_by(node)):
+                for storage in map(_storage, mutated_inputs(node)):
                     if found is None:
                         self._overwritten.add(storage)
                     else:
@@ -127,7 +139,7 @@ class Provenance:
                 self._enter(bodies, node, (*enclosing, op_name(node)))
 
     def _derive(self, node: fx.Node) -> frozenset[fx.Node] | None:
-        """The parameters that the node is computed from, or None for an activation."""
+        """Return the parameters that the node derives from, or None for an activation."""
         found: frozenset[fx.Node] = frozenset()
         for source in tensor_inputs(node):
             if self.is_activation(source) or _storage(source) in self._overwritten:
@@ -149,22 +161,22 @@ class Provenance:
             self._parameters.update(dict.fromkeys(placeholders, self._parameters[call]))
             for outer, inner in zip(reversed(operands), reversed(placeholders), strict=False):
                 self._parameters[inner] = self._parameters.get(outer)
-                self.continues_as[outer].append(inner)
+                self.same_value_as[outer].append(inner)
             self._walk(body, enclosing)
             results: Any = body.graph.output_node().args[0]
             if op_name(call) == "autograd_function_apply":
-                # The forward gives its results and what it saves, which the backward then takes.
+                # The forward returns its outputs and the saved tensors, which the backward takes.
                 results, operands = results if body is bodies[0] else (None, [])
                 results = [results] if isinstance(results, fx.Node) else results
             for user in call.users:
                 if op_name(user) == "getitem" and isinstance(results, tuple | list):
                     at: Any = user.args[1]
                     if at < len(results) and isinstance(results[at], fx.Node):
-                        self.continues_as[results[at]].append(user)
+                        self.same_value_as[results[at]].append(user)
 
 
 def _as_input(node: fx.Node) -> frozenset[fx.Node] | None:
-    """A graph's input is a parameter, a buffer or an activation, whatever its type says."""
+    """Classify a graph input: {node} for a parameter, {} for a buffer, None for an activation."""
     value = value_of(node)
     if isinstance(value, torch.nn.Parameter):
         return frozenset([node])

@@ -1,19 +1,19 @@
-"""Finds the rule of each site in a graph: whether it is excluded, included, a head or a router.
+"""Finds each site's rule: whether it is excluded, included, an LM head or a MoE router.
 
 The backend sees names relative to the compiled block, and one graph serves many blocks. So
-`prepare` matches full names ahead of time and stores the result in an attribute of each module, its
-stamp. A graph is guarded on the stamps that its plan read, so it is shared by exactly those blocks
-that would get that plan.
+`prepare` matches FQNs ahead of time and stores the result in an attribute of each module, its
+stamp. A graph guards on the stamps that its plan read, so only blocks with the same plan share it.
 
-Without `prepare`, the compiled module is looked up in the model around it, and the graph is guarded
-on what the full names add.
+Without `prepare`, the compiled module is looked up in the enclosing model, and the graph guards on
+what the FQNs add to the relative names.
 """
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import fx, nn
+from torch import nn
 
 from ..compat import sources
 from ..core.options import Options
@@ -40,7 +40,7 @@ def of_model(model: nn.Module, structure: Structure, options: Options) -> dict[s
 
 
 def stamp(model: nn.Module, rules: Mapping[str, Rule]) -> Callable[[], None]:
-    """Store on each module the rules of its parameters. Returns the undo."""
+    """Store on each module the rules of its parameters. Return a function that removes them."""
     stamps: dict[nn.Module, dict[str, Rule]] = {}
     for name, module, attribute in names.of_weights(model):
         stamps.setdefault(module, {})[attribute] = rules[name]
@@ -54,8 +54,8 @@ def stamp(model: nn.Module, rules: Mapping[str, Rule]) -> Callable[[], None]:
     return undo
 
 
-def stamped(site: Site, provenance: Provenance) -> Rule | None:
-    """The rules of the parameters behind a site's weight, taken together."""
+def from_stamps(site: Site, provenance: Provenance) -> Rule | None:
+    """Return the merged stamps of the parameters behind a site's weight, and guard on them."""
     found = []
     for parameter in sorted(site.parameters(provenance)):
         owner = sources.owner_of(parameter)
@@ -66,15 +66,12 @@ def stamped(site: Site, provenance: Provenance) -> Rule | None:
             rule = rule or own.get(owner.attribute.rpartition("_")[0])
             if rule:
                 excluded, included, finding = rule
-                found.append(
-                    Rule(excluded, included, finding and Finding(Role(finding[0]), finding[1]))
-                )
+                finding = finding and Finding(Role(finding[0]), finding[1])
+                found.append(Rule(excluded, included, finding))
     return Rule.merged(found) if found else None
 
 
-def unstamped(
-    site: Site, provenance: Provenance, options: Options, full_names: "FullNameRules"
-) -> Rule:
+def from_names(site: Site, provenance: Provenance, options: Options, fqn_rules: "FqnRules") -> Rule:
     """Return the rule for a site's names, in a model that `prepare` has not stamped.
 
     An unsupported call, such as a fused loss, also matches by the layers whose weights it takes.
@@ -84,38 +81,30 @@ def unstamped(
         for parameter in sorted(site.parameters(provenance)):
             paths = map(dotted_name, sources.aliases(parameter))
             aliases += [path.rpartition(".")[0] or path for path in paths]
-    return Rule.merged([*(Rule.of(name, options) for name in aliases), full_names.rule(site)])
+    return Rule.merged([*(Rule.of(name, options) for name in aliases), fqn_rules.rule(site)])
 
 
-class FullNameRules:
-    """The rules that the model around a graph's modules adds to those of their relative names."""
+class FqnRules:
+    """The rules that match the FQNs of a graph's modules but not their relative names."""
 
     def __init__(self, provenance: Provenance, options: Options) -> None:
         self._provenance, self._options = provenance, options
-        self._locations: dict[nn.Module, hierarchy.Location] = {}
+        self._locate = functools.cache(hierarchy.locate)
         self._rules: dict[nn.Module, dict[nn.Module, Rule]] = {}
 
     def prefix(self, site: Site) -> str:
-        """Return the full name of the compiled module that holds the site's weight."""
-        roots = filter(None, map(sources.root_of, self._parameters(site)))
+        """Return the FQN of the compiled module that holds the site's weight."""
+        roots = filter(None, map(sources.root_of, sorted(site.parameters(self._provenance))))
         return next((self._locate(root.module).prefix for root in roots), "")
 
     def rule(self, site: Site) -> Rule:
         """Return the rule for the site's weights, and guard the graph on it."""
         found = [Rule()]
-        for parameter in self._parameters(site):
+        for parameter in sorted(site.parameters(self._provenance)):
             root, owner = sources.root_of(parameter), sources.owner_of(parameter)
             if root and owner:
                 found.append(self._guarded_rules(root).get(owner.module, Rule()))
         return Rule.merged(found)
-
-    def _parameters(self, site: Site) -> list[fx.Node]:
-        return sorted(site.parameters(self._provenance))
-
-    def _locate(self, module: nn.Module) -> hierarchy.Location:
-        if module not in self._locations:
-            self._locations[module] = hierarchy.locate(module)
-        return self._locations[module]
 
     def _guarded_rules(self, root: sources.Root) -> dict[nn.Module, Rule]:
         if root.module not in self._rules:
@@ -139,9 +128,9 @@ class FullNameRules:
 def _rules_within(
     module: nn.Module, location: hierarchy.Location, options: Options
 ) -> dict[str, Rule]:
-    """Return what their full names add for the submodules that have parameters, by relative name.
+    """Return the rules that FQNs add for the submodules that have parameters, by relative name.
 
-    A pattern may be relative to any module around the compiled one, such as a trainer's wrapper.
+    A pattern may be relative to any ancestor of the compiled module, such as a trainer's wrapper.
     """
     if not location.prefix:
         return {}
@@ -154,7 +143,7 @@ def _rules_within(
         found = [Rule.of(x, options) for x in aliases]
         finding = found[0].finding or location.findings.get(name)
         rule = Rule.merged(found)._replace(finding=finding)
-        # What the relative name says needs no guard: it is the same for every module.
+        # What the relative name matches needs no guard: it is the same for every module.
         added: Any = zip(rule, Rule.of(name, options) if name else Rule(), strict=True)
         if any(rule := Rule(*(None if relative else full for full, relative in added))):
             rules[unwrapped(path)] = rule
@@ -162,5 +151,5 @@ def _rules_within(
 
 
 def _effects(rules: dict[str, Rule]) -> dict[str, tuple[bool, ...]]:
-    """Return the rules without their wording, which is no reason to compile another graph."""
+    """Reduce the rules to booleans, so that a different wording alone causes no recompile."""
     return {name: (*map(bool, rule), rule.is_head) for name, rule in rules.items()}

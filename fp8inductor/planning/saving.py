@@ -1,4 +1,4 @@
-"""What each converted site keeps for the backward pass. The joint passes carry it out."""
+"""Chooses what each converted site saves for backward. The joint-graph passes apply it."""
 
 from typing import NamedTuple
 
@@ -11,15 +11,15 @@ _SAVED_RESULT = Format(E4M3, (1, 128))
 
 
 class Saving(NamedTuple):
-    """By default a site keeps its input and its weight as they are, and their amaxes."""
+    """By default a site saves its input and weight in high precision, and their amaxes."""
 
     computed_weight: bool = False
-    """Whether a weight that is computed is saved too. Without parameters, it comes from buffers or
-    data, which may change before the backward pass."""
+    """True if a computed weight is saved instead of recomputed. One that derives from no parameter
+    comes from buffers or data, which may change before the backward pass."""
     cached_weight: bool = False
-    """Whether its weight's casts outlive the call, so that not even their amaxes are saved."""
+    """True if the weight's FP8 casts are cached across calls, so that no amax of it is saved."""
     result: Format | None = None
-    """The format in which its result is saved, if an activation needs it."""
+    """The format in which the site's output is saved, if an activation needs it."""
 
 
 def choose(decision: Decision, options: Options, provenance: Provenance) -> Saving:

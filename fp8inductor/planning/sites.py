@@ -12,7 +12,7 @@ from torch import fx
 
 from ..compat import dispatch, distributed, sources, symbolic
 from ..compat.dispatch import tensors_in
-from ..core.formats import E4M3
+from ..core.formats import E4M3, HIGH_PRECISION
 from ..core.recipes import RECIPES, GemmRole, Recipe
 from ..distributed.gathered import GatheredWeight
 from ..model.roles import Finding
@@ -50,7 +50,6 @@ _TRANSPARENT = {
 }
 _HIGHER_ORDER_NAMES = {"autograd_function_apply": "an autograd.Function that is not a plain linear"}
 _FUSED_PRODUCERS = re.compile(r"(rms|layer)_norm|mul|add|to|type_as|dropout|\w+elu|silu|tanh")
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -60,30 +59,30 @@ class Site:
     """As in ``named_modules()``, relative to the module that was compiled."""
     weight_name: str = ""
     weight_position: int | None = None
-    """In `probe.arguments`. None if the matmul is not a product of data and one weight."""
+    """The index in `probe.arguments`. None unless the matmul multiplies data by one weight."""
     input: fx.Node | None = None
     """The other operand, if it is one of the node's arguments."""
     tokens: int = 0
     in_features: int = 0
     out_features: int = 0
     stack: int = 1
-    """How many weight matrices there are, each with `tokens` rows of its own, on average."""
+    """The number of weight matrices, each with `tokens` rows of its own on average."""
     skip_reason: str = ""
     """Why the site cannot be converted."""
     unsupported: bool = False
-    """Whether `skip_reason` is a limit of this backend, so that the user should be warned."""
-    hidden_weight: fx.Node | None = None
+    """True if `skip_reason` is a limitation of this backend, which calls for a warning."""
+    opaque_weight: fx.Node | None = None
     """The weight, if the matmul is inside a call that dynamo does not trace into."""
     finding: Finding | None = None
-    """Or a router. The plan finds that out."""
+    """The evidence that the site is an LM head or a MoE router. The planner sets it."""
     batch_as_groups: bool = False
-    """Whether its batched GEMMs against a stack of weights run as grouped ones."""
+    """True if its batched GEMMs against stacked weights run as grouped GEMMs."""
     is_dispatched: bool = False
-    """Whether it is a rank's experts, with as many tokens as an all-to-all happens to bring."""
+    """True for a rank's experts under expert parallelism, whose tokens an all-to-all brings."""
     function: LinearFunction | None = None
     """Set if the node calls an ``autograd.Function`` that is a plain linear."""
     prefix: str = ""
-    """The full name of the module that was compiled, if the site has no name within it."""
+    """The FQN of the compiled module, if the site has no name within it."""
 
     @property
     def weight(self) -> fx.Node:
@@ -91,8 +90,8 @@ class Site:
         return probe.arguments(self.node)[self.weight_position]
 
     def parameters(self, provenance: Provenance) -> frozenset[fx.Node]:
-        """The parameters that its weight is computed from, or its operands if it has no weight."""
-        weight = self.hidden_weight if self.weight_position is None else self.weight
+        """Return the parameters behind the weight, or behind all operands if there is no weight."""
+        weight = self.opaque_weight if self.weight_position is None else self.weight
         operands = [weight] if weight else self.node.all_input_nodes
         return frozenset[fx.Node]().union(*map(provenance.parameters, operands))
 
@@ -102,8 +101,8 @@ class Site:
 
     @property
     def is_loop(self) -> bool:
-        """Whether it runs one GEMM after another if it is not converted."""
-        return expert_loop.is_one(self.node)
+        """True for Hugging Face's loop over the experts, which runs one GEMM per expert."""
+        return expert_loop.matches(self.node)
 
     @property
     def may_be_empty(self) -> bool:
@@ -115,11 +114,8 @@ class Site:
             return self.tokens
         elements = value_of(self.input).numel()
         per_token = self.in_features * self.stack
-        return (
-            elements // per_token
-            if symbolic.hint(elements) == self.tokens * per_token
-            else self.tokens
-        )
+        is_exact = symbolic.hint(elements) == self.tokens * per_token
+        return elements // per_token if is_exact else self.tokens
 
     @property
     def requires_grad(self) -> bool:
@@ -139,7 +135,7 @@ class Site:
 
     @property
     def fused_input(self) -> bool:
-        """Whether the input comes from a norm or a pointwise op that only matmuls use."""
+        """True if the input comes from a norm or a pointwise op that only matmuls use."""
         return (
             self.input is not None
             and bool(_FUSED_PRODUCERS.fullmatch(op_name(self.input)))
@@ -147,7 +143,7 @@ class Site:
         )
 
     def recipe(self, name: str) -> Recipe:
-        """The recipe that this site uses when the user asks for the one called `name`."""
+        """Return the recipe that this site uses when the user asks for the recipe `name`."""
         if self.is_grouped:
             return RECIPES[name].for_groups
         return RECIPES[name].for_heads if self.finding else RECIPES[name]
@@ -165,11 +161,11 @@ class Site:
     @property
     def source_line(self) -> str:
         trace = self.node.meta.get("stack_trace") or ""
-        return users_line(re.findall(r'File "(.+?)", line (\d+)', trace))
+        return user_source_line(re.findall(r'File "(.+?)", line (\d+)', trace))
 
 
-def users_line(frames: Sequence[tuple[str, Any]]) -> str:
-    """``file:line`` of the innermost frame that is not torch's own."""
+def user_source_line(frames: Sequence[tuple[str, Any]]) -> str:
+    """Return ``file:line`` of the innermost frame outside torch."""
     own = [frame for frame in frames if not frame[0].startswith(f"{torch.__path__[0]}{os.sep}")]
     return ":".join(map(str, (own or frames)[-1])) if frames else "?"
 
@@ -184,24 +180,36 @@ def find(provenance: Provenance) -> Iterator[Site]:
             yield Site(node, module_name(node), skip_reason=torchao_layers.REASON)
         elif linear := _function_site(node, provenance):
             matched.add(node)
-            yield _with_limits(linear, enclosing)
+            yield _check_support(linear, enclosing)
         elif name in _OPAQUE and is_torch_op(node):
             skip_reason = f"{name} is not supported"
             if name in _FAST_PATHS:
                 skip_reason += "; call torch.backends.mha.set_fastpath_enabled(False) to avoid it"
-            yield Site(node, module_name(node), skip_reason=skip_reason, unsupported=True)
-        elif (name in _CONVERTIBLE and is_torch_op(node)) or expert_loop.is_one(node):
-            yield from (_with_limits(site, enclosing) for site in _sites_of(node, provenance))
+            yield _unsupported(Site(node, module_name(node)), skip_reason)
+        elif (name in _CONVERTIBLE and is_torch_op(node)) or expert_loop.matches(node):
+            yield from (_check_support(site, enclosing) for site in _sites_of(node, provenance))
         elif "grouped_mm" in name and not is_torch_op(node):
-            skip_reason = f"{name} is a custom op"
-            yield Site(node, module_name(node), skip_reason=skip_reason, unsupported=True)
-        elif kind := opaque.kind_of(node):
-            yield from _hidden_sites(node, kind, provenance)
+            yield _unsupported(Site(node, module_name(node)), f"{name} is a custom op")
+        elif kind := opaque.describe_call(node):
+            yield from _opaque_sites(node, kind, provenance)
 
 
-def _with_limits(site: Site, enclosing: tuple[str, ...]) -> Site:
-    limit = "" if site.skip_reason else _why_unsupported(site, enclosing)
-    return replace(site, skip_reason=limit, unsupported=True) if limit else site
+def _check_support(site: Site, enclosing: tuple[str, ...]) -> Site:
+    """Mark the site as unsupported if its dtype or a higher-order op around it rules out FP8."""
+    if site.skip_reason:
+        return site
+    dtype = value_of(site.weight).dtype
+    is_upcast = dtype == E4M3 and tensors_in(value_of(site.node))[0].dtype in HIGH_PRECISION
+    if dtype not in HIGH_PRECISION and not is_upcast:  # autocast upcasts an FP8 weight
+        return _unsupported(site, f"{str(dtype).removeprefix('torch.')} is not supported")
+    if closed := [op for op in enclosing if op not in _TRANSPARENT]:
+        name = _HIGHER_ORDER_NAMES.get(closed[0], closed[0])
+        return _unsupported(site, f"matmuls inside {name} are not supported")
+    return site
+
+
+def _unsupported(site: Site, reason: str) -> Site:
+    return replace(site, skip_reason=reason, unsupported=True)
 
 
 def _function_site(node: fx.Node, provenance: Provenance) -> Site | None:
@@ -209,45 +217,25 @@ def _function_site(node: fx.Node, provenance: Provenance) -> Site | None:
     if (linear := linear_functions.match(node)) is None:
         return None
     x, weight = (probe.arguments(node)[at] for at in (linear.input, linear.weight))
-    if provenance.parameters(x) or not provenance.parameters(weight) or _why_not_plain(node):
+    if provenance.parameters(x) or not provenance.parameters(weight) or _why_not_castable(node):
         return None
     *leading, in_features = map(symbolic.hint, value_of(x).shape)
-    out_features = symbolic.hint(value_of(weight).shape[0 if linear.has_rows_out else 1])
+    out_features = symbolic.hint(value_of(weight).shape[0 if linear.is_out_by_in else 1])
     sizes = (math.prod(leading), in_features, out_features)
     site = Site(node, *_names(node, weight, provenance), linear.weight, x, *sizes, function=linear)
     return replace(site, skip_reason="an operand is empty") if 0 in sizes else site
 
 
-def _hidden_sites(node: fx.Node, kind: str, provenance: Provenance) -> Iterator[Site]:
-    skip_reason = f"matmuls inside {kind} are not supported"
-    products = opaque.multiplied_weights(node, provenance)
-    for weight in filter(products.__contains__, node.all_input_nodes):
-        tokens, out_features, in_features = products[weight]
-        yield Site(
-            node,
-            *_names(node, weight, provenance),
-            tokens=tokens,
-            in_features=in_features,
-            out_features=out_features,
-            skip_reason=skip_reason,
-            unsupported=True,
-            hidden_weight=weight,
-        )
+def _opaque_sites(node: fx.Node, kind: str, provenance: Provenance) -> Iterator[Site]:
+    matmuls = opaque.multiplied_weights(node, provenance)
+    for weight in filter(matmuls.__contains__, node.all_input_nodes):
+        site = Site(node, *_names(node, weight, provenance), opaque_weight=weight)
+        site = replace(site, **matmuls[weight]._asdict())
+        yield _unsupported(site, f"matmuls inside {kind} are not supported")
 
 
-def _why_unsupported(site: Site, enclosing: tuple[str, ...]) -> str:
-    weight = value_of(site.weight)
-    is_widened = weight.dtype == E4M3 and tensors_in(value_of(site.node))[0].dtype in _DTYPES
-    if weight.dtype not in _DTYPES and not is_widened:  # as autocast does
-        return f"{str(weight.dtype).removeprefix('torch.')} is not supported"
-    if closed := [op for op in enclosing if op not in _TRANSPARENT]:
-        name = _HIGHER_ORDER_NAMES.get(closed[0], closed[0])
-        return f"matmuls inside {name} are not supported"
-    return ""
-
-
-def _why_not_plain(node: fx.Node) -> str:
-    """Return which kind of operand cannot be cast, such as a sparse tensor or a subclass."""
+def _why_not_castable(node: fx.Node) -> str:
+    """Return why an operand cannot be cast, such as a sparse tensor or a subclass, or ""."""
     for tensor in probe.tensor_arguments(node):
         local = distributed.local_tensor(tensor)
         if not (dispatch.is_plain_tensor(local) or isinstance(local, GatheredWeight)):
@@ -276,8 +264,8 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
     weights = _weight_positions(node, provenance)
     if not weights:
         return [replace(unconvertible, skip_reason="no operand is a weight")]
-    if skip_reason := _why_not_plain(node):
-        return [replace(unconvertible, skip_reason=skip_reason, unsupported=True)]
+    if skip_reason := _why_not_castable(node):
+        return [_unsupported(unconvertible, skip_reason)]
 
     if unconvertible.is_grouped:
         return [_grouped_site(unconvertible, weights, provenance)]
@@ -287,8 +275,7 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
         is_weight = [bool(x.sources) and x.sources <= weights for x in gemm.operands]
         if all(is_weight):
             skip_reason = "both operands are weights"
-            continue
-        if not any(is_weight):
+        if sum(is_weight) != 1:
             continue
         weight, data = gemm.operands if is_weight[0] else gemm.operands[::-1]
         if len(weight.sources) > 1:
@@ -310,7 +297,7 @@ def _grouped_site(bare: Site, weights: set[int], provenance: Provenance) -> Site
     ranks = [getattr(value_of(x), "ndim", 0) for x in factors]
     if sorted(ranks) != [2, 3] or weights != {ranks.index(3)}:
         skip_reason = "a grouped GEMM is supported only of rows of tokens and a stack of weights"
-        return replace(bare, skip_reason=skip_reason, unsupported=True)
+        return _unsupported(bare, skip_reason)
     (side,) = weights
     x, weight = factors[1 - side], factors[side]
     stack, *sizes = map(symbolic.hint, value_of(weight).shape)
@@ -323,7 +310,7 @@ def _grouped_site(bare: Site, weights: set[int], provenance: Provenance) -> Site
 
 
 def _names(node: fx.Node, weight: Any, provenance: Provenance) -> tuple[str, str]:
-    """The names of the site and of its weight.
+    """Return the names of the site and of its weight.
 
     A site is named after the module that calls it, or after the child that owns its weight.
     """

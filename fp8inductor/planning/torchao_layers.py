@@ -17,7 +17,7 @@ def is_fp8_layer(kind: type) -> bool:
 
 
 def is_fp8_matmul(node: fx.Node) -> bool:
-    """Such a layer's autograd.Function is a single node of dynamo's graph."""
+    """Return whether the node calls the ``autograd.Function`` of torchao's Float8Linear."""
     return "autograd" in getattr(node.target, "__name__", "") and bool(
         re.search(r"torchao.float8.float8_linear", node.meta.get("stack_trace") or "")
     )

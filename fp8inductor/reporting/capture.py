@@ -16,11 +16,11 @@ from ..model import layers, names
 from ..planning.plan import Decision
 from .breaks import BreakLog
 from .describe import PlannedSite, describe
-from .graph_runs import Entry, GraphRuns, calls_in_progress, memory_notes
+from .graph_runs import GraphRuns, active_calls, memory_notes
 from .records import GraphBreak, Report, Unreached
 
 Listener = Callable[[fx.GraphModule, Sequence[Decision]], Callable[[Sequence[Any]], None]]
-"""Is given each graph's plan, and returns what to call with the inputs of each of its runs."""
+"""Takes each graph's plan, and returns a callback for the inputs of each run of that graph."""
 
 _collectors: list["_Collector"] = []
 _listeners: list[Listener] = []
@@ -28,7 +28,7 @@ _listeners: list[Listener] = []
 
 @contextlib.contextmanager
 def capture() -> Iterator[list[Report]]:
-    """Yields a list that gains a report for each call of a model during which the backend compiles.
+    """Yield a list that gains a report for each call of a model during which the backend compiles.
 
     A hit in Inductor's or AOTAutograd's cache counts as a compile.
     """
@@ -53,19 +53,19 @@ def listening(listener: Listener) -> Iterator[None]:
 def compiling(
     module: fx.GraphModule, decisions: Sequence[Decision], options: Options
 ) -> Callable[[Any], Any]:
-    """Returns a decorator for the compiled graph, which outside `capture` leaves it as it is."""
+    """Return a decorator that records a compiled graph's runs, or a no-op if nothing listens."""
     if not (_collectors or _listeners):
         return lambda compiled: compiled
     graph = describe(module, decisions, options)
     for collector in _collectors:
-        collector.compiled()
+        collector.on_compile()
     callbacks = [listener(module, decisions) for listener in _listeners]
 
     def watch(compiled: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(compiled)
         def run(*inputs: Any) -> Any:
             for collector in _collectors:
-                collector.ran(graph, inputs)
+                collector.on_run(graph, inputs)
             for callback in callbacks:
                 callback(inputs)
             return compiled(*inputs)
@@ -76,12 +76,12 @@ def compiling(
 
 
 class _Call:
-    """One call of the outermost module or compiled function, which its frame identifies."""
+    """One call of the outermost module or compiled function, identified by its frame."""
 
     def __init__(self, frame: FrameType | None, model: nn.Module | None) -> None:
         self.frame, self.graph_runs = frame, GraphRuns(model)
         self.published: Report | None = None
-        """Its report so far, once something has been compiled."""
+        """The call's latest report. None until something has been compiled."""
         self.breaks: list[GraphBreak] = []
         self.weight_sizes = {
             name: math.prod(shape)
@@ -92,13 +92,15 @@ class _Call:
     def report(self) -> Report:
         entries = self.graph_runs.entries
         reached = {name for entry in entries for name in (entry.site.name, *entry.weights)}
-        per_element = _flops_per_weight_element(entries)
+        sites = tuple(entry.site for entry in entries)
+        # Eager linears are not observed, so assume that they get as many tokens as the median site.
+        rates = [s.flops / (s.shape[1] * s.shape[2]) for s in sites if s.shape and all(s.shape)]
+        per_element = statistics.median(rates) if rates else 0
         unreached = tuple(
             Unreached(name, round(size * per_element))
             for name, size in self.weight_sizes.items()
             if not {name, names.join(name, "weight")} & reached
         )
-        sites = tuple(entry.site for entry in entries)
         return Report(sites, tuple(self.breaks), unreached, memory_notes(entries))
 
 
@@ -108,13 +110,13 @@ class _Collector:
         self._calls: dict[int, _Call] = {}  # by thread
         self._breaks = BreakLog()
 
-    def compiled(self) -> None:
+    def on_compile(self) -> None:
         call = self._current_call()
         if call.published is None:
             call.published = call.report()
             self.reports.append(call.published)
 
-    def ran(self, graph: Sequence[PlannedSite], inputs: Sequence[Any]) -> None:
+    def on_run(self, graph: Sequence[PlannedSite], inputs: Sequence[Any]) -> None:
         call = self._current_call()
         call.graph_runs.ran(graph, inputs)
         self._publish(call)
@@ -125,12 +127,11 @@ class _Collector:
         self._calls.clear()
 
     def _current_call(self) -> _Call:
-        calls = calls_in_progress()
-        frame = calls[-1][0] if calls else None
+        calls = active_calls()
+        frame, outermost = calls[-1] if calls else (None, None)
         call = self._calls.get(threading.get_ident())
         if call is None or call.frame is not frame:
             # A compiled function may call several models, so its sites keep the backend's names.
-            outermost = calls[-1][1] if calls else None
             model = outermost if isinstance(outermost, nn.Module) else None
             call = self._calls[threading.get_ident()] = _Call(frame, model)
         return call
@@ -142,10 +143,3 @@ class _Collector:
         call.breaks = list(dict.fromkeys(call.breaks + found))
         old, call.published = call.published, call.report()
         self.reports[:] = [call.published if report is old else report for report in self.reports]
-
-
-def _flops_per_weight_element(entries: Sequence[Entry]) -> float:
-    """Eager linears are not observed, so assume that they get as many tokens as the median site."""
-    sites = [entry.site for entry in entries]
-    rates = [s.flops / (s.shape[1] * s.shape[2]) for s in sites if s.shape and all(s.shape)]
-    return statistics.median(rates) if rates else 0

@@ -13,26 +13,33 @@ from ..compat import distributed, sources, symbolic
 from ..core.options import Options
 from ..planning import probe
 from ..planning.plan import Decision
-from ..planning.provenance import Provenance, dotted_name, op_name, value_of
+from ..planning.provenance import (
+    Provenance,
+    dotted_name,
+    op_name,
+    shape_hint,
+    tensor_values,
+    value_of,
+)
 from ..planning.sites import Site
 from .records import SiteReport
 
 
 class PlannedSite(NamedTuple):
     site: SiteReport
-    """Named as the backend sees it, relative to the frame that dynamo compiled."""
+    """The report, with its name relative to the frame that dynamo compiled."""
     weights: dict[int, str]
-    """The parameters behind its weight: their names, by their positions in the graph's inputs."""
+    """The names of the parameters behind the weight, by graph input index."""
     forward_flops: int
     tokens: sympy.Expr
     symbols: dict[int, sympy.Expr]
-    """The graph's dynamic sizes, by their positions in its inputs."""
+    """The graph's dynamic sizes, by graph input index."""
     gain: float | None = None
     """A converted site's predicted speedup, whatever converted it. Only `explain` sets it."""
     cached_bytes: int = 0
 
-    def sized_for(self, inputs: Sequence[Any]) -> "PlannedSite":
-        """A graph with dynamic shapes also runs at other sizes than it was compiled at."""
+    def resized_for(self, inputs: Sequence[Any]) -> "PlannedSite":
+        """Return the site with its tokens and FLOPs at the dynamic sizes of one run's inputs."""
         if self.tokens.is_number or not (shape := self.site.shape) or not shape[0]:
             return self
         sizes = {symbol: inputs[at] for at, symbol in self.symbols.items()}
@@ -88,7 +95,7 @@ def _record(decision: Decision, options: Options, forward_flops: int) -> SiteRep
         recipe=recipe.name if converted else None,
         speedup=decision.speedup,
         shape=(site.tokens, site.in_features, site.out_features),
-        weight_shape=tuple(map(symbolic.hint, distributed.local_tensor(weight).shape)),
+        weight_shape=tuple(shape_hint(distributed.local_tensor(weight))),
         placement=",".join(map(_placement, getattr(weight, "placements", ()))) or None,
     )
 
@@ -99,19 +106,15 @@ def _placement(placement: object) -> str:
 
 
 def grouped_flops(a: torch.Tensor, b: torch.Tensor) -> int:
-    """Each element of one operand meets one row or column of the other, whatever the groups."""
+    """Return the FLOPs of a grouped GEMM, which do not depend on its offsets."""
     sizes = (*b.shape, a.shape[-2]) if a.dim() > b.dim() else (*a.shape, b.shape[-1])
     return 2 * math.prod(map(symbolic.hint, sizes))
 
 
 def _flops_by_shape(site: Site, provenance: Provenance) -> int:
-    """For an op that hides its GEMMs, as a fused loss does: each token meets each weight once."""
-    tensors = {x: value_of(x) for x in site.node.all_input_nodes}
-    shapes = {
-        node: [*map(symbolic.hint, x.shape)]
-        for node, x in tensors.items()
-        if isinstance(x, torch.Tensor) and x.is_floating_point()
-    }
+    """Estimate an opaque op's FLOPs, as for a fused loss: each token meets each weight once."""
+    tensors = tensor_values(site.node.all_input_nodes)
+    shapes = {node: shape_hint(x) for node, x in tensors.items() if x.is_floating_point()}
     data = [shape for node, shape in shapes.items() if provenance.is_activation(node)]
     weights = [shape for node, shape in shapes.items() if provenance.parameters(node) and shape[1:]]
     if not (site.unsupported and data):
@@ -120,7 +123,7 @@ def _flops_by_shape(site: Site, provenance: Provenance) -> int:
 
 
 def _forward_flops(site: Site) -> int:
-    if site.hidden_weight or site.function:
+    if site.opaque_weight or site.function:
         return 2 * site.tokens * site.in_features * site.out_features
     if "grouped_mm" in op_name(site.node):
         return grouped_flops(*probe.tensor_arguments(site.node)[:2])

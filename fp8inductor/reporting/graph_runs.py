@@ -1,4 +1,4 @@
-"""Follows the graphs that run during one call of a model, and gives their sites their full names.
+"""Records the graphs that run during one call of a model, and resolves their sites' FQNs.
 
 The backend sees names relative to the frame that dynamo compiled, and one graph may serve every
 block of a model. Only the parameters that a graph is called with tell which block it is.
@@ -15,7 +15,6 @@ from torch import nn
 
 from ..compat import dynamo
 from ..model import names
-from ..model.names import unwrapped
 from .describe import PlannedSite
 from .records import SiteReport
 
@@ -29,21 +28,21 @@ class Entry(NamedTuple):
     label: str
     """The name that `include` and `exclude` are matched against."""
     weights: frozenset[str]
-    """Every full name of the parameters behind its weight."""
+    """Every FQN of the parameters behind the weight."""
     forward_flops: int
     gain: float | None
     """As in `PlannedSite`."""
     cached_bytes: int
 
     def moved(self, old: str, new: str) -> "Entry":
-        """The same run, if the module `old` were called `new`."""
+        """Return the entry with the module prefix `old` replaced by `new` in its names."""
         site = dataclasses.replace(self.site, name=names.moved(self.site.name, old, new))
         weights = frozenset(names.moved(weight, old, new) for weight in self.weights)
         return self._replace(site=site, label=names.moved(self.label, old, new), weights=weights)
 
 
 def memory_notes(entries: Sequence[Entry]) -> tuple[str, ...]:
-    """What `cache_weights` costs. A weight that runs several times has its copies once."""
+    """Return a note on the memory that `cache_weights` takes. A reused weight counts once."""
     by_weight: dict[frozenset[str], int] = defaultdict(int)
     for entry in entries:
         key = entry.weights or frozenset([entry.site.name])
@@ -54,8 +53,8 @@ def memory_notes(entries: Sequence[Entry]) -> tuple[str, ...]:
     return (f"cache_weights keeps {total / unit:.1f} {name} of FP8 copies, as memory allows",)
 
 
-def calls_in_progress() -> list[tuple[FrameType, Any]]:
-    """The modules and compiled functions on this thread's stack, innermost first."""
+def active_calls() -> list[tuple[FrameType, Any]]:
+    """Return the modules and compiled functions on this thread's stack, innermost first."""
     calls = []
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
@@ -79,18 +78,15 @@ class GraphRuns:
         return [entry for graph in self.graphs for entry in graph]
 
     def ran(self, graph: Sequence[PlannedSite], inputs: Sequence[Any]) -> None:
-        stack = [
-            called
-            for _, called in calls_in_progress()
-            if isinstance(called, nn.Module) and called in self.module_names
-        ]
+        modules = [x for _, x in active_calls() if isinstance(x, nn.Module)]
+        stack = [module for module in modules if module in self.module_names]
         frame = self.module_names[stack[0]] if stack else ""
         self.frames.add(frame)
         self.graphs.append([])
         wanted = {id(inputs[position]) for planned in graph for position in planned.weights}
         found = self._find_parameters(wanted, stack)
         for planned in graph:
-            site, weights, forward_flops, *_ = planned.sized_for(inputs)
+            site, weights, flops, *_ = planned.resized_for(inputs)
             pairs = [(full, own) for at, own in weights.items() for full in found[id(inputs[at])]]
             prefixes = (
                 full.removesuffix(own).rstrip(".")
@@ -102,19 +98,17 @@ class GraphRuns:
             if not self._is_known(name, pairs):
                 name = names.of_site(frame, pairs[0][0]) if pairs else frame or site.name
             renamed = dataclasses.replace(site, name=name)
-            full_names = frozenset(full for full, _ in pairs)
-            # A lone layer's graph bears the full name of the first layer that it served.
+            fqns = frozenset(full for full, _ in pairs)
+            # A single layer's graph keeps the FQN of the first layer that it was compiled for.
             label = site.name if f".{name}".endswith(f".{site.name}") else name
-            entry = Entry(
-                renamed, label, full_names, forward_flops, planned.gain, planned.cached_bytes
-            )
+            entry = Entry(renamed, label, fqns, flops, planned.gain, planned.cached_bytes)
             self.graphs[-1].append(entry)
 
     def _is_known(self, name: str, pairs: Sequence[tuple[str, str]]) -> bool:
         return name in self.module_names.values() or any(name == full == own for full, own in pairs)
 
     def _find_parameters(self, ids: set[int], stack: Sequence[nn.Module]) -> dict[int, list[str]]:
-        """Looked up on every run, because FSDP2 swaps a module's parameters while it runs."""
+        """Return each parameter's FQNs by its id. Not cached: FSDP2 swaps parameters as it runs."""
         found: dict[int, list[str]] = defaultdict(list)
         for module in stack:
             missing = ids - found.keys()
@@ -122,7 +116,6 @@ class GraphRuns:
                 break
             for name, parameter in module.named_parameters(remove_duplicate=False):
                 if id(parameter) in missing:
-                    found[id(parameter)].append(
-                        names.join(self.module_names[module], unwrapped(name))
-                    )
+                    fqn = names.join(self.module_names[module], names.unwrapped(name))
+                    found[id(parameter)].append(fqn)
         return found

@@ -1,4 +1,4 @@
-"""Tells the user what was planned. It runs ahead of the caches, so a cache hit reports too."""
+"""Logs the plan and warns about it. This runs ahead of the caches, so a cache hit reports too."""
 
 import functools
 import logging
@@ -15,7 +15,7 @@ from ..planning import torchao_layers
 from ..planning.heads import HeadSite
 from ..planning.plan import GATHERED, Decision
 from .describe import describe
-from .graph_runs import calls_in_progress
+from .graph_runs import active_calls
 from .records import Report, shape_text
 
 _CHECKPOINTS = (
@@ -55,7 +55,7 @@ def log_sites(report: Callable[[], Report], scope: str) -> None:
 
 
 def _lines(report: Report, scope: str) -> Iterator[str]:
-    """People grep these: a new field goes just ahead of `reason`, and none is ever removed."""
+    """Yield the log lines. Users grep them: add a field just before `reason`, and remove none."""
     for site in report.sites:
         fields = {
             "site": site.name,
@@ -76,32 +76,24 @@ def _lines(report: Report, scope: str) -> Iterator[str]:
 
 
 def shortfalls(decisions: Sequence[Decision]) -> Iterator[str]:
-    """Where FP8 does not run although the user would expect it to."""
-
-    def left_alone(cause: str) -> list[Decision]:
-        return [decision for decision in decisions if decision.cause == cause]
-
-    if left_alone("foreign"):
+    """Yield a message for each case where FP8 does not run although the user would expect it to."""
+    causes = {decision.cause for decision in decisions}
+    if "foreign" in causes:
         yield torchao_layers.ADVICE
-    for decision in left_alone("device"):
-        yield f"{decision.reason}: compiling with plain Inductor"
-    for reason in dict.fromkeys(decision.reason for decision in left_alone("unsupported")):
-        alike = [decision for decision in left_alone("unsupported") if decision.reason == reason]
-        yield f"{_listed(alike)} will not run in FP8: {reason}"
-    if left_alone("policy") and not any(decision.converted for decision in decisions):
+    for decision in decisions:
+        if decision.cause == "device":
+            yield f"{decision.reason}: compiling with plain Inductor"
+    unsupported = [x for x in decisions if x.cause == "unsupported"]
+    for reason in dict.fromkeys(x.reason for x in unsupported):
+        first, *others = dict.fromkeys(x.site.label for x in unsupported if x.reason == reason)
+        labels = f"{first} and {len(others)} more" if others else first
+        yield f"{labels} will not run in FP8: {reason}"
+    if "policy" in causes and not any(decision.converted for decision in decisions):
         yield _nothing_converted_message(decisions)
 
 
-def _listed(decisions: Sequence[Decision]) -> str:
-    first, *others = dict.fromkeys(decision.site.label for decision in decisions)
-    return f"{first} and {len(others)} more" if others else first
-
-
 def _nothing_converted_message(decisions: Sequence[Decision]) -> str:
-    """Names no site, so that all graphs of a model share one warning.
-
-    Matmuls that were left alone for another reason than their size are listed apart.
-    """
+    """Return a warning that names no site, so that all graphs of a model share it."""
     weighted = [x for x in decisions if x.site.weight_position is not None or x.site.unsupported]
     others = sorted({x.reason for x in weighted if x.cause != "policy"})
     rest = f", apart from those left for other reasons ({'; '.join(others)})" if others else ""
@@ -110,7 +102,7 @@ def _nothing_converted_message(decisions: Sequence[Decision]) -> str:
         f"small to gain from FP8{rest}. TORCH_LOGS=fp8inductor gives the reasons; policy='always' "
         "converts the small ones"
     )
-    if all(x.speedup is None for x in weighted if x.cause == "policy"):  # as adapters are
+    if all(x.speedup is None for x in weighted if x.cause == "policy"):  # as with LoRA adapters
         message += (
             ". If the model has larger linears that are in no graph, dynamo did not compile them: "
             "fp8inductor.explain lists those"
@@ -121,7 +113,7 @@ def _nothing_converted_message(decisions: Sequence[Decision]) -> str:
 def _converted_before(
     module: fx.GraphModule, decisions: Sequence[Decision], callers: Sequence[object]
 ) -> bool:
-    """Whether "auto" has converted one of these sites in this model, at another token count.
+    """Return whether "auto" converted one of these sites in this model, at another token count.
 
     Blocks share graphs, so a site is identified by its source line and sizes. A model is identified
     by the modules that are being called and those whose weights the graph takes.
@@ -147,7 +139,7 @@ def _converted_before(
 def warn(
     module: fx.GraphModule, decisions: Sequence[Decision], options: Options, *, is_prepared: bool
 ) -> None:
-    callers = [called for _, called in calls_in_progress()]
+    callers = [called for _, called in active_calls()]
     # Under `strict`, a short last batch must not abort a run that is otherwise in FP8.
     if _converted_before(module, decisions, callers) and not any(x.converted for x in decisions):
         if any(decision.cause == "policy" for decision in decisions):

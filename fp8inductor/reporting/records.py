@@ -1,4 +1,4 @@
-"""What a report holds. The fields are public, in Python and in JSON: add some, but remove none."""
+"""The records of a report. Their fields are public, in Python and in JSON: never remove one."""
 
 import dataclasses
 import itertools
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..model.roles import Role
-from .tables import Grid, alike, as_text, fold
+from .tables import Grid, as_text, fold, fold_groups
 
 FORMAT_VERSION = 1
 
@@ -21,14 +21,14 @@ class SiteReport:
     reason: str
     source: str
     flops: int
-    """Of the forward GEMM and of the backward GEMMs that autograd will run."""
+    """The FLOPs of the forward GEMM and of the backward GEMMs that autograd will run."""
     fp8_flops: int = 0
     recipe: str | None = None
     speedup: float | None = None
     shape: tuple[int, int, int] | None = None
     """Tokens, input features and output features, over all ranks."""
     weight_shape: tuple[int, ...] | None = None
-    """On this rank."""
+    """The weight's local shape on this rank."""
     placement: str | None = None
 
 
@@ -78,13 +78,13 @@ def _total_flops(report: Report) -> int:
 
 
 def site_grid(report: Report) -> Grid:
-    """Columns that are empty throughout are left out."""
+    """Return the table of sites, without the columns that are empty."""
     total = _total_flops(report) or 1
-    adapters = [site for site in report.sites if _is_idle_adapter(site)]
-    sites = [site for site in report.sites if not _is_idle_adapter(site)]
+    adapters = [site for site in report.sites if _is_unconverted_lora(site)]
+    sites = [site for site in report.sites if not _is_unconverted_lora(site)]
     rows = [
         _row(name, [sites[at] for at in members], total)
-        for name, members in alike([(site.name, _cells(site)) for site in sites])
+        for name, members in fold_groups([(site.name, _cells(site)) for site in sites])
     ]
     if adapters:
         rows.append(_row("*.lora_[AB].*", adapters, total))
@@ -97,8 +97,8 @@ def site_grid(report: Report) -> Grid:
     )
 
 
-def _is_idle_adapter(site: SiteReport) -> bool:
-    """PEFT puts two beside every linear."""
+def _is_unconverted_lora(site: SiteReport) -> bool:
+    """Return whether this is an unconverted LoRA matrix. PEFT puts two beside every linear."""
     return not site.converted and bool(re.search(r"\.lora_[AB]\.", site.name))
 
 

@@ -19,13 +19,13 @@ _GAP = 2
 
 
 def fold(rows: Iterable[tuple[str, K]]) -> list[tuple[str, int, K]]:
-    """Join rows that differ only in their layers' numbers: ``layers.[0-3,7].mlp``, with a count."""
+    """Merge rows that differ only in layer indices into ``layers.[0-3,7].mlp``, with a count."""
     rows = list(rows)
-    return [(name, len(members), rows[members[0]][1]) for name, members in alike(rows)]
+    return [(name, len(members), rows[members[0]][1]) for name, members in fold_groups(rows)]
 
 
-def alike(rows: Sequence[tuple[str, Hashable]]) -> list[tuple[str, list[int]]]:
-    """The name of each row that `fold` gives, and the positions of those that it stands for."""
+def fold_groups(rows: Sequence[tuple[str, Hashable]]) -> list[tuple[str, list[int]]]:
+    """Return the name of each folded row, and the indices of the rows that it merges."""
     groups: dict[Hashable, dict[int, list[str]]] = defaultdict(dict)
     for position, (name, detail) in enumerate(rows):
         parts = name.split(".")
@@ -52,14 +52,14 @@ class Grid(NamedTuple):
     headings: list[str]
     rows: list[list[str]]
     optional: Sequence[str] = ()
-    """The headings of the columns that a narrow terminal does without, the first one first."""
+    """The headings of the columns to drop in a narrow terminal, in the order of dropping."""
 
 
 def _width(cells: Iterable[str]) -> int:
     return max(map(len, "\n".join(cells).split("\n")))
 
 
-def _broken_at_dots(name: str, width: int) -> str:
+def _wrap_at_dots(name: str, width: int) -> str:
     lines = name.split(".")[:1]
     for part in name.split(".")[1:]:
         if len(lines[-1]) + len(part) >= width:
@@ -68,18 +68,18 @@ def _broken_at_dots(name: str, width: int) -> str:
     return "\n".join(lines)
 
 
-def _fitted(grid: Grid, width: int) -> Iterator[Grid | str]:
-    """Leaves out optional columns until only the last needs to wrap. Then more is wrapped."""
+def _fit(grid: Grid, width: int) -> Iterator[Grid | str]:
+    """Fit a grid to `width`: drop optional columns first, then wrap headings, names and text."""
     columns = {column[0]: column for column in zip(grid.headings, *grid.rows, strict=True)}
 
     def needed() -> int:
         *widths, last = map(_width, columns.values())
         return sum(widths) + _GAP * len(widths) + min(last, _WRAPPED_WIDTH)
 
-    left_out = []
+    dropped = []
     for heading in filter(columns.__contains__, grid.optional):
         if needed() > width:
-            left_out.append(heading.partition("\n")[0])
+            dropped.append(heading.partition("\n")[0])
             del columns[heading]
     if needed() > width:
         for key, (heading, *cells) in columns.items():
@@ -87,17 +87,17 @@ def _fitted(grid: Grid, width: int) -> Iterator[Grid | str]:
             columns[key] = (heading if "\n" in heading else textwrap.fill(heading, room), *cells)
     first, last = grid.headings[0], next(reversed(columns))
     room = max(_width(columns[first]) + width - needed(), _WRAPPED_WIDTH)
-    columns[first] = tuple(_broken_at_dots(cell, room) for cell in columns[first])
+    columns[first] = tuple(_wrap_at_dots(cell, room) for cell in columns[first])
     if (room := width - needed()) >= 0 and _width(columns[last]) > _WRAPPED_WIDTH:
         columns[last] = tuple(textwrap.fill(cell, _WRAPPED_WIDTH + room) for cell in columns[last])
     headings, *rows = map(list, zip(*columns.values(), strict=True))
     yield Grid(headings, rows)
-    if left_out:
-        yield f"(a wider terminal or a pipe also shows: {', '.join(left_out)})"
+    if dropped:
+        yield f"(a wider terminal or a pipe also shows: {', '.join(dropped)})"
 
 
 def _renderable(part: Grid | str) -> RenderableType:
-    """Cells are Text, so that brackets in a name are not read as rich's markup."""
+    """Convert a part for rich. Cells are Text, so that a name's brackets are not read as markup."""
     if isinstance(part, str):
         return Text(part)
     table = Table(box=None, show_edge=False, pad_edge=False, padding=(0, _GAP, 0, 0))
@@ -109,10 +109,10 @@ def _renderable(part: Grid | str) -> RenderableType:
 
 
 def as_text(parts: Iterable[Grid | str], width: int | None = None) -> str:
-    """Without a `width`, no line is wrapped, so that each can be grepped."""
+    """Render tables and lines. Without a `width`, none is wrapped, so that each can be grepped."""
     file = io.StringIO()
     console = Console(file=file, width=width or _UNLIMITED_WIDTH, color_system=None)
     for part in parts:
-        for piece in _fitted(part, width) if width and isinstance(part, Grid) else [part]:
+        for piece in _fit(part, width) if width and isinstance(part, Grid) else [part]:
             console.print(_renderable(piece), soft_wrap=isinstance(piece, str) and not width)
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())

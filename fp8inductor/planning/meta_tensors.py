@@ -1,4 +1,4 @@
-"""Runs a dynamo node on tensors without data, and tracks which inputs each value comes from."""
+"""Runs a dynamo node on meta or fake tensors, and tracks which inputs each value comes from."""
 
 from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
@@ -13,16 +13,16 @@ from ..ops import GEMMS
 _Key = TypeVar("_Key")
 
 
-def stand_in(value: Any, *, meta: bool) -> Any:
-    """An example value with concrete sizes, so that computing with it adds no guard.
+def meta_like(value: Any, *, fake: bool = False) -> Any:
+    """Return a meta tensor or scalar like `value`, with concrete sizes that add no guards.
 
-    With `meta`, tensors are on the meta device and, masks aside, all of one dtype: no autocast runs
-    there to make the dtypes of a matmul's operands agree.
+    All tensors but masks become fp32, because autocast does not reconcile dtypes on meta. With
+    `fake`, for use under a fake mode, a tensor keeps its device and dtype instead.
     """
     if isinstance(value, Tensor):
         shape, strides = ([*map(symbolic.hint, sizes)] for sizes in (value.shape, value.stride()))
-        dtype = torch.float32 if meta and value.dtype != torch.bool else value.dtype
-        device = "meta" if meta else value.device
+        dtype = value.dtype if fake or value.dtype == torch.bool else torch.float32
+        device = value.device if fake else "meta"
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if isinstance(value, torch.SymInt):
         return symbolic.hint(value)
@@ -30,7 +30,7 @@ def stand_in(value: Any, *, meta: bool) -> Any:
 
 
 class SourceTracker(TorchDispatchMode, Generic[_Key]):
-    """Decomposes composite ops until their GEMMs show, and calls `on_op` for each op that runs."""
+    """Decomposes composite ops down to their GEMMs, and calls `on_op` for each op that runs."""
 
     def __init__(self, inputs: Iterable[tuple[_Key, Any]]) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class SourceTracker(TorchDispatchMode, Generic[_Key]):
         raise NotImplementedError
 
     def sources(self, x: Tensor) -> frozenset[_Key]:
-        """The keys of the inputs that `x` is computed from."""
+        """Return the keys of the inputs that `x` derives from."""
         return self._sources.get(x, frozenset())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
