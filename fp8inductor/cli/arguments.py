@@ -1,6 +1,7 @@
-"""The command line. It imports no torch, so help and mistakes are answered at once."""
+"""Parse the command line without importing torch, so that --help and usage errors are instant."""
 
 import argparse
+import contextlib
 from collections.abc import Callable, Iterable
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +14,7 @@ _MODEL_HELP = (
     "file.py:function or module:function, returning (model, tuple or dict of example inputs); "
     "or a Hugging Face name or folder"
 )
-_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+_BOOLEAN: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _GLOBS: dict[str, Any] = {
     "action": "extend",
     "type": lambda text: [glob.strip() for glob in text.split(",") if glob.strip()],
@@ -22,7 +23,7 @@ _GLOBS: dict[str, Any] = {
 
 
 def _one_of(option: str, meaning: str, default: str = "") -> dict[str, Any]:
-    """The backend checks the value, and names the nearest valid one."""
+    """Return `add_argument`'s keywords, without `choices`: the backend suggests a valid value."""
     choices = CHOICES[option]
     metavar = f"{{{','.join(choices)}}}"
     return {"metavar": metavar, "help": f"{meaning} (default: {default or choices[0]})"}
@@ -35,11 +36,11 @@ BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
     "exclude": _GLOBS | {"help": "never convert these modules"},
     "head": _one_of("head", "which of the output head's GEMMs run in FP8"),
     "target": _one_of("target", "the GPU to plan for", "this machine"),
-    "fast_accum": _SWITCH | {"help": "in all forward GEMMs, or in none (default: in short sums)"},
-    "cache_weights": _SWITCH | {"help": "under prepare, keep FP8 weights until they change"},
-    "fp8_activations": _SWITCH | {"help": "save the inputs of activations in FP8 for backward"},
-    "fp8_all_gather": _SWITCH | {"help": "send FP8 between ranks, under FSDP2, TP and EP"},
-    "strict": _SWITCH | {"help": "fail where the backend would warn that FP8 did not run"},
+    "fast_accum": _BOOLEAN | {"help": "in all forward GEMMs, or in none (default: in short sums)"},
+    "cache_weights": _BOOLEAN | {"help": "under prepare, keep FP8 weights until they change"},
+    "fp8_activations": _BOOLEAN | {"help": "save the inputs of activations in FP8 for backward"},
+    "fp8_all_gather": _BOOLEAN | {"help": "send FP8 between ranks, under FSDP2, TP and EP"},
+    "strict": _BOOLEAN | {"help": "fail where the backend would warn that FP8 did not run"},
     "mode": {"help": "one of Inductor's modes"},
 }
 
@@ -58,15 +59,12 @@ def _at_least(lowest: int) -> Callable[[str], int]:
     return convert
 
 
-def _share(text: str) -> float:
-    problem = argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.9 or 90%")
-    try:
+def _fraction(text: str) -> float:
+    with contextlib.suppress(ValueError):
         share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        raise problem from None
-    if not 0 <= share <= 1:
-        raise problem
-    return share
+        if 0 <= share <= 1:
+            return share
+    raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.9 or 90%")
 
 
 def _add_command(
@@ -88,8 +86,8 @@ def _add_command(
     return sub
 
 
-def _contender(text: str) -> tuple[str, dict[str, str]]:
-    """From ``recipe=tensorwise+head=all``. A switch needs no value."""
+def _comparison(text: str) -> tuple[str, dict[str, str]]:
+    """Parse ``recipe=tensorwise+head=all`` into a name and options. A boolean needs no value."""
     options = {}
     for setting in text.split("+"):
         key, equals, value = setting.partition("=")
@@ -100,13 +98,13 @@ def _contender(text: str) -> tuple[str, dict[str, str]]:
 
 
 def _version() -> str:
-    def of(package: str) -> str:
+    def describe(package: str) -> str:
         try:
             return f"{package} {metadata.version(package)}"
         except metadata.PackageNotFoundError:
             return f"{package} not installed"
 
-    return f"{of('fp8inductor')} ({of('torch')})"
+    return f"{describe('fp8inductor')} ({describe('torch')})"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -139,7 +137,7 @@ def parser() -> argparse.ArgumentParser:
     inputs.add_argument("--layers", type=_at_least(1), metavar="N", help="keep only the first N")
     bench.add_argument(
         "--compare",
-        type=_contender,
+        type=_comparison,
         action="append",
         default=[],
         metavar="OPTION=VALUE[+...]",
@@ -161,7 +159,7 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="write only JSON to stdout")
     explain.add_argument(
         "--min-coverage",
-        type=_share,
+        type=_fraction,
         metavar="SHARE",
         help="exit with 1 if less of the matmul FLOPs run in FP8: 0.9 or 90%%",
     )

@@ -1,4 +1,4 @@
-"""Makes up a batch for a Hugging Face model: of tokens, images, both, or audio."""
+"""Build a synthetic batch for a Hugging Face model: tokens, images, both, or audio."""
 
 import argparse
 import inspect
@@ -9,50 +9,49 @@ from torch import Tensor
 
 from .errors import UsageError
 
-_LENGTH = 2048
+_SEQ_LEN = 2048
 _TOKENS_PER_ITEM = {"image": 256, "clip": 1024}
-"""How many of a batch's tokens an image or a clip of audio stands in for."""
-_IMAGE_PATCHES = 32
-"""Along each side, for a model that takes images of any size."""
-_PREDICTS_TOKENS = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration")
+"""How many tokens an image or an audio clip counts for, when a batch is sized."""
+_IMAGE_PATCHES = 32  # per side, for a model that takes images of any size
+_LM_CLASS_SUFFIXES = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration")
 
 
-def made_up(model: Any, args: argparse.Namespace, tokens: int) -> tuple[dict[str, Tensor], str]:
-    """A batch of about `tokens` tokens, and its description. Integers are real, on the CPU."""
+def make_batch(model: Any, args: argparse.Namespace, tokens: int) -> tuple[dict[str, Tensor], str]:
+    """Return a batch of about `tokens` tokens, and a note. Integer inputs are real CPU tensors."""
     config, accepted = model.config, inspect.signature(model.forward).parameters
     if "input_ids" in accepted:
-        length = sequence_length(args, config, min(_LENGTH, tokens))
+        length = sequence_length(args, config, min(_SEQ_LEN, tokens))
         ids = _token_ids(config, args.batch_size or max(tokens // length, 1), length)
-        images = _images_for(ids, model) if "pixel_values" in accepted else {}
+        images = _add_images(ids, model) if "pixel_values" in accepted else {}
         with_images = ", with an image in each sequence" if images else ""
-        return of_tokens(model, ids) | images, described(ids) + with_images
+        return token_inputs(model, ids) | images, describe(ids) + with_images
     if "input_features" in accepted and hasattr(config, "max_source_positions"):  # as Whisper
         batch = args.batch_size or max(tokens // _TOKENS_PER_ITEM["clip"], 1)
         features = _random(model, batch, config.num_mel_bins, 2 * config.max_source_positions)
-        ids = _token_ids(config, batch, sequence_length(args, config, min(_LENGTH, tokens)))
-        inputs = of_tokens(model, ids) | {"input_features": features}
+        ids = _token_ids(config, batch, sequence_length(args, config, min(_SEQ_LEN, tokens)))
+        inputs = token_inputs(model, ids) | {"input_features": features}
         del inputs["input_ids"]
         return inputs, f"the input is {batch} clips of audio, each with {ids.shape[1]} tokens"
     if "pixel_values" in accepted and hasattr(config, "image_size"):
         batch = args.batch_size or max(tokens // _TOKENS_PER_ITEM["image"], 1)
         return {"pixel_values": _pixels(model, config, batch)}, f"the input is {batch} images"
-    raise cannot_make_up(model, args)
+    raise unsupported_inputs(model, args)
 
 
-def cannot_make_up(model: Any, args: argparse.Namespace) -> UsageError:
+def unsupported_inputs(model: Any, args: argparse.Namespace) -> UsageError:
     return UsageError(
         f"cannot make up {model.main_input_name} for {args.model}: "
         "write a function that returns the model and its inputs"
     )
 
 
-def described(ids: Tensor) -> str:
+def describe(ids: Tensor) -> str:
     return f"the input is {ids.shape[0]} x {ids.shape[1]} tokens"
 
 
-def of_tokens(model: Any, ids: Tensor) -> dict[str, Tensor]:
+def token_inputs(model: Any, ids: Tensor) -> dict[str, Tensor]:
     accepted = inspect.signature(model.forward).parameters
-    if "labels" in accepted and type(model).__name__.endswith(_PREDICTS_TOKENS):
+    if "labels" in accepted and type(model).__name__.endswith(_LM_CLASS_SUFFIXES):
         return {"input_ids": ids, "labels": ids.clone()}
     if "decoder_input_ids" in accepted:
         return {"input_ids": ids, "decoder_input_ids": ids.clone()}
@@ -70,7 +69,7 @@ def sequence_length(args: argparse.Namespace, config: Any, default: int) -> int:
 
 
 def _token_ids(config: Any, batch: int, length: int) -> Tensor:
-    """None of them stands for an image, a video or audio."""
+    """Return random ids, none of which is the placeholder of an image, a video or audio."""
     media = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
     ids = torch.randint(getattr(config.get_text_config(), "vocab_size", 2), (batch, length))
     media_ids = [x for x in media if isinstance(x, int)]
@@ -88,8 +87,11 @@ def _pixels(model: Any, config: Any, batch: int) -> Tensor:
     return _random(model, batch, getattr(config, "num_channels", 3), *sides)
 
 
-def _images_for(ids: Tensor, model: Any) -> dict[str, Tensor]:
-    """Starts each sequence with an image's tokens. Empty for an unknown layout, or without room."""
+def _add_images(ids: Tensor, model: Any) -> dict[str, Tensor]:
+    """Start each sequence of `ids` with an image's tokens, and return the image inputs.
+
+    The result is empty if the model's layout is unknown, or if the sequences are too short.
+    """
     vision: Any = getattr(model.config, "vision_config", None)
     token = getattr(model.config, "image_token_id", None)
     accepted, batch = inspect.signature(model.forward).parameters, len(ids)
@@ -104,7 +106,7 @@ def _images_for(ids: Tensor, model: Any) -> dict[str, Tensor]:
         }
     elif hasattr(vision, "image_size") and hasattr(model, "get_image_features"):  # as Llava
         images = {"pixel_values": _pixels(model, vision, batch)}
-        count = _image_tokens(model, images["pixel_values"][:1])
+        count = _num_image_tokens(model, images["pixel_values"][:1])
     else:
         return {}
     if not 0 < count < ids.shape[1]:
@@ -115,8 +117,8 @@ def _images_for(ids: Tensor, model: Any) -> dict[str, Tensor]:
     return images
 
 
-def _image_tokens(model: Any, image: Tensor) -> int:
-    """0 if the model needs more than the pixels, as those do that cut an image into tiles."""
+def _num_image_tokens(model: Any, image: Tensor) -> int:
+    """Return an image's token count, or 0 if the model needs more than pixels, as for tiling."""
     try:
         with torch.no_grad():
             features = model.get_image_features(pixel_values=image)

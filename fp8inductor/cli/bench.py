@@ -1,4 +1,4 @@
-"""The command `bench`: puts MODEL on this machine's device, and has its steps timed."""
+"""The `bench` command: move MODEL to this machine's device, and time its steps."""
 
 import argparse
 from collections.abc import Mapping
@@ -12,58 +12,68 @@ from ..inspection import measure, steps, timing
 from ..inspection.explain import Example
 from ..model import roles
 from ..model.structure import Structure
+from ..passes import runner
+from ..reporting import tables
 from ..runtime.prepare import prepare
-from . import messages, models, timings
-from .errors import UsageError
+from . import bench_output, messages, models
+from .bench_output import CPU_NOTE, Timings
+from .errors import Outcome, UsageError, as_usage_error
 
 _ROUNDS = 5
 
 
-def contenders(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    """The backend's options for each row."""
-    found = {"bf16": args.options | steps.ALL_EXCLUDED, "fp8": args.options}
-    for name, texts in args.compare:
-        found[name] = args.options | {key: _value(key, text) for key, text in texts.items()}
-    return found
+def run(args: argparse.Namespace) -> Outcome:
+    runs = {"bf16": args.options | steps.ALL_EXCLUDED, "fp8": args.options}
+    with as_usage_error(ValueError):
+        for name, texts in args.compare:
+            runs[name] = args.options | {key: _parse_value(key, x) for key, x in texts.items()}
+        for given in runs.values():
+            runner.check(options.parse(given)[1])
+    timings = _time(args, runs)
+    has_run = any("error" not in row for row in timings.rows.values())
+    failure = "" if has_run else "every run was out of memory"
+    if args.json:
+        return Outcome(bench_output.as_json(timings), failure)
+    return Outcome(tables.as_text(bench_output.parts(timings), args.width), failure)
 
 
-def run(args: argparse.Namespace, contenders: Mapping[str, Mapping[str, Any]]) -> timings.Timings:
+def _time(args: argparse.Namespace, runs: Mapping[str, Mapping[str, Any]]) -> Timings:
     torch.manual_seed(0)
     device = measure.device()
     try:
         example, notes = models.load(args, device)
         steps.check_is_real(example)
-        example = _moved(example, device)
+        example = _to_device(example, device)
     except torch.OutOfMemoryError:
         raise UsageError(f"{args.model} does not fit on the GPU. Try --layers") from None
     structure = Structure.of(example.model)
-    return timings.Timings(
+    return Timings(
         device="cpu" if device == "cpu" else torch.cuda.get_device_name(),
-        tokens=_tokens(example),
-        rows=timing.run(example, contenders, prepare, _ROUNDS, messages.announce),
+        tokens=_num_tokens(example),
+        rows=timing.run(example, runs, prepare, _ROUNDS, messages.announce),
         options=options.parse(args.options)[0],
         has_head=any(roles.is_head(structure.finding(x)) for x in structure.modules),
-        notes=[*notes, timings.ON_A_CPU] if device == "cpu" else notes,
+        notes=[*notes, CPU_NOTE] if device == "cpu" else notes,
     )
 
 
-def _value(option: str, text: str) -> Any:
+def _parse_value(option: str, text: str) -> Any:
     default = getattr(options.Options(), option, None)
     if isinstance(default, tuple):
         return text.split(",")
     return text if isinstance(default, str) else options.BOOLEANS.get(text.lower(), text)
 
 
-def _moved(example: Example, device: str) -> Example:
-    def moved(x: torch.Tensor) -> torch.Tensor:
+def _to_device(example: Example, device: str) -> Example:
+    def move(x: torch.Tensor) -> torch.Tensor:
         return x.detach().to(device).requires_grad_(x.requires_grad)
 
-    args, kwargs = tree_map_only(torch.Tensor, moved, (example.args, example.kwargs))
+    args, kwargs = tree_map_only(torch.Tensor, move, (example.args, example.kwargs))
     return Example(example.model.to(device), args, kwargs)
 
 
-def _tokens(example: Example) -> int | None:
-    """The size of the first input, if it holds ids, or its rows, if it is a batch of vectors."""
+def _num_tokens(example: Example) -> int | None:
+    """Return a step's token count: the first input's size if it holds ids, or else its rows."""
     ids = example.kwargs.get("input_ids", example.kwargs.get("labels"))
     for x in tensors_in([example.args, ids, example.kwargs])[:1]:
         if not x.is_floating_point():

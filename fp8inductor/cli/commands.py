@@ -1,4 +1,4 @@
-"""What each command does."""
+"""Run a parsed command."""
 
 import argparse
 import contextlib
@@ -19,29 +19,29 @@ from ..inspection.fakes import CannotInspectError
 from ..passes import runner
 from ..reporting import tables
 from ..runtime.prepare import prepare
-from . import bench, dump, export, forecast, messages, models, ranking, sharding, timings
+from . import bench, dump, explain_output, export, messages, models, numerics_output, sharding
 from .check import command as check
-from .errors import Outcome, UsageError, file_access, first_line
+from .errors import Outcome, UsageError, as_usage_error, file_access, first_line
 from .folder import Folder
 
 _NO_FLEX_BACKWARD = "FlexAttention does not support backward on CPU"
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    with _as_usage_error():
+    with as_usage_error(ValueError):
         if args.config:
             args.options = _with_config(args.config, args.options)
-        _checked(args.options)
+        runner.check(options.parse(args.options)[1])
     command = {
         "explain": _explain,
         "dump": _dump,
         "numerics": _numerics,
-        "bench": _bench,
-        "export": _export,
+        "bench": bench.run,
+        "export": export.run,
         "check": check.run,
     }
     try:
-        with messages.without_torchs_warnings(), torch.set_grad_enabled(not args.inference):
+        with messages.suppress_torch_warnings(), torch.set_grad_enabled(not args.inference):
             return command[args.command](args)
     except CannotInspectError as error:
         raise UsageError(first_line(error)) from None
@@ -57,22 +57,8 @@ def run(args: argparse.Namespace) -> Outcome:
         return Outcome("", first_line(cause))
 
 
-@contextlib.contextmanager
-def _as_usage_error() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise UsageError(first_line(error)) from None
-
-
-def _checked(given: dict[str, Any]) -> options.Options:
-    settings, patches = options.parse(given)
-    runner.check(patches)
-    return settings
-
-
 def _with_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    """Flags win, except that `--exclude` cannot switch on what the file switches off."""
+    """Merge a config file's options with the flags. Flags win, but `exclude` lists are joined."""
     with file_access(f"read {path}"):
         loaded, remarks = config_files.read(path)
     for remark in remarks:
@@ -80,10 +66,10 @@ def _with_config(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     return loaded | flags | {"exclude": loaded.get("exclude", []) + flags.get("exclude", [])}
 
 
-def _targeting_this_gpu(given: dict[str, Any]) -> dict[str, Any]:
-    """Models are traced on the CPU, so a GPU that is here is planned for by name."""
+def _with_default_target(given: dict[str, Any]) -> dict[str, Any]:
+    """Default `target` to this machine's GPU, which a trace on the CPU would not see."""
     gpu = torch.device("cuda", 0)
-    if _checked(given).target or not torch.cuda.is_available() or devices.why_no_fp8(gpu):
+    if options.parse(given)[0].target or not torch.cuda.is_available() or devices.why_no_fp8(gpu):
         return given
     devices.warn_if_unlisted(gpu, None)
     here = devices.planning_target(gpu, None)
@@ -91,9 +77,9 @@ def _targeting_this_gpu(given: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _explained(args: argparse.Namespace) -> Iterator[tuple[FakeRun, Explanation]]:
-    given = _targeting_this_gpu(args.options)
-    with sharding.as_one_rank(args.rank or 0, args.tp):
+def _plan(args: argparse.Namespace) -> Iterator[tuple[FakeRun, Explanation]]:
+    given = _with_default_target(args.options)
+    with sharding.fake_process_group(args.rank or 0, args.tp):
         example, notes = models.load(args, "meta")
         if args.tp:
             notes += sharding.shard(example.model, args.tp)
@@ -114,14 +100,14 @@ def _explained(args: argparse.Namespace) -> Iterator[tuple[FakeRun, Explanation]
 
 
 def _explain(args: argparse.Namespace) -> Outcome:
-    with _explained(args) as (fake_run, (report, entries)):
-        # It knows nothing of the network.
+    with _plan(args) as (fake_run, (report, entries)):
+        # The estimate does not model communication.
         has_estimate = fake_run.options.target and (args.tp or 1) == 1
         estimate = fake_run.estimate(entries) if has_estimate else None
     if args.json:
-        output = forecast.as_json(report, estimate)
+        output = explain_output.as_json(report, estimate)
     else:
-        output = tables.as_text(forecast.parts(report, estimate), args.width)
+        output = tables.as_text(explain_output.parts(report, estimate), args.width)
     if args.min_coverage is not None and report.coverage < args.min_coverage:
         shares = f"{report.coverage:.2%} is below --min-coverage {args.min_coverage:.2%}"
         return Outcome(output, f"FP8's share of matmul FLOPs is too low: {shares}")
@@ -130,15 +116,11 @@ def _explain(args: argparse.Namespace) -> Outcome:
 
 def _dump(args: argparse.Namespace) -> Outcome:
     folder = Folder(args.out)
-    with _explained(args) as (fake_run, (report, _)):
+    with _plan(args) as (fake_run, (report, _)):
         title = args.model + (f", rank {args.rank or 0} of {args.tp}" if args.tp else "")
         files = dump.files(title, report, stages.record(fake_run))
     folder.write(files)
     return Outcome(f"wrote {len(files)} files: open {args.out / dump.PAGE}")
-
-
-def _export(args: argparse.Namespace) -> Outcome:
-    return Outcome(export.run(args))
 
 
 def _numerics(args: argparse.Namespace) -> Outcome:
@@ -147,27 +129,14 @@ def _numerics(args: argparse.Namespace) -> Outcome:
     steps.check_is_real(example)
     with messages.spinner("planning") as progress:
         try:
-            whole = end_to_end.compare(example, args.options, prepare, progress)
+            comparison = end_to_end.compare(example, args.options, prepare, progress)
         except end_to_end.CannotCompileError as error:
-            whole = None
+            comparison = None
             notes.append(
                 f"the whole model failed to compile, so is not compared ({first_line(error)})"
             )
         found = numerics.analyse(example, args.options, progress)
     found.notes.extend(notes)
     if args.json:
-        return Outcome(ranking.as_json(whole, found))
-    return Outcome(tables.as_text(ranking.parts(whole, found, args.all), args.width))
-
-
-def _bench(args: argparse.Namespace) -> Outcome:
-    with _as_usage_error():
-        contenders = bench.contenders(args)
-        for given in contenders.values():
-            _checked(given)
-    found = bench.run(args, contenders)
-    has_run = any("error" not in row for row in found.rows.values())
-    failure = "" if has_run else "every run was out of memory"
-    if args.json:
-        return Outcome(timings.as_json(found), failure)
-    return Outcome(tables.as_text(timings.parts(found), args.width), failure)
+        return Outcome(numerics_output.as_json(comparison, found))
+    return Outcome(tables.as_text(numerics_output.parts(comparison, found, args.all), args.width))

@@ -1,4 +1,4 @@
-"""Lays a graph out in rows, top to bottom. Views are hidden, and a run of plain ops is one box."""
+"""Lay an FX graph out in rows, top to bottom. Views are hidden, and plain ops share a box."""
 
 import operator
 import statistics
@@ -19,7 +19,7 @@ from ..planning.provenance import dotted_name
 
 _WIDTH, _HEIGHT = 196, 52
 _GAP_X, _GAP_Y = 18, 30
-_CHARACTERS = 28
+_MAX_CHARS = 28
 _SWEEPS = 4
 
 
@@ -47,7 +47,7 @@ class Drawing(NamedTuple):
 
 
 def draw(graph: fx.Graph, sites: Sequence[str]) -> Drawing:
-    dag = _simplified(graph)
+    dag = _simplify(graph)
     boxes = {node: _box(members, sites) for node, members in dag.nodes(data="members")}
     rows = _rows(dag)
     _place(dag, rows, boxes)
@@ -72,7 +72,7 @@ def _is_hidden(node: fx.Node) -> bool:
     return is_view or node.target is operator.getitem or "wait_tensor" in str(node.target)
 
 
-def _simplified(graph: fx.Graph) -> nx.DiGraph:
+def _simplify(graph: fx.Graph) -> nx.DiGraph:
     dag = nx.DiGraph()
     shown: dict[fx.Node, fx.Node | None] = {}
     for node in graph.nodes:
@@ -114,12 +114,12 @@ def _box(members: list[fx.Node], sites: Sequence[str]) -> Box:
     fp8_results = [result_type(user) for user in last.users if _is_fp8(user) and _is_hidden(user)]
     result = " ".join(fp8_results) if last.target is ops.kernel else ""
     result = result or result_type(last)
-    lines = [_clipped(title), _clipped(result), _clipped(" ".join(short)[::-1])[::-1]]
+    lines = [_truncate(title), _truncate(result), _truncate(" ".join(short)[::-1])[::-1]]
     return Box(_kind(last), lines, "\n".join([*owners, *map(node_line, members)]))
 
 
 def _owners(node: fx.Node, sites: Sequence[str]) -> list[str]:
-    """The module that a node belongs to, or the sites, if their operands were put side by side."""
+    """Return the FQN of a node's module, or of its sites if their operands were concatenated."""
 
     def producer(x: fx.Node) -> fx.Node:
         return producer(x.all_input_nodes[0]) if _is_hidden(x) else x
@@ -135,12 +135,12 @@ def _owners(node: fx.Node, sites: Sequence[str]) -> list[str]:
     return [dotted_name(source) for source, _ in list(stack.values())[-1:]]
 
 
-def _clipped(text: str) -> str:
-    return text if len(text) <= _CHARACTERS else text[: _CHARACTERS - 1] + "…"
+def _truncate(text: str) -> str:
+    return text if len(text) <= _MAX_CHARS else text[: _MAX_CHARS - 1] + "…"
 
 
 def _rows(dag: nx.DiGraph) -> list[list[fx.Node]]:
-    """Each node as early as it can be, then moved down to its first user, as a weight's cast is."""
+    """Assign rows by depth, then sink each node, such as a weight's cast, to its first user."""
     depth = {node: at for at, row in enumerate(nx.topological_generations(dag)) for node in row}
     for node in reversed(list(depth)):
         depth[node] = min((depth[user] - 1 for user in dag.successors(node)), default=depth[node])

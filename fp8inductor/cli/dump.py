@@ -1,4 +1,4 @@
-"""The files that `dump` writes."""
+"""Render the files that `dump` writes."""
 
 import difflib
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ PAGE = "index.html"
 
 
 def files(title: str, report: Report, compilations: Sequence[Compilation]) -> dict[str, str]:
-    """Their contents by their paths, none of which holds a name from the model."""
+    """Return each file's contents by its path. No path contains a name from the model."""
     written = {PAGE: _page(title, report, compilations), "report.json": report.to_json()}
     for number, compilation in enumerate(compilations):
         own = {"dynamo.py": compilation.dynamo}

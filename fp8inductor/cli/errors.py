@@ -1,4 +1,4 @@
-"""How a command ends: with its outcome, or with a mistake that is answered in one line."""
+"""A command's outcome, and the usage errors that are reported in one line."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,16 +11,24 @@ class Outcome(NamedTuple):
 
 
 class UsageError(Exception):
-    """The command was given something it cannot use. An error in the model's code is not one."""
+    """The command's arguments are invalid. An error in the model's own code is not one."""
 
 
 @contextlib.contextmanager
 def file_access(action: str) -> Iterator[None]:
-    """Turns an OSError into "cannot `action`", with the reason."""
+    """Re-raise an OSError as the usage error "cannot `action`", with the reason."""
     try:
         yield
     except OSError as error:
         raise UsageError(f"cannot {action}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def as_usage_error(kind: type[Exception], prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise UsageError(prefix + first_line(error)) from None
 
 
 def first_line(error: BaseException) -> str:

@@ -16,18 +16,17 @@ _FORMAT_VERSION = 1
 
 class Folder:
     def __init__(self, root: Path) -> None:
-        """Fails at once if nothing can be written, ahead of the slow part."""
+        """Check that the folder is writable, so that `dump` fails before its slow trace."""
         self._root = root
         with file_access(f"write to {self._root}"):
             nearest = next(p for p in (root, *root.absolute().parents) if os.path.lexists(p))
-            with tempfile.TemporaryFile(dir=nearest):
-                pass
-            self._earlier = self._read_manifest()
+            tempfile.TemporaryFile(dir=nearest).close()
+            self._manifest = self._read_manifest()
 
     def write(self, files: Mapping[str, str]) -> None:
         contents = {name: text.encode(errors="backslashreplace") for name, text in files.items()}
         with file_access(f"write to {self._root}"):
-            ours = {name: digest for name, digest in self._earlier.items() if self._is_ours(name)}
+            ours = {name: digest for name, digest in self._manifest.items() if self._is_ours(name)}
             for name in contents:
                 if name not in ours and self._is_taken(name):
                     raise UsageError(
@@ -37,7 +36,7 @@ class Folder:
             self._root.mkdir(parents=True, exist_ok=True)
             for name in ours:
                 self._remove(name)
-            # The list goes first, so that what an interrupted dump leaves is still known as ours.
+            # Write the manifest first, so that it lists the files of an interrupted dump too.
             digests = {name: _digest(content) for name, content in contents.items()}
             manifest = {"format_version": _FORMAT_VERSION, "files": digests}
             (self._root / _MANIFEST).write_text(json.dumps(manifest, indent=2))
@@ -55,14 +54,14 @@ class Folder:
         raise UsageError(f"{path} is not dump's list of files. Move it, or choose another --out")
 
     def _is_inside(self, name: str) -> bool:
-        """Whether the name stays inside the folder, and passes through no symlink."""
+        """Return whether the name stays inside the folder, and passes through no symlink."""
         root = self._root.resolve()
         return (root / name).resolve() == root / name and (root / name).is_relative_to(root)
 
     def _is_ours(self, name: str) -> bool:
         path = self._root / name
         intact = self._is_inside(name) and path.is_file()
-        return intact and _digest(path.read_bytes()) == self._earlier[name]
+        return intact and _digest(path.read_bytes()) == self._manifest[name]
 
     def _is_taken(self, name: str) -> bool:
         blocked = any((self._root / parent).is_file() for parent in Path(name).parents)

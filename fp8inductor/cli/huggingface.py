@@ -1,4 +1,4 @@
-"""Builds a Hugging Face model, and the inputs of a training step."""
+"""Build a Hugging Face model, and the inputs of a training step."""
 
 import argparse
 import contextlib
@@ -17,11 +17,11 @@ from . import batches
 from .errors import UsageError, first_line
 
 _TOKENS = 8192
-_TOKENS_ON_A_CPU = 256
+_CPU_TOKENS = 256
 
 
 def load(args: argparse.Namespace, device: str, weights: bool) -> tuple[Example, list[str]]:
-    """Without `weights`, only the config is read, and the model is random and in bf16."""
+    """Return an example and notes. Without `weights`, build a random bf16 model from the config."""
     name = args.model
     if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise UsageError(f"{name} is not a Hugging Face folder: it has no config.json")
@@ -35,11 +35,14 @@ def load(args: argparse.Namespace, device: str, weights: bool) -> tuple[Example,
             "and a Hugging Face model needs `pip install transformers`"
         ) from None
 
-    with _loading(f"{name!r} as a Hugging Face model"):
+    with _load_errors(f"{name!r} as a Hugging Face model"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config.get_text_config().use_cache = config.use_cache = False
-        notes = _cut(config.get_text_config(), args.layers) if args.layers else []
-        with _quietly():
+        notes = _truncate_layers(config.get_text_config(), args.layers) if args.layers else []
+        # A model's class imports every optional package that is installed, and some log warnings.
+        with contextlib.ExitStack() as stack:
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.WARNING)
             architecture = _architecture(transformers, config)
         if weights:
             model = architecture.from_pretrained(name, config=config, dtype="auto")
@@ -48,22 +51,21 @@ def load(args: argparse.Namespace, device: str, weights: bool) -> tuple[Example,
                 model = architecture._from_config(config, dtype=torch.bfloat16).train()
 
     if not weights:
-        inputs, note = batches.made_up(
-            model, args, _TOKENS_ON_A_CPU if device == "cpu" else _TOKENS
-        )
+        tokens = _CPU_TOKENS if device == "cpu" else _TOKENS
+        inputs, note = batches.make_batch(model, args, tokens)
     elif "input_ids" in inspect.signature(model.forward).parameters:
-        ids = _text(transformers, args, config)
-        inputs, note = batches.of_tokens(model, ids), batches.described(ids)
+        ids = _tokenize(transformers, args, config)
+        inputs, note = batches.token_inputs(model, ids), batches.describe(ids)
     else:
-        raise batches.cannot_make_up(model, args)
+        raise batches.unsupported_inputs(model, args)
     if args.inference and "labels" in inputs:
         labels = inputs.pop("labels")
         inputs |= {"decoder_input_ids": labels} if config.is_encoder_decoder else {}
     return Example(model, (), inputs), [note, *notes]
 
 
-def _cut(config: Any, layers: int) -> list[str]:
-    """Keeps the first layers, along with their entries in lists such as `layer_types`."""
+def _truncate_layers(config: Any, layers: int) -> list[str]:
+    """Truncate the config to its first layers, including per-layer lists such as `layer_types`."""
     total = config.num_hidden_layers
     if layers > total:
         raise ValueError(f"--layers {layers} is over its {total} layers")
@@ -75,25 +77,14 @@ def _cut(config: Any, layers: int) -> list[str]:
 
 
 @contextlib.contextmanager
-def _loading(what: str) -> Iterator[None]:
-    """transformers and the hub's client raise errors of many kinds, none from the user's code."""
+def _load_errors(what: str) -> Iterator[None]:
+    """Re-raise errors as usage errors: transformers and huggingface_hub raise many kinds."""
     try:
         yield
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         raise UsageError(f"cannot load {what}: {first_line(error)}") from None
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """A model's class imports every optional package that is installed, and some log warnings."""
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(level)
 
 
 def _architecture(transformers: Any, config: Any) -> Any:
@@ -106,17 +97,17 @@ def _architecture(transformers: Any, config: Any) -> Any:
     raise ValueError(f"transformers has no model for a {type(config).__name__}")
 
 
-def _text(transformers: Any, args: argparse.Namespace, config: Any) -> Tensor:
+def _tokenize(transformers: Any, args: argparse.Namespace, config: Any) -> Tensor:
     source = args.text or resources.files(__package__) / "sample.txt"
     try:
         text = source.read_text(encoding="utf-8")
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot read {source}: {getattr(error, 'strerror', error)}") from None
-    with _loading(f"the tokenizer of {args.model!r}"):
+    with _load_errors(f"the tokenizer of {args.model!r}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise ValueError("it has no vocabulary")
-    batch, length = args.batch_size or 1, batches.sequence_length(args, config, _TOKENS_ON_A_CPU)
+    batch, length = args.batch_size or 1, batches.sequence_length(args, config, _CPU_TOKENS)
     ids = tokenizer(text, truncation=True, max_length=batch * length)["input_ids"]
     needed = batch * (args.seq_len or 2)
     if len(ids) < needed:

@@ -1,4 +1,4 @@
-"""The entry point: keeps stdout for the result, and turns mistakes into one line."""
+"""The entry point: reserve stdout for the result, and report usage errors in one line."""
 
 import contextlib
 import gc
@@ -17,7 +17,10 @@ def main(argv: list[str] | None = None) -> int:
         args.width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
         # The profiler logs each start and stop, and reads this when torch is imported.
         os.environ.setdefault("KINETO_LOG_LEVEL", "5")
-        with _stdout_to_stderr(), _fewer_collections():
+        with _stdout_to_stderr(), contextlib.ExitStack() as stack:
+            # Imports and tracing make millions of lasting objects, which the GC scans for seconds.
+            stack.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(100_000)
             from . import commands
 
             outcome = commands.run(args)
@@ -36,7 +39,7 @@ def main(argv: list[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """For whatever the model prints, from Python or from C."""
+    """Redirect whatever the model prints, from Python or from C."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -47,14 +50,3 @@ def _stdout_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
-
-
-@contextlib.contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Importing torch and tracing make millions of lasting objects, which take seconds to scan."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)

@@ -1,4 +1,4 @@
-"""What reaches stderr while a command runs: our warnings and progress, and little of torch's."""
+"""Print warnings and progress to stderr while a command runs."""
 
 import contextlib
 import logging
@@ -15,17 +15,15 @@ _LIBRARIES = ("torch", "torchao")
 
 
 @contextlib.contextmanager
-def without_torchs_warnings() -> Iterator[None]:
-    """They concern torch's own tracing, and the user cannot act on them. TORCH_LOGS keeps them."""
+def suppress_torch_warnings() -> Iterator[None]:
+    """Hide torch's tracing warnings, which the user cannot act on, unless TORCH_LOGS is set."""
     if os.environ.get("TORCH_LOGS"):
         yield
         return
     known = [name for name in logging.root.manager.loggerDict if name.startswith("torch.")]
-    loggers = map(logging.getLogger, (*_LIBRARIES, *known))
-    levels = {x: x.level for x in loggers if x.name in _LIBRARIES or x.level == logging.WARNING}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.filterwarnings("ignore", module=r"(torch|torchao|triton)(\.|$)")
-        warnings.filterwarnings("ignore", "fp8inductor: on a CPU")  # the commands say it better
+        warnings.filterwarnings("ignore", "fp8inductor: on a CPU")  # the commands have a note
         show = warnings.showwarning
 
         def show_ours_in_one_line(message: Any, *args: Any, **kwargs: Any) -> None:
@@ -35,17 +33,15 @@ def without_torchs_warnings() -> Iterator[None]:
                 show(message, *args, **kwargs)
 
         warnings.showwarning = show_ours_in_one_line
-        try:
-            for logger in levels:
+        for logger in map(logging.getLogger, (*_LIBRARIES, *known)):
+            if logger.name in _LIBRARIES or logger.level == logging.WARNING:
+                stack.callback(logger.setLevel, logger.level)
                 logger.setLevel(logging.ERROR)
-            yield
-        finally:
-            for logger, level in levels.items():
-                logger.setLevel(level)
+        yield
 
 
 def announce(stage: str) -> None:
-    """Progress as lines. A spinner's thread would compete with steps that are being timed."""
+    """Print a line of progress. A spinner's thread would disturb the steps that are timed."""
     print(f"fp8inductor: {stage}", file=sys.stderr, flush=True)
 
 

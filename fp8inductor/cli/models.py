@@ -1,4 +1,4 @@
-"""Turns the MODEL argument into a model and its example inputs."""
+"""Load the MODEL argument as a model and its example inputs."""
 
 import argparse
 import difflib
@@ -19,20 +19,52 @@ from torch.overrides import TorchFunctionMode
 
 from ..compat import dispatch
 from ..inspection.explain import Example
-from . import huggingface, variants
-from .errors import UsageError, file_access
+from . import huggingface
+from .errors import UsageError, as_usage_error, file_access
+
+
+def is_function(spec: str) -> bool:
+    """Return whether MODEL names a function, rather than a Hugging Face model."""
+    return not os.path.isdir(spec) and (":" in spec or spec.endswith(".py"))
 
 
 def load(args: argparse.Namespace, device: str, weights: bool = False) -> tuple[Example, list[str]]:
-    """Also returns notes on what had to be assumed. A Hugging Face model is built on `device`."""
-    example, notes = _load(args, device, weights)
-    return example._replace(model=variants.apply(example.model, args)), notes
+    """Return the example, and notes on assumptions. A Hugging Face model is built on `device`."""
+    if is_function(args.model):
+        example, notes = _from_function(args, device), list[str]()
+    else:
+        example, notes = huggingface.load(args, device, weights)
+    if args.checkpointing:
+        _apply_ac(example.model)
+    model = _apply_lora(example.model, args.lora) if args.lora else example.model
+    return example._replace(model=model.eval() if args.inference else model), notes
 
 
-def _load(args: argparse.Namespace, device: str, weights: bool) -> tuple[Example, list[str]]:
-    place, colon, name = args.model.rpartition(":")
-    if os.path.isdir(args.model) or not (colon or args.model.endswith(".py")):
-        return huggingface.load(args, device, weights)
+def _apply_ac(model: nn.Module) -> None:
+    if not getattr(model, "supports_gradient_checkpointing", False):
+        raise UsageError(
+            f"--checkpointing needs a Hugging Face model that supports it, which "
+            f"{type(model).__name__} is not: checkpoint it in your own function"
+        )
+    # transformers 5.27 has the first name, and older releases may have only the second.
+    methods = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
+    enable = next(getattr(model, name) for name in methods if hasattr(model, name))
+    enable({"use_reentrant": False})
+
+
+def _apply_lora(model: nn.Module, rank: int) -> nn.Module:
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ImportError:
+        raise UsageError("--lora needs `pip install peft`") from None
+    # By default lora_B is all zeros, on which a GPU draws less power.
+    config = LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+    with as_usage_error(ValueError, "--lora cannot adapt the model: "):
+        return get_peft_model(model, config, autocast_adapter_dtype=False)
+
+
+def _from_function(args: argparse.Namespace, device: str) -> Example:
+    place, _, name = args.model.rpartition(":")
     if not place or not name.isidentifier():
         path = args.model.removesuffix(":")
         missing = path.endswith(".py") and not os.path.exists(path)
@@ -44,8 +76,8 @@ def _load(args: argparse.Namespace, device: str, weights: bool) -> tuple[Example
                 f"--{flag.replace('_', '-')} is for Hugging Face models: {name}() gives the inputs"
             )
     is_file = place.endswith(".py") or os.sep in place
-    function = _function(_import_file(Path(place)) if is_file else _import(place), place, name)
-    return _checked(_call_on_meta(function) if device == "meta" else function(), args.model), []
+    function = _get_function(_import_file(Path(place)) if is_file else _import(place), place, name)
+    return _to_example(_call_on_meta(function) if device == "meta" else function(), args.model)
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -71,12 +103,12 @@ def _import(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):  # one that the user's module imports
+        if not f"{name}.".startswith(f"{error.name}."):  # an import inside the user's module
             raise
         raise UsageError(f"no module named {name!r}") from None
 
 
-def _function(module: ModuleType, place: str, name: str) -> Callable[[], Any]:
+def _get_function(module: ModuleType, place: str, name: str) -> Callable[[], Any]:
     if not hasattr(module, name):
         functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         hint = "".join(
@@ -86,31 +118,31 @@ def _function(module: ModuleType, place: str, name: str) -> Callable[[], Any]:
     function = getattr(module, name)
     if not callable(function) or isinstance(function, nn.Module):
         raise UsageError(f"{place}:{name} is of type {type(function).__name__}, not a function")
-    if problem := _mismatch(function, (), {}):
+    if problem := _bind_error(function, (), {}):
         raise UsageError(f"{place}:{name} must take no arguments: {problem}")
     return function
 
 
-def _mismatch(
+def _bind_error(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> str:
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError as error:
         return str(error)
-    except ValueError:  # it has no signature, as a TorchScript method
+    except ValueError:  # no signature, as for a TorchScript method
         pass
     return ""
 
 
-def _checked(result: Any, spec: str) -> Example:
+def _to_example(result: Any, spec: str) -> Example:
     match result:
         case (nn.Module() as model, tuple() | list() as inputs):
-            return _checked((model, inputs, {}), spec)
+            return _to_example((model, inputs, {}), spec)
         case (nn.Module() as model, Mapping() as kwargs):
-            return _checked((model, (), kwargs), spec)
+            return _to_example((model, (), kwargs), spec)
         case (nn.Module() as model, tuple() | list() as inputs, Mapping() as kwargs):
-            if problem := _mismatch(model.forward, tuple(inputs), kwargs):
+            if problem := _bind_error(model.forward, tuple(inputs), kwargs):
                 raise UsageError(
                     f"the inputs from {spec} do not fit the model's forward: {problem}"
                 )
@@ -127,17 +159,17 @@ def _checked(result: Any, spec: str) -> Example:
 
 def _call_on_meta(function: Callable[[], Any]) -> Any:
     try:
-        with torch.device("meta"), _OnMeta():
+        with torch.device("meta"), _ForceMeta():
             return function()
     except Exception as error:
-        # It needs values, as `.item()` and `from_pretrained` do. Any other error is the user's.
+        # `.item()` and `from_pretrained` need real tensors. Any other error is the user's.
         if "meta" not in str(error).lower():
             raise
     return function()
 
 
-class _OnMeta(TorchFunctionMode):
-    """Overrules a device that the code names, which ``torch.device("meta")`` does not."""
+class _ForceMeta(TorchFunctionMode):
+    """Override an explicit `device=`, `.to()` or `.cuda()`, unlike ``torch.device("meta")``."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,4 +1,4 @@
-"""Shows one rank of tensor parallelism in a single process, over torch's fake process group."""
+"""Simulate one tensor-parallel rank in a single process, with torch's fake process group."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ _COLWISE_NAMES = {"k_proj", "v_proj", "up_proj", "wk", "wv", "w3", "key", "value
 
 
 @contextlib.contextmanager
-def as_one_rank(rank: int, size: int | None) -> Iterator[None]:
+def fake_process_group(rank: int, size: int | None) -> Iterator[None]:
     if size is None:
         yield
         return
@@ -32,7 +32,7 @@ def as_one_rank(rank: int, size: int | None) -> Iterator[None]:
 
 
 def shard(model: nn.Module, size: int) -> list[str]:
-    """Shard the model, unless it came sharded. Returns notes on what had to be assumed."""
+    """Apply TP, unless the model is already sharded. Return notes on assumptions."""
     from torch.distributed.tensor.parallel import parallelize_module
 
     if any(distributed.local_tensor(x) is not x for x in model.parameters()):
@@ -58,7 +58,9 @@ def shard(model: nn.Module, size: int) -> list[str]:
             if has_matrix and not isinstance(module, nn.Embedding):
                 unknown.add(str(kind))
             continue
-        _check_divides(name, module, kind, size)
+        # DTensor cannot infer the global width from an unevenly sharded local input.
+        if kind == "rowwise" and (width := module.in_features) % size:
+            raise UsageError(f"--tp {size} does not divide the {width} inputs of {name}")
         parallelize_module(module, mesh, style, src_data_rank=None)
         count += 1
     if not count:
@@ -69,12 +71,12 @@ def shard(model: nn.Module, size: int) -> list[str]:
 
 
 def _matches(name: str, glob: str) -> bool:
-    """A ``*`` stands for one level, as in torch's plans and Hugging Face's."""
+    """Match an FQN. A ``*`` spans one level, as in torch's and Hugging Face's TP plans."""
     return name.count(".") == glob.count(".") and fnmatchcase(name, glob)
 
 
 def _style(kind: Any) -> Any:
-    """torch's counterpart of one of Hugging Face's names. A ParallelStyle stands for itself."""
+    """Return the ParallelStyle for an entry of a `tp_plan`, or None if it is unknown."""
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
@@ -89,7 +91,7 @@ def _style(kind: Any) -> Any:
 
 
 def _guess_plan(model: nn.Module) -> Mapping[str, str]:
-    """Activations stay whole, so any model runs, and each GEMM has the size that it would have."""
+    """Guess a plan. Activations stay replicated, so any model runs, with TP's GEMM shapes."""
     plan = {}
     open_widths: dict[str, int] = {}  # by parent: the width of its last column-wise linear
     for name, module in model.named_modules():
@@ -111,9 +113,3 @@ def _check_heads(config: Any, size: int) -> None:
         heads = getattr(config, field, None)
         if isinstance(heads, int) and heads % size:
             raise UsageError(f"--tp {size} does not divide the model's {field}, {heads}")
-
-
-def _check_divides(name: str, linear: nn.Linear, kind: Any, size: int) -> None:
-    """DTensor cannot tell the whole width from an uneven local input."""
-    if kind == "rowwise" and linear.in_features % size:
-        raise UsageError(f"--tp {size} does not divide the {linear.in_features} inputs of {name}")

@@ -1,1 +1,1 @@
-"""What runs beside a compile: `explain`, the stages of `dump`, and `numerics`."""
+"""Inspect a model outside training: the work behind `explain`, `dump`, `numerics` and `bench`."""

@@ -1,4 +1,4 @@
-"""Watches a model run without dynamo: which module runs each op, and which GEMMs have a weight."""
+"""Observe an eager run: which module runs each op, and which GEMMs have a weight."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,19 +16,18 @@ from ..ops import GEMMS
 
 
 class WeightGemm(NamedTuple):
-    """A GEMM of data and a weight."""
+    """A GEMM of an activation and a weight."""
 
     site: str
     weight_names: frozenset[str]
     operands: tuple[Tensor, Tensor]
-    weight_side: int
-    """The index of the weight in `operands`."""
+    weight_side: int  # the weight's index in `operands`
     grouped: bool
-    group_ends: Tensor | None = None
+    offs: Tensor | None = None
 
 
-class Watcher(TorchDispatchMode):
-    """Calls `on_op` after each op, and `on_enter` and `on_exit` around each module's forward."""
+class OpObserver(TorchDispatchMode):
+    """A dispatch mode that calls `on_op` after each op, and tracks the module stack."""
 
     supports_higher_order_operators = True
 
@@ -57,8 +56,8 @@ class Watcher(TorchDispatchMode):
     def module(self) -> str:
         return self.names[self._stack[-1]]
 
-    def weights_behind(self, x: Tensor) -> frozenset[str] | None:
-        """The names of the parameters that `x` is computed from. None for an activation."""
+    def source_weights(self, x: Tensor) -> frozenset[str] | None:
+        """Return the FQNs of the parameters that `x` derives from, or None for an activation."""
         return self._weights.get(x)
 
     def site_of(self, weights: frozenset[str]) -> str:
@@ -66,21 +65,21 @@ class Watcher(TorchDispatchMode):
         return names.of_site(self.module, min(own or weights))
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def observe(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            enter = stack.enter_context
             for module in self.names:
-                if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
-                    enter(module.register_forward_pre_hook(self.on_enter, with_kwargs=True))
-                    enter(
-                        module.register_forward_hook(self.on_exit, with_kwargs=True, prepend=True)
-                    )
-            enter(self)
+                if isinstance(module, torch.jit.ScriptModule):  # these take no hooks
+                    continue
+                before = module.register_forward_pre_hook(self.on_enter, with_kwargs=True)
+                stack.enter_context(before)
+                after = module.register_forward_hook(self.on_exit, with_kwargs=True, prepend=True)
+                stack.enter_context(after)
+            stack.enter_context(self)
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "namespace", "") == "prim":  # queries, such as of a fake tensor's device
+        if getattr(func, "namespace", "") == "prim":  # queries, such as of a FakeTensor's device
             return result
         arguments = [*args, *(kwargs or {}).values()]
         inputs = tensors_in(arguments)
@@ -102,5 +101,5 @@ class Watcher(TorchDispatchMode):
         if bool(of_a) == bool(of_b):
             return None
         weights = of_a or of_b
-        ends = inputs[2] if grouped and inputs[2:] else None
-        return WeightGemm(self.site_of(weights), weights, (a, b), int(bool(of_b)), grouped, ends)
+        offs = inputs[2] if grouped and inputs[2:] else None
+        return WeightGemm(self.site_of(weights), weights, (a, b), int(bool(of_b)), grouped, offs)

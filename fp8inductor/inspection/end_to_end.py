@@ -1,4 +1,4 @@
-"""Compares a whole model, compiled by the real backend, with itself in its own precision."""
+"""Compare a whole model, compiled by the real backend, with its eager run in its own precision."""
 
 import contextlib
 import math
@@ -16,8 +16,7 @@ from .explain import Example
 
 Prepare = Callable[[nn.Module, Mapping[str, Any]], nn.Module]
 
-_ROWS = 256
-"""Of logits that are held in float64 at a time."""
+_KL_CHUNK_ROWS = 256  # rows of logits that are upcast to float64 at a time
 
 
 class CannotCompileError(Exception):
@@ -25,23 +24,19 @@ class CannotCompileError(Exception):
 
 
 class Change(NamedTuple):
-    """A figure is None if the model has no such result."""
+    """A run's differences from the reference. A metric is None if the model has no such result."""
 
-    output_error: float | None
-    """In the 2-norm, relative to the reference: of the logits, or else of all outputs."""
+    output_error: float | None  # relative, in the 2-norm: of the logits, or else of all outputs
     loss_change: float | None
-    kl: float | None
-    """From the reference's distribution, in nats for each row of logits."""
-    top1_changed: float | None
-    """The share of rows whose largest logit is another one."""
+    kl: float | None  # KL(reference || actual), in nats per row of logits
+    top1_changed: float | None  # the share of rows whose argmax differs
     gradient_cosine: float | None
 
 
 class EndToEnd(NamedTuple):
     fp8: Change
     bf16: Change
-    loss: float | None
-    """The reference's."""
+    loss: float | None  # the reference's
     fp8_sites: int
 
 
@@ -76,16 +71,15 @@ def compare(
     progress("compiling and running it in FP8")
     with capture() as reports:
         fp8 = compiled(options)
-    # The stacks of one layer of experts share their module's name.
+    # The stacked expert weights of one MoE layer share their module's FQN.
     converted = {(x.name, x.weight_shape) for found in reports for x in found.sites if x.converted}
     return EndToEnd(fp8, bf16, reference.loss, len(converted))
 
 
 def _run(model: nn.Module, example: Example, backward: steps.Backward, autocast: Any) -> _Results:
     leaves = steps.leaves(example)
-    for leaf in leaves:
-        leaf.grad = None
-    # The model may write to its inputs.
+    steps.zero_grads(leaves)
+    # The model may mutate its inputs.
     args, kwargs = tree_map_only(Tensor, lambda x: x if x.requires_grad else x.clone(), example[1:])
     torch.manual_seed(0)
     with autocast:
@@ -97,13 +91,12 @@ def _run(model: nn.Module, example: Example, backward: steps.Backward, autocast:
     value = None if loss is None else loss.sum().item()
     backward(output)
     gradients = [leaf.grad for leaf in leaves]
-    for leaf in leaves:
-        leaf.grad = None
+    steps.zero_grads(leaves)
     return _Results(kept, None if logits is None else kept[0], value, gradients)
 
 
 def _logits(model: nn.Module, output: Any) -> Tensor | None:
-    """The output of that name, or else one as wide as a linear that is named like a head."""
+    """Return the output named ``logits``, or else one as wide as a linear named like an LM head."""
     widths = {
         module.out_features
         for module, name in names.of_modules(model).items()
@@ -144,7 +137,7 @@ def _dot(left: Sequence[Tensor | None], right: Sequence[Tensor | None]) -> float
 
 def _kl(actual: Tensor, reference: Tensor) -> float:
     total = 0.0
-    chunks = (x.reshape(-1, x.shape[-1]).split(_ROWS) for x in (actual, reference))
+    chunks = (x.reshape(-1, x.shape[-1]).split(_KL_CHUNK_ROWS) for x in (actual, reference))
     for ours, theirs in zip(*chunks, strict=True):
         q, p = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
         total += torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum().item()

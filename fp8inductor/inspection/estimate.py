@@ -1,8 +1,8 @@
-"""Estimates a whole step's time on a GPU, in bf16 and in FP8, from a run on fake tensors.
+"""Estimate a whole step's time on a GPU, in bf16 and in FP8, from a run on FakeTensors.
 
 The GEMMs take their roofline time, divided by the cost model's speedup where they are converted.
-Everything else takes as long in FP8 as in bf16, but for the sums of adapters, which join a GEMM,
-and for the routing of converted experts.
+Everything else takes as long in FP8 as in bf16, except LoRA's adds, which are fused into a GEMM,
+and the token routing of converted experts.
 """
 
 from collections import defaultdict
@@ -19,21 +19,19 @@ from ..planning.plan import Decision
 from .eager_trace import Attention, Matmul
 
 # Both are measured on Llama 8B's block, on an H100.
-_ATTENTION_RATE = 0.62
-"""Of fused attention, as a fraction of `Gpu.bf16_flops`."""
+_ATTENTION_RATE = 0.62  # fused attention's FLOP/s, as a fraction of `Gpu.bf16_flops`
 _POINTWISE_PASSES = {"forward": 1.0, "backward": 2.4}
-"""How often norms, activations and losses move the inputs and outputs of the GEMMs."""
+"""Memory passes over the GEMMs' inputs and outputs, by norms, activations and losses."""
 
 # Both are measured on the expert layers of Mixtral and Qwen3-30B-A3B.
 _ROUTING_PASSES = 1.5
-"""As many more for each grouped GEMM, which also stand for what it falls short of its roofline."""
+"""Extra memory passes per grouped GEMM. They also cover its shortfall from the roofline."""
 _ROUTING_SAVED = 0.8
-"""Those of them that conversion saves, beyond what the cost model counts."""
+"""The routing passes that conversion saves, beyond what the cost model counts."""
 
-_ATTENTION_BACKWARD = 2.5
-"""Its five GEMMs, over the two of the forward pass."""
+_ATTENTION_BACKWARD = 2.5  # five GEMMs, against two in forward
 _ADAMW_PASSES = 7
-"""It reads the parameter, its gradient and two moments, and writes all but the gradient."""
+"""AdamW reads the parameter, its gradient and two moments, and writes all but the gradient."""
 
 
 class Estimate(NamedTuple):
@@ -56,7 +54,10 @@ class Estimate(NamedTuple):
 
 
 def speedups(decisions: Sequence[Decision], options: Options, gpu: Gpu) -> list[float | None]:
-    """Of each converted site. The planner prices every site as trained, and none under a rule."""
+    """Return each site's speedup, or None if it is not converted.
+
+    The planner prices every site as if it had all three GEMMs, and none that a rule decides.
+    """
 
     def planned(decision: Decision) -> float | None:
         return decision.speedup if len(decision.site.roles) == len(GemmRole) else None
@@ -73,14 +74,14 @@ def speedups(decisions: Sequence[Decision], options: Options, gpu: Gpu) -> list[
     return [speedup(decision) if decision.converted else None for decision in decisions]
 
 
-def of_step(
+def estimate_step(
     matmuls: Iterable[tuple[Matmul, float | None]],
     attention: Iterable[Attention],
     parameters: Iterable[Tensor],
     gpu: Gpu,
 ) -> Estimate:
-    """Each matmul comes with its speedup, if it is converted. `parameters` are those trained."""
-    converted = other = saved = moved = 0.0
+    """Estimate a step from (matmul, speedup or None) pairs and the trainable `parameters`."""
+    converted = other = saved = pointwise_bytes = 0.0
     follows_fp8 = False
     for matmul, speedup in matmuls:
         activations = 2 * matmul.activation_elements
@@ -95,7 +96,7 @@ def of_step(
         passes = _POINTWISE_PASSES["forward"] * (1 + matmul.recomputed)
         passes += _POINTWISE_PASSES["backward"] * (matmul.gemms > 1)
         routings = matmul.grouped * (matmul.gemms + matmul.recomputed)
-        moved += activations * (passes + routings * _ROUTING_PASSES)
+        pointwise_bytes += activations * (passes + routings * _ROUTING_PASSES)
         saved += bool(speedup) * activations * routings * _ROUTING_SAVED / gpu.bandwidth
         if not any("lora_" in name for name in matmul.weights):
             follows_fp8 = bool(speedup)
@@ -109,7 +110,7 @@ def of_step(
         converted_gemms=converted,
         other_gemms=other,
         attention=flops / (_ATTENTION_RATE * gpu.bf16_flops),
-        pointwise=moved / gpu.bandwidth,
+        pointwise=pointwise_bytes / gpu.bandwidth,
         optimizer=_ADAMW_PASSES * sum(x.nbytes for x in parameters) / gpu.bandwidth,
         saved=saved,
     )

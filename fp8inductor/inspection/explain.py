@@ -1,4 +1,4 @@
-"""Plans a model on fake tensors, without compiling it."""
+"""Plan a model on FakeTensors, without compiling it."""
 
 import contextlib
 import functools
@@ -36,9 +36,9 @@ def explain(
     kwargs: Mapping[str, Any] | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Report:
-    """What the backend would convert, with these options, in ``model(*inputs, **kwargs)``.
+    """Report what the backend would convert, with these options, in ``model(*inputs, **kwargs)``.
 
-    It works on a copy made of fake tensors, so the model may be on the meta device. Like
+    It works on a FakeTensor copy, so the model may be on the meta device. Like
     ``torch._dynamo.explain``, it calls ``torch.compiler.reset()``.
     """
     if not isinstance(model, nn.Module):
@@ -61,7 +61,7 @@ class Explanation(NamedTuple):
 
 
 class FakeRun:
-    """A fake copy of a model that has run once eagerly, and is ready to be traced."""
+    """A FakeTensor copy of a model that has run once eagerly, and is ready to be traced."""
 
     def __init__(self, example: Example, options: Mapping[str, Any] | None) -> None:
         self.compiler = backend.Compiler(*parse(options))
@@ -70,22 +70,22 @@ class FakeRun:
         model = dynamo.original_module(example.model)
         self._model, (self._args, self._kwargs) = fake_copy(model, example[1:], self._mode)
         self._eager = EagerTrace(self._model)
-        with self._faking(), torch.compiler.set_stance("force_eager"), self._eager.watching():
+        with self._fake_mode(), torch.compiler.set_stance("force_eager"), self._eager.observe():
             self._run(self._model)
-        self._copies: Copies = {}
+        self._multiplicities: Copies = {}
         self.foldable = True
 
     def _run(self, model: Callable[..., Any]) -> None:
-        """On copies of the integer inputs, whose values are known and may be written to."""
+        """Call the model, cloning the inputs whose values are known, since it may mutate them."""
 
-        def fresh(x: torch.Tensor) -> torch.Tensor:
+        def clone_known(x: torch.Tensor) -> torch.Tensor:
             return x.clone() if self._mode.values.knows(x) else x
 
-        args, kwargs = dispatch.tree_map_only(torch.Tensor, fresh, (self._args, self._kwargs))
+        args, kwargs = dispatch.tree_map_only(torch.Tensor, clone_known, (self._args, self._kwargs))
         model(*args, **kwargs)
 
     @contextlib.contextmanager
-    def _faking(self) -> Iterator[None]:
+    def _fake_mode(self) -> Iterator[None]:
         try:
             with (
                 self._mode,
@@ -109,9 +109,9 @@ class FakeRun:
     def trace(
         self, compiler: Callable[..., Any], repeats: Sequence[folding.Repeat]
     ) -> tuple[GraphBreak, ...]:
-        """Compiles the model without its repeated blocks. Dynamo is reset before and after."""
-        self._copies = folding.copies(self._model, repeats)
-        with folding.skipping(repeats):
+        """Compile the model without its repeated blocks. Dynamo is reset before and after."""
+        self._multiplicities = folding.multiplicities(self._model, repeats)
+        with folding.skip_repeats(repeats):
             return self._call(lambda: torch.compile(self._model, backend=compiler))
 
     def _call(self, compile_model: Callable[[], Callable[..., Any]]) -> tuple[GraphBreak, ...]:
@@ -119,15 +119,15 @@ class FakeRun:
         try:
             log = BreakLog()
             compiled = compile_model()
-            with self._faking():
+            with self._fake_mode():
                 self._run(compiled)
             return tuple(log.read())
         finally:
             torch.compiler.reset()
 
     def decide(self, module: fx.GraphModule) -> list[Decision]:
-        """For a graph of the running `trace`, as if it held the skipped blocks too."""
-        return self.compiler.decide(module, self._copies)
+        """Plan a graph of the running `trace`, as if it held the skipped blocks too."""
+        return self.compiler.decide(module, self._multiplicities)
 
     def explain(self) -> Explanation:
         repeats = self.repeats(keep_ends=True)
@@ -137,7 +137,7 @@ class FakeRun:
         def plan_only(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
             decisions = self.decide(module)
             shortfalls.extend(messages.shortfalls(decisions))
-            return functools.partial(run, module, self._follow(graph_runs, module, decisions))
+            return functools.partial(run, module, self._track_graph(graph_runs, module, decisions))
 
         def run(module: fx.GraphModule, ran: Callable[[Any], None], *inputs: Any) -> Any:
             ran(inputs)
@@ -146,14 +146,14 @@ class FakeRun:
         try:
             breaks = self.trace(plan_only, repeats)
             found = self._explanation(folding.unfold(graph_runs.entries, repeats), breaks)
-            is_complete = folding.accounts_for(found.report.unreached, repeats)
-            is_faithful = is_complete and folding.is_faithful(graph_runs, repeats)
+            is_complete = folding.covers_all_matmuls(found.report.unreached, repeats)
+            is_equivalent = is_complete and folding.is_equivalent(graph_runs, repeats)
         except Exception:
             if not repeats:
                 raise
             # The model ran with all its blocks, so it may need a side effect of a skipped one.
-            is_faithful = False
-        if not is_faithful:
+            is_equivalent = False
+        if not is_equivalent:
             self.foldable = False
             return self.explain()
         if shortfalls and self.options.strict:
@@ -162,16 +162,16 @@ class FakeRun:
         return found
 
     def explain_prepared(self, prepare: Callable[[nn.Module], nn.Module]) -> Explanation:
-        """Lets `prepare` compile the copy, with all but Inductor running as it would."""
+        """Explain the model as `prepare` compiles it, running everything except Inductor."""
         graph_runs = GraphRuns(self._model)
         with (
             monkeypatches.without_inductor(),
-            capture.listening(functools.partial(self._follow, graph_runs)),
+            capture.listening(functools.partial(self._track_graph, graph_runs)),
         ):
             breaks = self._call(lambda: prepare(self._model))
         return self._explanation(graph_runs.entries, breaks)
 
-    def _follow(
+    def _track_graph(
         self, graph_runs: GraphRuns, module: fx.GraphModule, decisions: Sequence[Decision]
     ) -> Callable[[Sequence[Any]], None]:
         graph = describe(module, decisions, self.options)
@@ -182,11 +182,11 @@ class FakeRun:
 
     def _explanation(self, entries: list[Entry], breaks: tuple[GraphBreak, ...]) -> Explanation:
         notes = [_GUESSED] if self._mode.guesses else []
-        if idle := self._eager.idle():
-            listed = ", ".join(name for name, _, _ in tables.fold(dict.fromkeys(idle).items()))
+        if unused := self._eager.unused_modules():
+            listed = ", ".join(name for name, _, _ in tables.fold(dict.fromkeys(unused).items()))
             notes.append(
                 f"not traced and not counted, as these inputs do not use them: {listed} "
-                f"({sum(idle.values()):,} weights)"
+                f"({sum(unused.values()):,} weights)"
             )
         notes += memory_notes(entries)
         sites = tuple(entry.site for entry in entries)
@@ -194,7 +194,7 @@ class FakeRun:
         return Explanation(report, entries)
 
     def estimate(self, entries: Sequence[Entry]) -> estimate.Estimate:
-        """For the `target`, which must be set."""
+        """Estimate a step on the `target` GPU, which must be set."""
         assert self.options.target
         gains = {weight: entry.gain for entry in entries if entry.gain for weight in entry.weights}
         matmuls = self._eager.matmuls
@@ -202,4 +202,4 @@ class FakeRun:
         is_training = any(x.gemms > 1 for x in matmuls)
         trained = [x for x in self._model.parameters() if x.requires_grad and is_training]
         gpu = TARGETS[self.options.target]
-        return estimate.of_step(priced, self._eager.attention, trained, gpu)
+        return estimate.estimate_step(priced, self._eager.attention, trained, gpu)

@@ -1,4 +1,4 @@
-"""Copies of models on fake tensors, which have shapes but no memory and no values."""
+"""Copy a model onto FakeTensors, which have shapes but no storage and no values."""
 
 import copy
 from typing import Any, TypeVar
@@ -18,11 +18,11 @@ _MAX_GUESSES = 20_000
 
 
 class CannotInspectError(ValueError):
-    """The model is fine to run, but not to be inspected."""
+    """The model can run, but cannot be inspected."""
 
 
 class FakeMode(dispatch.FakeTensorMode):
-    """Answers an op that needs values, such as ``.item()``, with ones for those it cannot know."""
+    """A FakeTensorMode that runs data-dependent ops, with ones in place of unknown values."""
 
     supports_higher_order_operators = True
 
@@ -36,7 +36,7 @@ class FakeMode(dispatch.FakeTensorMode):
         kwargs = kwargs or {}
         if rule := dispatch.fake_rule(func):
             return rule(self, *args, **kwargs)
-        if self._is_inside_op:  # a decomposition, whose writes must not reach the values twice
+        if self._is_inside_op:  # a decomposition, whose mutations must not be applied twice
             return super().dispatch(func, types, args, kwargs)
         self._is_inside_op = True
         try:
@@ -44,7 +44,7 @@ class FakeMode(dispatch.FakeTensorMode):
         finally:
             self._is_inside_op = False
         if result is not NotImplemented:
-            self.values.follow(func, args, kwargs, result)
+            self.values.propagate(func, args, kwargs, result)
         return result
 
     def item(self, x: Tensor) -> Any:
@@ -53,7 +53,7 @@ class FakeMode(dispatch.FakeTensorMode):
 
     def _fake_result(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
-            # Its rule for fake tensors takes only bf16, whereas eager takes fp32 and fp16 too.
+            # In torch 2.11 and 2.13 its meta kernel takes only bf16. Eager takes fp32 and fp16 too.
             with self:
                 factors = [x.bfloat16() for x in args[:2]]
                 return func(*factors, *args[2:], **kwargs).to(args[0].dtype)
@@ -75,13 +75,13 @@ class FakeMode(dispatch.FakeTensorMode):
 
 
 def fake_copy(model: nn.Module, extras: T, mode: FakeMode) -> tuple[nn.Module, T]:
-    """The originals are not changed. Small integer ones are read, and meta ones land on the CPU."""
+    """Deep-copy onto FakeTensors. Small integer tensors keep their values, and meta becomes CPU."""
     memo: dict[int, Any] = {id(x): _fake(x, mode) for x in (*model.parameters(), *model.buffers())}
     shared = (dist.ProcessGroup, dist.DeviceMesh) if dist.is_available() else ()
     for module in model.modules():
         memo |= {id(x): x for x in vars(module).values() if isinstance(x, shared)}
     try:
-        with _FakingCopies(mode):
+        with _FakeCopyMode(mode):
             return copy.deepcopy((model, extras), memo)
     except (TypeError, AssertionError, RuntimeError) as error:
         raise CannotInspectError(
@@ -90,7 +90,7 @@ def fake_copy(model: nn.Module, extras: T, mode: FakeMode) -> tuple[nn.Module, T
         ) from error
 
 
-class _FakingCopies(TorchFunctionMode):
+class _FakeCopyMode(TorchFunctionMode):
     def __init__(self, mode: FakeMode) -> None:
         super().__init__()
         self.mode = mode

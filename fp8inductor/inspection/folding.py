@@ -1,4 +1,4 @@
-"""Lets dynamo trace each distinct block of a stack once.
+"""Fold repeated blocks, so that dynamo traces each distinct block once.
 
 A block that repeats an earlier one is made to return its input, so that dynamo sees the same model
 with fewer layers. Its sites are then copied from the block that it repeats.
@@ -9,6 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 from torch import Tensor, nn
 
@@ -20,7 +21,7 @@ from ..model.names import matching
 from ..planning.host_time import Copies
 from ..reporting.graph_runs import Entry, GraphRuns
 from ..reporting.records import Unreached
-from .eager_trace import BlockCall, metadata_of
+from .eager_trace import BlockCall, tensor_meta
 
 
 class Repeat(NamedTuple):
@@ -35,7 +36,10 @@ class Repeat(NamedTuple):
 
 
 def find_repeats(calls: Sequence[BlockCall], options: Options, keep_ends: bool) -> list[Repeat]:
-    """With `keep_ends`, the first and last blocks are traced: their neighbours affect the plan."""
+    """Return the blocks to skip.
+
+    With `keep_ends`, the first and last blocks are traced: their neighbours affect the plan.
+    """
     counts = Counter(call.name for call in calls)
     stacks: dict[str, list[BlockCall]] = defaultdict(list)
     for call in calls:
@@ -58,7 +62,7 @@ def find_repeats(calls: Sequence[BlockCall], options: Options, keep_ends: bool) 
 
 
 def _signature(call: BlockCall, options: Options) -> Hashable:
-    """Its ops, its flags, on which a graph break may depend, and the patterns that it matches."""
+    """Return a block's ops, inputs, matched patterns and flags. A flag may cause a graph break."""
     patterns = tuple(
         matching(name, [pattern])
         for name in _member_names(call)
@@ -68,7 +72,7 @@ def _signature(call: BlockCall, options: Options) -> Hashable:
         (type(module), *(item for item in vars(module).items() if isinstance(item[1], bool)))
         for module in call.module.modules()
     )
-    return (tuple(call.ops), tuple(map(metadata_of, tensors_in(call.inputs))), flags, patterns)
+    return (tuple(call.ops), tuple(map(tensor_meta, tensors_in(call.inputs))), flags, patterns)
 
 
 def _member_names(call: BlockCall) -> list[str]:
@@ -77,13 +81,13 @@ def _member_names(call: BlockCall) -> list[str]:
 
 
 def _bypass(call: BlockCall, previous: BlockCall) -> Callable[..., Any] | None:
-    """A forward that returns the previous block's output, if that can stand in for its own."""
+    """Return a forward that passes on the previous block's output, or None if it does not fit."""
     args, kwargs = call.inputs
     arguments = {**dict(enumerate(args)), **kwargs}
     previous_outputs = {id(x) for x in tensors_in(previous.output)}
     chained = {key: x for key, x in arguments.items() if id(x) in previous_outputs}
     # Sites that share an input are priced together, across blocks too, as in cross-attention.
-    if call.multiplied - {dispatch.storage_of(x) for x in chained.values()}:
+    if call.gemm_inputs - {dispatch.storage_of(x) for x in chained.values()}:
         return None
     is_sequence = type(call.output) in (tuple, list)
     keys: list[Any] = []
@@ -94,7 +98,7 @@ def _bypass(call: BlockCall, previous: BlockCall) -> Callable[..., Any] | None:
         if not isinstance(result, Tensor):
             return None
         fitting = [
-            k for k, x in chained.items() if k not in keys and metadata_of(x) == metadata_of(result)
+            k for k, x in chained.items() if k not in keys and tensor_meta(x) == tensor_meta(result)
         ]
         if not fitting:
             return None
@@ -109,23 +113,17 @@ def _bypass(call: BlockCall, previous: BlockCall) -> Callable[..., Any] | None:
 
 
 @contextlib.contextmanager
-def skipping(repeats: Sequence[Repeat]) -> Iterator[None]:
-    own = [vars(repeat.module).get("forward") for repeat in repeats]
-    for repeat in repeats:
-        repeat.module.forward = repeat.bypass
-    try:
+def skip_repeats(repeats: Sequence[Repeat]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for repeat in repeats:
+            stack.enter_context(mock.patch.object(repeat.module, "forward", repeat.bypass))
         yield
-    finally:
-        for repeat, forward in zip(repeats, own, strict=True):
-            del repeat.module.forward
-            if forward is not None:
-                repeat.module.forward = forward
 
 
-def is_faithful(graph_runs: GraphRuns, repeats: Sequence[Repeat]) -> bool:
-    """Whether each skipped block would have joined its original's graph, with its own weights."""
+def is_equivalent(graph_runs: GraphRuns, repeats: Sequence[Repeat]) -> bool:
+    """Return whether each skipped block would be in its original's graph, with its own weights."""
     originals = {repeat.original for repeat in repeats}
-    # Blocks that are compiled one by one share their graphs, up to dynamo's limit on recompiles.
+    # Blocks that are compiled one by one share their graphs, up to dynamo's `recompile_limit`.
     # Only the whole stack shows whether they stay under it.
     if any(names.is_within(frame, block) for frame in graph_runs.frames for block in originals):
         return False
@@ -141,12 +139,13 @@ def is_faithful(graph_runs: GraphRuns, repeats: Sequence[Repeat]) -> bool:
     return True
 
 
-def accounts_for(unreached: Sequence[Unreached], repeats: Sequence[Repeat]) -> bool:
+def covers_all_matmuls(unreached: Sequence[Unreached], repeats: Sequence[Repeat]) -> bool:
     """Return whether `unfold` gave the skipped blocks all their matmuls."""
     return not any(matmul.name in repeat.sites for matmul in unreached for repeat in repeats)
 
 
-def copies(model: nn.Module, repeats: Sequence[Repeat]) -> Copies:
+def multiplicities(model: nn.Module, repeats: Sequence[Repeat]) -> Copies:
+    """Return how many modules of the unfolded model each module represents."""
     counts = Counter(repeat.original for repeat in repeats)
     return {
         module: math.prod(1 + n for block, n in counts.items() if names.is_within(name, block))
@@ -156,7 +155,7 @@ def copies(model: nn.Module, repeats: Sequence[Repeat]) -> Copies:
 
 
 def unfold(entries: Sequence[Entry], repeats: Sequence[Repeat]) -> list[Entry]:
-    """`entries` with those of the skipped blocks, in program order."""
+    """Return `entries` with those of the skipped blocks added, in program order."""
     entries = list(entries)
     for repeat in sorted(repeats, key=lambda repeat: -repeat.name.count(".")):
         moved = [

@@ -1,4 +1,4 @@
-"""Keeps the values of small fake tensors that do not depend on weights or on floating inputs.
+"""Propagate the values of small FakeTensors that depend on no weight or floating-point input.
 
 Those are token ids, masks, positions and image grids, from which a model may compute its shapes.
 """
@@ -28,7 +28,7 @@ class KnownValues:
         return all(x in self._values for x in tensors_in(arguments))
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """The op's real result, with ones in place of the tensors that are not known."""
+        """Run the op on real tensors, with ones in place of those whose values are unknown."""
 
         def real(x: Tensor) -> Tensor:
             value = self._values.get(x)
@@ -38,8 +38,8 @@ class KnownValues:
             args, kwargs = tree_map_only(Tensor, real, (args, kwargs))
             return op(*args, **(kwargs | {"device": "cpu"} if "device" in kwargs else kwargs))
 
-    def follow(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """Computes the values of a fake result, if those of the op's inputs are known."""
+    def propagate(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Compute the values of a fake result, if those of the op's inputs are known."""
         outputs = tensors_in(result)
         if not outputs:
             return
@@ -70,6 +70,6 @@ def _is_small(x: Tensor) -> bool:
 
 
 def _is_pure(op: Any) -> bool:
-    """Whether it is one of torch's own ops, and gives the same values every time."""
+    """Return whether the op is a deterministic ATen op."""
     is_aten = op.namespace == "aten" and "empty" not in str(op)
     return is_aten and torch.Tag.nondeterministic_seeded not in op.tags

@@ -1,4 +1,4 @@
-"""How time, kernels and memory are measured, by `fp8inductor bench` and by the benchmarks."""
+"""Measure time, kernels and memory, for `fp8inductor bench` and for the benchmarks."""
 
 import functools
 import gc
@@ -15,6 +15,7 @@ import torch
 from ..reporting.capture import capture
 
 Step = Callable[[], object]
+Progress = Callable[[str], None]
 
 _CATEGORIES = {
     "attention": ("flash", "sdpa", "fmha"),
@@ -22,13 +23,13 @@ _CATEGORIES = {
 }
 _LONG_STEP_MS = 300
 PARTS = ("fp8_gemms", "other_gemms", "attention", "casts", "other")
-# cuBLAS writes e4m3 as q and e5m2 as r.
+# cuBLAS's kernel names spell e4m3 as q and e5m2 as r.
 _FP8_GEMM = re.compile(r"fp8|e4m3|e5m2|nvjet_(sm\d+_)?[qr]{2}", re.IGNORECASE)
 
 
 @functools.cache
 def device() -> str:
-    """On a CPU the benchmarks run only to be tested."""
+    """Return "cuda", or "cpu", on which the benchmarks run only to be tested."""
     return "cuda" if torch.cuda.device_count() else "cpu"
 
 
@@ -37,18 +38,13 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def reset_peak_memory() -> None:
-    if device() == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-
-
 def allocated() -> int:
     gc.collect()
     return torch.cuda.memory_allocated()
 
 
 def allocate_state(optimizer: torch.optim.Optimizer) -> None:
-    """So that it does not count as the memory of whichever contender steps first."""
+    """Allocate the optimizer's state now, so that it is not charged to the first run to step."""
     for parameter in optimizer.param_groups[0]["params"]:
         parameter.grad = torch.zeros_like(parameter)
     optimizer.step()
@@ -56,7 +52,7 @@ def allocate_state(optimizer: torch.optim.Optimizer) -> None:
 
 
 def elapsed_ms(step: Step, repeats: int = 1) -> float:
-    """Milliseconds per step, from when the device is done with earlier work."""
+    """Return milliseconds per step, from when the device has finished earlier work."""
     if device() == "cpu":
         begun = time.perf_counter()
         for _ in range(repeats):
@@ -72,7 +68,7 @@ def elapsed_ms(step: Step, repeats: int = 1) -> float:
 
 
 def first_step(step: Step) -> tuple[float, dict[str, bool]]:
-    """Its seconds, and whether each site was converted. Its memory is left to other processes."""
+    """Return a first step's seconds and which sites were converted, and empty the CUDA cache."""
     with capture() as reports:
         start = time.perf_counter()
         step()
@@ -82,21 +78,17 @@ def first_step(step: Step) -> tuple[float, dict[str, bool]]:
     return seconds, {site.name: site.converted for report in reports for site in report.sites}
 
 
-def _silent(stage: str) -> None:
-    pass
-
-
 def _device_allocations() -> int:
     return torch.cuda.memory_stats().get("num_device_alloc", 0)
 
 
 def interleaved_ms(
-    steps: Mapping[str, Step], rounds: int, repeats: int, progress: Callable[[str], None] = _silent
+    steps: Mapping[str, Step], rounds: int, repeats: int, progress: Progress = lambda _: None
 ) -> dict[str, float]:
-    """Median milliseconds per step. The card throttles under load, so contenders take turns.
+    """Return each step's median ms. The GPU throttles under load, so the steps are interleaved.
 
-    Their order is shuffled, because each leaves the card and the CPU's caches in its own state. An
-    untimed step comes first in each turn, unless all steps are so long that it makes no difference.
+    Their order is shuffled, because each leaves the GPU and the CPU's caches in its own state. A
+    warmup step comes first in each turn, unless all steps are so long that it makes no difference.
     """
     times: dict[str, list[float]] = {name: [] for name in steps}
     order = random.Random(0)
@@ -109,7 +101,7 @@ def interleaved_ms(
                 ms = elapsed_ms(steps[name], repeats)
             else:
                 steps[name]()
-            # A step that had to get memory from the driver was a warm-up after all.
+            # A step that had to cudaMalloc counts as a warmup after all.
             if not are_long or _device_allocations() != before:
                 ms = elapsed_ms(steps[name], repeats)
             times[name].append(ms)
@@ -117,7 +109,7 @@ def interleaved_ms(
 
 
 def host_ms(step: Step, repeats: int = 5) -> float:
-    """How long the CPU takes to launch one step. A step cannot be faster than this."""
+    """Return the CPU time to launch one step, which is a lower bound on the step's time."""
     samples = []
     for _ in range(repeats):
         synchronize()
@@ -129,7 +121,7 @@ def host_ms(step: Step, repeats: int = 5) -> float:
 
 
 def _kernels(step: Step, repeats: int) -> list[tuple[str, float]]:
-    """Names and microseconds, in order. On a CPU, the innermost ops stand in for kernels."""
+    """Return each kernel's name and microseconds, in order. On a CPU, leaf ops are the kernels."""
     kind = device().upper()
     activities = [getattr(torch.profiler.ProfilerActivity, kind)]
     with torch.profiler.profile(activities=activities) as profile:
@@ -144,12 +136,12 @@ def _kernels(step: Step, repeats: int) -> list[tuple[str, float]]:
 
 
 def start_profiler() -> None:
-    """It takes seconds to start and slows later launches, so it follows all other timing."""
+    """Warm the profiler up. It takes seconds and slows later launches, so time everything first."""
     _kernels(lambda: torch.ones(1, device=device()), 1)
 
 
 def breakdown(step: Step, repeats: int = 3) -> dict[str, Any]:
-    """GPU time per step by kind and by kernel, and every launch of the last step in order."""
+    """Return GPU time per step by category and by kernel, and the last step's launches in order."""
     kernels = _kernels(step, repeats)
     totals = dict.fromkeys((*_CATEGORIES, "other"), 0.0)
     by_name: dict[str, float] = defaultdict(float)
@@ -179,7 +171,7 @@ def category(kernel: str) -> str:
 
 
 def part(kernel: str) -> str:
-    """One of `PARTS`, which tell FP8's kernels from the rest of their category."""
+    """Return the kernel's entry of `PARTS`, which separate FP8 kernels from their category."""
     kind = category(kernel)
     if kind == "gemm":
         return "fp8_gemms" if _FP8_GEMM.search(kernel) else "other_gemms"
@@ -191,18 +183,19 @@ def in_turns(
     rounds: int,
     own_bytes: Mapping[str, int],
     left_over: int = 0,
-    progress: Callable[[str], None] = _silent,
+    progress: Progress = lambda _: None,
 ) -> dict[str, dict[str, Any]]:
-    """The time, peak memory and profile of whole training steps.
+    """Return the time, peak memory and profile of whole training steps, run interleaved.
 
-    A peak leaves out the bytes that only other contenders hold, and `left_over`, which none does.
+    A peak excludes the bytes that only the other runs hold, and `left_over`, which none holds.
     """
     times = interleaved_ms(steps, rounds, 1, progress)
     progress("profiling")
     start_profiler()
     results = {}
     for name, step in steps.items():
-        reset_peak_memory()
+        if device() == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         profile = breakdown(step, 1)
         others = left_over + sum(own_bytes.values()) - own_bytes[name]
         peak_gib = (torch.cuda.max_memory_allocated() - others) / 2**30

@@ -1,4 +1,4 @@
-"""Finds where a run's first NaN or infinity comes from."""
+"""Find where a run's first NaN or infinity comes from."""
 
 import math
 from collections.abc import Iterable
@@ -10,10 +10,8 @@ from ..compat.dispatch import tensors_in, tree_leaves
 
 
 class Origin(NamedTuple):
-    value: str
-    """One of "nan" and "inf"."""
-    phase: str
-    """One of "input", "parameter", "forward" and "backward"."""
+    value: str  # "nan" or "inf"
+    phase: str  # "input", "parameter", "forward" or "backward"
     name: str
     op: str | None = None
 
@@ -24,7 +22,7 @@ class Origin(NamedTuple):
 
 
 def kinds(values: Iterable[Any]) -> set[str]:
-    """Which of "nan", "inf" and "-inf" are among these tensors and numbers."""
+    """Return which of "nan", "inf" and "-inf" occur in these tensors and numbers."""
     found = set()
     for x in values:
         if isinstance(x, Tensor):
@@ -37,8 +35,8 @@ def kinds(values: Iterable[Any]) -> set[str]:
     return found
 
 
-def among(phase: str, tensors: Iterable[tuple[str, Tensor]]) -> Origin | None:
-    """The first of the tensors that is not finite. An input's -inf is assumed to be a mask."""
+def find_first(phase: str, tensors: Iterable[tuple[str, Tensor]]) -> Origin | None:
+    """Return the first tensor that is not finite. An input's -inf is assumed to be a mask."""
     harmless = {"-inf"} if phase == "input" else set()
     for name, tensor in tensors:
         if found := kinds([tensor]) - harmless:
@@ -46,8 +44,8 @@ def among(phase: str, tensors: Iterable[tuple[str, Tensor]]) -> Origin | None:
     return None
 
 
-def made_by(op: Any, inputs: Any, result: Any) -> str | None:
-    """Whether the op produced "nan" or "inf". Propagating a mask's -inf does not count."""
+def produced_by(op: Any, inputs: Any, result: Any) -> str | None:
+    """Return "nan" or "inf" if the op produced one. Propagating a mask's -inf does not count."""
     if getattr(op, "is_view", False) or "empty" in str(op):  # may show uninitialised memory
         return None
     found = kinds(tensors_in(result))

@@ -1,4 +1,4 @@
-"""Runs a model on real inputs, forward and backward, and ranks its sites by FP8's error there.
+"""Run a model on real inputs, forward and backward, and rank its sites by their FP8 error.
 
 The model runs in its own precision, so one site's error does not reach the next.
 """
@@ -19,13 +19,12 @@ from ..compat.dispatch import tensors_in
 from ..core.recipes import RECIPES, GemmRole
 from ..planning.plan import BACKWARD_ONLY
 from . import nonfinite, rounding, steps
-from .eager import Watcher, WeightGemm
+from .eager import OpObserver, WeightGemm
 from .explain import Example, FakeRun
 from .nonfinite import Origin
 from .rounding import Errors
 
-HARMFUL_SQNR = 20.0
-"""In dB. A healthy worst row is near 29 in e4m3, and near 23 in e5m2."""
+HARMFUL_SQNR = 20.0  # in dB. A healthy worst row is near 29 in e4m3, and near 23 in e5m2
 
 # The usual ratio of a tensor's largest magnitude to its median, relative to a weight's. An outlier
 # also raises that ratio in the activations and gradients of neighbouring sites, where it is higher
@@ -33,32 +32,29 @@ HARMFUL_SQNR = 20.0
 _USUAL_SPREAD = {"weight": 1, "input": 4, "gradient": 32}
 
 
-class Measured(NamedTuple):
+class SiteErrors(NamedTuple):
     name: str
     converted: bool
-    patterns: tuple[str, ...]
-    """The globs that exclude it."""
-    errors: dict[str, Errors]
-    """By recipe."""
+    patterns: tuple[str, ...]  # the globs that would exclude the site
+    errors: dict[str, Errors]  # by recipe
 
     def worst_sqnr(self, recipe: str) -> float:
         return rounding.lowest(x.worst_sqnr for x in self.errors[recipe].casts.values())
 
     def outlier(self, recipe: str) -> tuple[float, str]:
-        """How unusual its most unusual operand's spread is, and which operand that is."""
+        """Return the largest normalized spread among the operands, and that operand's name."""
         casts = self.errors[recipe].casts
         scores = {name: cast.spread / _USUAL_SPREAD[name] for name, cast in casts.items()}
         return max((math.inf if math.isnan(x) else x, name) for name, x in scores.items())
 
     def is_harmed(self, recipe: str) -> bool:
-        """A value that was not finite to begin with is not FP8's doing."""
+        """Return whether FP8 harms the site. A NaN SQNR means non-finite operands, not harm."""
         return self.converted and self.worst_sqnr(recipe) < HARMFUL_SQNR
 
 
 class Numerics(NamedTuple):
     recipe: str
-    sites: list[Measured]
-    """Worst first."""
+    sites: list[SiteErrors]  # worst first
     first_non_finite: Origin | None
     exclude: list[str]
     notes: list[str]
@@ -67,17 +63,17 @@ class Numerics(NamedTuple):
 def analyse(
     example: Example, options: Mapping[str, Any] | None, progress: Callable[[str], None]
 ) -> Numerics:
-    """`progress` is told of each GEMM that is about to be measured."""
+    """Measure every site. `progress` is called before each GEMM is measured."""
     model = dynamo.original_module(example.model)
     inputs = tensors_in(example[1:])
     steps.check_is_real(example)
     fake_run = FakeRun(example, options)
     entries = fake_run.explain().entries
-    origin = nonfinite.among("input", ((str(at), x) for at, x in enumerate(inputs)))
-    origin = origin or nonfinite.among("parameter", model.named_parameters())
+    origin = nonfinite.find_first("input", ((str(at), x) for at, x in enumerate(inputs)))
+    origin = origin or nonfinite.find_first("parameter", model.named_parameters())
 
-    run = _Run(model, progress)
-    with torch.compiler.set_stance("force_eager"), run.watching():
+    run = _ErrorObserver(model, progress)
+    with torch.compiler.set_stance("force_eager"), run.observe():
         output = model(*example.args, **example.kwargs)
         run.hook_last_gemm()
         notes, gradients = _backpropagate(output, steps.leaves(example))
@@ -90,12 +86,13 @@ def analyse(
         converted = [entry for entry in own if entry.site.converted]
         patterns = tuple(dict.fromkeys(glob.escape(entry.label) for entry in converted))
         if converted and all(BACKWARD_ONLY in entry.site.reason for entry in converted):
-            by_recipe = {key: _of_backward(found) for key, found in by_recipe.items()}
+            by_recipe = {key: _backward_errors(found) for key, found in by_recipe.items()}
         errors = {key: rounding.merge(found) for key, found in by_recipe.items()}
-        sites.append(Measured(own[0].site.name if own else name, bool(converted), patterns, errors))
-    sites.sort(key=functools.partial(_rank, recipe))
+        fqn = own[0].site.name if own else name
+        sites.append(SiteErrors(fqn, bool(converted), patterns, errors))
+    sites.sort(key=functools.partial(_sort_key, recipe))
 
-    # An infinity that the model masks out again is no fault.
+    # An infinity that the model masks out again is harmless.
     has_nan = any(math.isnan(site.worst_sqnr(recipe)) for site in sites)
     if has_nan or nonfinite.kinds([*tensors_in(output), *gradients]):
         origin = origin or run.origin
@@ -104,16 +101,16 @@ def analyse(
     return Numerics(recipe, sites, origin, exclude, notes)
 
 
-def _of_backward(errors: list[Errors]) -> list[Errors]:
-    """All of them if no gradient arrived."""
+def _backward_errors(errors: list[Errors]) -> list[Errors]:
+    """Return the errors of the backward GEMMs, or all errors if no gradient arrived."""
     backward = [
         x for x in errors if x.results and rounding.RESULTS[GemmRole.FORWARD] not in x.results
     ]
     return backward or errors
 
 
-def _rank(recipe: str, site: Measured) -> tuple[bool, bool, float]:
-    """SQNR tells harmed sites from healthy ones. Within either kind it varies mostly by chance."""
+def _sort_key(recipe: str, site: SiteErrors) -> tuple[bool, bool, float]:
+    """Rank by harm, then by spread. Among harmed or healthy sites, SQNR varies mostly by chance."""
     return (not site.converted, site.worst_sqnr(recipe) >= HARMFUL_SQNR, -site.outlier(recipe)[0])
 
 
@@ -128,7 +125,7 @@ def _backpropagate(output: Any, leaves: list[Tensor]) -> tuple[list[str], list[T
     return notes, [x.grad for x in leaves if x.grad is not None]
 
 
-class _Run(Watcher):
+class _ErrorObserver(OpObserver):
     def __init__(self, model: nn.Module, progress: Callable[[str], None]) -> None:
         super().__init__(model)
         self._progress = progress
@@ -146,13 +143,13 @@ class _Run(Watcher):
                 if running is None:
                     self._measure(gemm, GemmRole.FORWARD)
                 self._unhooked = (result, gemm)
-        if self.origin is None and (value := nonfinite.made_by(op, inputs, result)):
+        if self.origin is None and (value := nonfinite.produced_by(op, inputs, result)):
             phase = "forward" if running is None else "backward"
             name = self.module if running is None else self._modules.get(running, "")
             self.origin = Origin(value, phase, name, str(op).removesuffix(".default"))
 
     def hook_last_gemm(self) -> None:
-        """A result gets its `grad_fn` only once its op returns, so it is hooked an op later."""
+        """Hook the previous GEMM's backward: a result has no `grad_fn` until its op returns."""
         if self._unhooked is None:
             return
         (result, gemm), self._unhooked = self._unhooked, None
@@ -174,9 +171,9 @@ class _Run(Watcher):
         self._progress(f"{gemm.site}: {role.value}")
         device = gemm.operands[0].device.type
         with dispatch.no_dispatch_modes(), torch.no_grad(), torch.autocast(device, enabled=False):
-            operands, groups = _oriented(gemm, gradient), list[int]()
-            if gemm.group_ends is not None:
-                operands, groups = _by_groups(operands, gemm.group_ends.tolist())
+            operands, groups = _canonical_operands(gemm, gradient), list[int]()
+            if gemm.offs is not None:
+                operands, groups = _ungroup(operands, gemm.offs.tolist())
             found = rounding.measure(operands, role, RECIPES.values(), groups)
         by_recipe = self.errors.setdefault((gemm.site, gemm.weight_names), defaultdict(list))
         for recipe, errors in found.items():
@@ -184,26 +181,26 @@ class _Run(Watcher):
 
 
 def _is_measurable(gemm: WeightGemm) -> bool:
-    """Of grouped GEMMs, those that the backend converts: of tokens and a stack of weights."""
+    """Return whether the GEMM is non-empty and, if grouped, M-grouped as the backend needs."""
     if not all(x.numel() for x in gemm.operands):
         return False
     if not gemm.grouped:
         return True
     ranks = [gemm.operands[side].dim() for side in (1 - gemm.weight_side, gemm.weight_side)]
     with dispatch.no_dispatch_modes():
-        return ranks == [2, 3] and gemm.group_ends is not None and bool(gemm.group_ends[-1])
+        return ranks == [2, 3] and gemm.offs is not None and bool(gemm.offs[-1])
 
 
-def _by_groups(operands: dict[str, Tensor], ends: list[int]) -> tuple[dict[str, Tensor], list[int]]:
-    """The experts' weights as one matrix, no rows after the last group, and the groups' sizes."""
+def _ungroup(operands: dict[str, Tensor], offs: list[int]) -> tuple[dict[str, Tensor], list[int]]:
+    """Flatten the experts' weights, drop rows past the last offset, and return the group sizes."""
     matrices = {
-        name: x.flatten(0, 1) if name == "weight" else x[: ends[-1]] for name, x in operands.items()
+        name: x.flatten(0, 1) if name == "weight" else x[: offs[-1]] for name, x in operands.items()
     }
-    return matrices, [end - start for start, end in itertools.pairwise([0, *ends])]
+    return matrices, [end - start for start, end in itertools.pairwise([0, *offs])]
 
 
-def _oriented(gemm: WeightGemm, gradient: Tensor | None) -> dict[str, Tensor]:
-    """The operands as `rounding` takes them, with a broadcast weight's batch among the tokens."""
+def _canonical_operands(gemm: WeightGemm, gradient: Tensor | None) -> dict[str, Tensor]:
+    """Return the operands as `rounding` takes them. A broadcast weight's batch joins the tokens."""
     a, b = gemm.operands
     x, weight = (a, b.mT) if gemm.weight_side else (b.mT, a)
     rows = {"input": x}

@@ -1,4 +1,4 @@
-"""Measures what a recipe's casts do to the three operands of a site.
+"""Measure the quantization error of a recipe's casts on the three operands of a site.
 
 FP8 keeps about 31 dB of any value within its range, so an outlier does its harm by pushing the
 *other* values that share its scale out of that range. Plain SQNR misses this, because the outlier
@@ -26,7 +26,7 @@ RESULTS = {
 
 _CHUNK = 2**15
 
-# Each GEMM's factors and the dimension that it contracts, with the input as (tokens, in), the
+# Each GEMM's operands and the dimension that it contracts, with the input as (tokens, in), the
 # weight as (out, in) and the gradient as (tokens, out).
 _FACTORS = {
     GemmRole.FORWARD: (("input", -1), ("weight", -1)),
@@ -36,32 +36,27 @@ _FACTORS = {
 
 
 class CastError(NamedTuple):
-    """SQNRs are in dB: infinite for an exact cast, and NaN for a tensor that is not finite."""
+    """A cast's error. SQNRs are in dB: inf for an exact cast, and NaN for a non-finite tensor."""
 
     sqnr: float
     worst_sqnr: float
-    underflow: float
-    """The share of non-zero values that become zero."""
-    saturation: float
-    """The share of values that land on the format's largest."""
-    spread: float
-    """The largest magnitude over the median one."""
+    underflow: float  # the share of non-zero values that are flushed to zero
+    saturation: float  # the share of values at the format's maximum
+    spread: float  # amax over the median magnitude
 
 
 class Errors(NamedTuple):
-    casts: dict[str, CastError]
-    """By operand: the worse of its casts."""
-    results: dict[str, float]
-    """The SQNR of each GEMM that runs in FP8."""
+    casts: dict[str, CastError]  # by operand: the worse of its casts
+    results: dict[str, float]  # the SQNR of each GEMM that runs in FP8
 
 
 def lowest(sqnrs: Iterable[float]) -> float:
-    """NaN is the worst of all."""
+    """Return the lowest SQNR, counting NaN as the lowest of all."""
     return min(sqnrs, key=lambda x: -math.inf if math.isnan(x) else x)
 
 
 def merge(errors: Iterable[Errors]) -> Errors:
-    """The worst of each figure."""
+    """Return the worst value of each metric."""
     merged = Errors({}, {})
     for casts, results in errors:
         for name, new in casts.items():
@@ -79,7 +74,7 @@ def measure(
     recipes: Iterable[Recipe],
     groups: Sequence[int] = (),
 ) -> dict[str, Errors]:
-    """One GEMM's errors under each of the recipes that runs it in FP8.
+    """Return one GEMM's errors under each recipe that runs it in FP8.
 
     `groups` counts the tokens of each expert of a grouped GEMM, whose weights are stacked by rows.
     """
@@ -97,7 +92,7 @@ def measure(
         return torch.cat(products) if groups else products[0]
 
     exact = product(factors[0][1], factors[1][1])
-    signal = _energy(exact)
+    signal = _sum_of_squares(exact)
     by_formats: dict[tuple[Format, ...], Errors] = {}
     errors = {}
     for recipe in recipes:
@@ -108,11 +103,11 @@ def measure(
         if formats not in by_formats:
             rounded, casts = [], {}
             for (name, x, dim), to, median in zip(factors, formats, medians, strict=True):
-                # Where experts lie along the contraction, each has scales of its own.
+                # If experts are stacked along the contracted dim, each has its own scales.
                 parts = by_expert(name, x) if dim == -2 else [x]
-                values, casts[name] = _round(x, _amaxes(parts, dim, to), to, median)
+                values, casts[name] = _fake_quantize(x, _amaxes(parts, dim, to), to, median)
                 rounded.append(values)
-            sqnr = _decibels(signal, _energy(product(*rounded).sub_(exact)))
+            sqnr = _sqnr(signal, _sum_of_squares(product(*rounded).sub_(exact)))
             by_formats[formats] = Errors(casts, {RESULTS[role]: sqnr})
         errors[recipe.name] = by_formats[formats]
     return errors
@@ -129,10 +124,10 @@ def _amaxes(parts: Sequence[Tensor], dim: int, to: Format) -> Tensor:
     return torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
 
 
-def _round(x: Tensor, amax: Tensor, to: Format, median: float) -> tuple[Tensor, CastError]:
-    """Return `x` as its GEMM sees it, and what was lost."""
+def _fake_quantize(x: Tensor, amax: Tensor, to: Format, median: float) -> tuple[Tensor, CastError]:
+    """Fake-quantize `x`: return its dequantized FP8 values, and their error."""
     if x.stride(-2) < x.stride(-1):
-        rounded, error = _round(x.mT, amax.mT, to, median)
+        rounded, error = _fake_quantize(x.mT, amax.mT, to, median)
         return rounded.mT, error
     limit, largest = torch.finfo(to.dtype).max, amax.max().item()
     rounded = torch.empty_like(x)
@@ -148,15 +143,15 @@ def _round(x: Tensor, amax: Tensor, to: Format, median: float) -> tuple[Tensor, 
         difference = torch.mul(data, scale, out=rounded[rows]) - part
         counted = (part, data, data.abs() == limit)
         counts += torch.stack([values.count_nonzero() for values in counted])
-        signal += _energy(part)
-        noise += _energy(difference)
+        signal += _sum_of_squares(part)
+        noise += _sum_of_squares(difference)
         relative = difference.div_(part.abs().clamp_min_(median)).square_()
         worst_row = torch.maximum(worst_row, relative.mean(-1).max())
         columns = columns + relative.sum(-2)
     worst = torch.maximum(worst_row, columns.max() / x.shape[-2])
     non_zero, kept, saturated = counts.tolist()
     return rounded, CastError(
-        sqnr=_decibels(signal, noise),
+        sqnr=_sqnr(signal, noise),
         worst_sqnr=(-10 * worst.log10()).item(),
         underflow=max(non_zero - kept, 0) / max(non_zero, 1),
         saturation=saturated / x.numel(),
@@ -165,7 +160,7 @@ def _round(x: Tensor, amax: Tensor, to: Format, median: float) -> tuple[Tensor, 
 
 
 def _median_magnitude(x: Tensor) -> float:
-    """Zeros are left out, because they are cast exactly. A large tensor is sampled."""
+    """Return the median of |x|, sampled if large. Zeros are cast exactly, so are left out."""
     if x.numel() > _CHUNK:
         picks = torch.randint(x.numel(), (_CHUNK,), generator=torch.Generator().manual_seed(0))
         sample = x.take(picks.to(x.device))
@@ -174,10 +169,10 @@ def _median_magnitude(x: Tensor) -> float:
     return values.abs().median().item() if values.numel() else 1.0
 
 
-def _energy(x: Tensor) -> Tensor:
+def _sum_of_squares(x: Tensor) -> Tensor:
     parts = x.flatten().split(_CHUNK)
     return torch.stack([part.double().square_().sum() for part in parts]).sum()
 
 
-def _decibels(signal: Tensor, noise: Tensor) -> float:
+def _sqnr(signal: Tensor, noise: Tensor) -> float:
     return math.inf if noise == 0 else (10 * (signal / noise).log10()).item()

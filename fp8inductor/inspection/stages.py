@@ -1,4 +1,4 @@
-"""Runs the whole pipeline on fake tensors, and keeps the graph at every step."""
+"""Run the whole pipeline on FakeTensors, and record the graph after every pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,8 +21,7 @@ class Step(NamedTuple):
     """One run of one pass."""
 
     name: str
-    graph: str
-    """One of "joint", "forward", "backward" or "inference"."""
+    graph: str  # "joint", "forward", "backward" or "inference"
     matches: int
     before: str
     after: str
@@ -35,65 +34,53 @@ class Kernel(NamedTuple):
 
 @dataclass
 class Compilation:
-    """What becomes of one dynamo graph."""
+    """The stages of one dynamo graph."""
 
     dynamo: str
-    sites: list[str]
-    """Their names, by the numbers that their nodes are tagged with."""
+    sites: list[str]  # FQNs, indexed by the nodes' site tags
     steps: list[Step] = field(default_factory=list)
     results: dict[str, fx.Graph] = field(default_factory=dict)
-    """What Inductor would generate code for: the forward and backward, or the inference graph."""
+    """The graphs that Inductor would generate code for: forward and backward, or inference."""
     kernels: list[Kernel] = field(default_factory=list)
 
 
 def record(fake_run: FakeRun) -> list[Compilation]:
-    """One compilation for each dynamo graph. A repeated block appears only once."""
-    recorder = _Recorder(fake_run)
-    with (
-        runner.observing(recorder.on_pass),
-        monkeypatches.stopping_before_codegen(recorder.on_result),
-    ):
-        fake_run.trace(recorder.compile, fake_run.repeats(keep_ends=False))
-    return recorder.compilations
+    """Return a compilation for each dynamo graph. A repeated block appears only once."""
+    compilations: list[Compilation] = []
+    listing = graph_kind = ""
 
-
-class _Recorder:
-    def __init__(self, fake_run: FakeRun) -> None:
-        self.compilations: list[Compilation] = []
-        self._decide = fake_run.decide
-        self._compile = fake_run.compiler.compile
-        self._listing = self._graph = ""
-
-    def compile(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-        decisions = self._decide(module)
+    def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+        decisions = fake_run.decide(module)
         sites = [decision.site.label for decision in decisions]
-        self.compilations.append(Compilation(module.print_readable(print_output=False), sites))
-        return self._compile(module, example_inputs, decisions)
+        compilations.append(Compilation(module.print_readable(print_output=False), sites))
+        return fake_run.compiler.compile(module, example_inputs, decisions)
 
-    def on_pass(self, name: str, matches: int | None, graph: fx.Graph) -> None:
-        before, self._listing = self._listing, full_listing(graph)
+    def on_pass(name: str, matches: int | None, graph: fx.Graph) -> None:
+        nonlocal listing, graph_kind
+        before, listing = listing, full_listing(graph)
         if matches is None:
-            # Which half of the joint graph it is becomes known only once its passes are done.
-            self._graph = "joint" if name.startswith("joint") else ""
+            # Whether a graph is forward or backward is known only once its passes are done.
+            graph_kind = "joint" if name.startswith("joint") else ""
         else:
-            step = Step(name, self._graph, matches, before, self._listing)
-            self.compilations[-1].steps.append(step)
+            compilations[-1].steps.append(Step(name, graph_kind, matches, before, listing))
 
-    def on_result(self, module: fx.GraphModule, kind: str) -> None:
-        current = self.compilations[-1]
+    def on_result(module: fx.GraphModule, kind: str) -> None:
+        current = compilations[-1]
         current.steps = [step._replace(graph=step.graph or kind) for step in current.steps]
         current.results[kind] = module.graph
+        sources = {ops.kernel: _triton_source, ops.gemm_kernel: _gemm_source}
         for part in module.modules():
             if isinstance(part, fx.GraphModule):
                 path = "" if part is module else f"{len(current.kernels)}_"
                 current.kernels += [
                     Kernel(f"{kind}_{path}{node.name}", source(node))
-                    for op, source in (
-                        (ops.kernel, _triton_source),
-                        (ops.gemm_kernel, _gemm_source),
-                    )
+                    for op, source in sources.items()
                     for node in graphs.find(part.graph, op)
                 ]
+
+    with runner.observing(on_pass), monkeypatches.stopping_before_codegen(on_result):
+        fake_run.trace(compile_graph, fake_run.repeats(keep_ends=False))
+    return compilations
 
 
 def _gemm_source(node: fx.Node) -> str:

@@ -1,4 +1,4 @@
-"""Runs real steps of a model that the caller knows nothing about."""
+"""Run real training steps of an arbitrary model."""
 
 import copy
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ def check_is_real(example: Example) -> None:
 
 
 def sharing_parameters(example: Example) -> nn.Module:
-    """A copy of the model that can be compiled in place, and takes no memory for its weights."""
+    """Return a copy of the model that shares its parameters, and can be compiled in place."""
     model = dynamo.original_module(example.model)
     try:
         return copy.deepcopy(model, {id(x): x for x in model.parameters()})
@@ -34,13 +34,18 @@ def sharing_parameters(example: Example) -> nn.Module:
 
 
 def leaves(example: Example) -> list[Tensor]:
-    """The parameters and inputs that get a gradient."""
+    """Return the parameters and inputs that accumulate a gradient."""
     tensors = [*example.model.parameters(), *tensors_in(example[1:])]
     return [x for x in dict.fromkeys(tensors) if x.requires_grad and x.is_leaf]
 
 
+def zero_grads(tensors: list[Tensor]) -> None:
+    for x in tensors:
+        x.grad = None
+
+
 def in_16_bits(model: nn.Module) -> torch.autocast:
-    """Runs a model under bf16 autocast if most of its parameters are fp32."""
+    """Return a bf16 autocast, enabled if most of the model's parameters are fp32."""
     parameters = list(model.parameters())
     excess = sum(x.numel() * (1 if x.dtype == torch.float32 else -1) for x in parameters)
     device = parameters[0].device.type if parameters else "cpu"
@@ -53,14 +58,14 @@ def named(output: Any, name: str) -> Tensor | None:
 
 
 def loss_of(output: Any) -> Tensor | None:
-    """The output that is called ``loss``, or else the first scalar one that needs a gradient."""
+    """Return the output named ``loss``, or else the first scalar one that requires grad."""
     loss = named(output, "loss")
     scalars = (x for x in tensors_in(output) if x.requires_grad and x.dim() == 0)
     return next(scalars, None) if loss is None else loss
 
 
 class Backward:
-    """Backpropagates the loss. Without one, outputs get the same random gradients in every call."""
+    """Backpropagate the loss. Without one, outputs get the same random gradients in every call."""
 
     def __init__(self) -> None:
         self.noise: list[Tensor] = []

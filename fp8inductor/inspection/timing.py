@@ -1,8 +1,8 @@
-"""Times the steps of one model under several sets of options, which share its parameters."""
+"""Time the steps of one model under several sets of options, which share its parameters."""
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,36 +13,35 @@ from .end_to_end import Prepare
 from .explain import Example
 
 Row = dict[str, Any]
-"""What `measure.in_turns` gives, with `first_step_s` and `converted`, or else only `error`."""
-
-OUT_OF_MEMORY = "out of memory"
+"""A result of `measure.in_turns`, with `first_step_s` and `converted`, or else only `error`."""
 
 
 class _OutOfMemoryError(Exception):
-    """Its argument is the contender's name."""
+    """A run ran out of memory. The argument is the run's name."""
 
 
 def run(
     example: Example,
-    contenders: Mapping[str, Mapping[str, Any]],
+    runs: Mapping[str, Mapping[str, Any]],
     prepare: Prepare,
     rounds: int,
-    progress: Callable[[str], None],
+    progress: measure.Progress,
 ) -> dict[str, Row]:
-    """Without gradients, a step is the forward pass alone."""
+    """Return a row for each run. With grad disabled, a step is the forward pass alone."""
     trainer = _Trainer(example)
-    rows: dict[str, Row] = {name: {"error": OUT_OF_MEMORY} for name in contenders}
+    rows: dict[str, Row] = {name: {"error": "out of memory"} for name in runs}
     try:
-        trainer.allocate_optimizer_state()
+        if trainer.optimizer:
+            measure.allocate_state(trainer.optimizer)
     except torch.OutOfMemoryError:
         return rows
     running: dict[str, measure.Step] = {}
     own_bytes, first = {}, {}
-    for name, options in contenders.items():
+    for name, options in runs.items():
         progress(f"compiling {name}")
         before = measure.allocated()
         with contextlib.suppress(_OutOfMemoryError):
-            step = trainer.step_of(name, prepare(steps.sharing_parameters(example), options))
+            step = trainer.make_step(name, prepare(steps.sharing_parameters(example), options))
             seconds, sites = measure.first_step(step)
             first[name], running[name] = {"first_step_s": seconds, "converted": sites}, step
         trainer.clear()
@@ -64,48 +63,34 @@ class _Trainer:
         self._leaves = steps.leaves(example)
         trained = [x for x in example.model.parameters() if x.requires_grad]
         is_training = trained and torch.is_grad_enabled()
-        self._optimizer = torch.optim.AdamW(trained, 1e-5, fused=True) if is_training else None
+        self.optimizer = torch.optim.AdamW(trained, 1e-5, fused=True) if is_training else None
 
-    def allocate_optimizer_state(self) -> None:
-        if self._optimizer:
-            measure.allocate_state(self._optimizer)
-
-    def step_of(self, name: str, model: nn.Module) -> measure.Step:
+    def make_step(self, name: str, model: nn.Module) -> measure.Step:
         autocast = steps.in_16_bits(model)
 
         def forward() -> Any:
-            """Only the loss is kept, so that the logits are freed as they are in training."""
+            """Return only the loss, so that the logits are freed as they are in training."""
             with autocast:
                 output = model(*self._example.args, **self._example.kwargs)
             return output if (loss := steps.loss_of(output)) is None else loss
 
         def step() -> None:
             torch.compiler.cudagraph_mark_step_begin()
-            with _blaming(name):
+            try:
                 self._backward(forward())
-                if self._optimizer:
-                    self._optimizer.step()
-            self._drop_gradients()
+                if self.optimizer:
+                    self.optimizer.step()
+            except Exception as error:
+                # During compilation, torch wraps the error in one of its own.
+                if isinstance(getattr(error, "inner_exception", error), torch.OutOfMemoryError):
+                    raise _OutOfMemoryError(name) from None
+                raise
+            steps.zero_grads(self._leaves)
 
         return step
 
-    def _drop_gradients(self) -> None:
-        for leaf in self._leaves:
-            leaf.grad = None
-
     def clear(self) -> None:
-        """Frees what a step that failed has left behind."""
-        self._drop_gradients()
+        """Free what a failed step has left behind."""
+        steps.zero_grads(self._leaves)
         gc.collect()
         torch.cuda.empty_cache()
-
-
-@contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        # While it compiles, torch wraps the error in one of its own.
-        if isinstance(getattr(error, "inner_exception", error), torch.OutOfMemoryError):
-            raise _OutOfMemoryError(name) from None
-        raise

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from fp8inductor.cli import timings
+from fp8inductor.cli import bench_output
 from fp8inductor.core.options import Options
 from fp8inductor.inspection import measure
 from fp8inductor.reporting import tables
@@ -39,7 +39,7 @@ def test_each_set_of_options_is_a_run(cli, no_inductor):
         assert run["tokens_per_second"] == pytest.approx(32 / run["seconds"])
         assert run["speedup"] == pytest.approx(runs["bf16"]["seconds"] / run["seconds"])
     assert "timing, round 5 of 5" in result.err
-    is_noted = timings.ON_A_CPU in json.loads(result.out)["notes"]
+    is_noted = bench_output.CPU_NOTE in json.loads(result.out)["notes"]
     assert is_noted != torch.cuda.is_available()
 
 
@@ -97,7 +97,9 @@ def _timings(ms, sites=1, options=None, **parts):
     by_part = dict.fromkeys(measure.PARTS, 0) | parts
     row = {"ms": ms, "kernel_ms": sum(parts.values()), "ms_by_part": by_part, "peak_gib": 1}
     row |= {"first_step_s": 1, "converted": dict.fromkeys(range(sites), True)}
-    return timings.Timings("H100", 8, {"bf16": row, "fp8": row}, options or Options(), True, [])
+    return bench_output.Timings(
+        "H100", 8, {"bf16": row, "fp8": row}, options or Options(), True, []
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,7 +118,9 @@ def _timings(ms, sites=1, options=None, **parts):
     ],
 )
 def test_the_advice_follows_the_profile(found, advice):
-    lines = [x for x in tables.as_text(timings.parts(found)).splitlines() if x.startswith("try: ")]
+    lines = [
+        x for x in tables.as_text(bench_output.parts(found)).splitlines() if x.startswith("try: ")
+    ]
     assert len(lines) == len(advice)
     assert all(x.startswith(f"try: {start}") for x, start in zip(lines, advice, strict=True))
 

@@ -18,7 +18,7 @@ from fp8inductor.cli.check import command, machine
 from fp8inductor.cli.main import main
 machine._CASES = machine._CASES[1:2]
 command.RECIPES = {"rowwise": command.RECIPES["rowwise"]}
-command._WIRES = ["rowwise"]
+command._GATHER_RECIPES = ["rowwise"]
 """
 
 
@@ -26,7 +26,7 @@ command._WIRES = ["rowwise"]
 def one_case(monkeypatch):
     monkeypatch.setattr(machine, "_CASES", machine._CASES[1:2])
     monkeypatch.setattr(command, "RECIPES", {"rowwise": RECIPES["rowwise"]})
-    monkeypatch.setattr(command, "_WIRES", ["rowwise"])
+    monkeypatch.setattr(command, "_GATHER_RECIPES", ["rowwise"])
 
 
 def python(*args):

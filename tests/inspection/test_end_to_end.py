@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8inductor
-from fp8inductor.cli import commands, verdict
+from fp8inductor.cli import commands, numerics_output
 from fp8inductor.inspection import end_to_end, numerics
 from fp8inductor.inspection.end_to_end import Change, EndToEnd
 from fp8inductor.inspection.explain import Example
@@ -97,4 +97,4 @@ _SMALL = Change(0.01, 0.0, 0.001, 0.0, 0.9999)
 )
 def test_the_verdict_follows_the_worst_figure(fp8, bf16, sites, words):
     found = numerics.Numerics("rowwise", [], None, [], [])
-    assert words in verdict.verdict(EndToEnd(fp8, bf16, 1.0, sites), found)
+    assert words in numerics_output.verdict(EndToEnd(fp8, bf16, 1.0, sites), found)

@@ -57,7 +57,7 @@ def _compile():
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_only_rank_0_logs(no_inductor, rank):
-    with sharding.as_one_rank(rank, 2), logged_sites() as sites:
+    with sharding.fake_process_group(rank, 2), logged_sites() as sites:
         _compile()
     assert list(sites) == ([] if rank else ["0"])
 

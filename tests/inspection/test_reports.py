@@ -186,7 +186,7 @@ def test_explain_decides_as_a_real_compile_does(device, tp, request):
             sharding.shard(model, tp)
         return model, torch.zeros(batch, dtype=torch.long, device=place)
 
-    with sharding.as_one_rank(1, tp):
+    with sharding.fake_process_group(1, tp):
         planned = fp8inductor.explain(*build("meta"), options=options | {"target": target})
         real = captured(*build(device), **options)
     assert planned.sites == real.sites

@@ -1,1 +1,1 @@
-"""The command `check`: tests this machine, or under torchrun this cluster."""
+"""The `check` command: test this machine, or under torchrun this cluster."""

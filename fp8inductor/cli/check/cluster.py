@@ -1,6 +1,6 @@
-"""The trials of a process group: TP and FSDP2, with FP8 on the wire, against one rank.
+"""Check TP and FSDP2 with FP8 all-gathers against an unsharded reference.
 
-Every rank draws the same model and batch, and works out the whole answer for itself.
+Every rank builds the same model and batch from one seed, and computes the reference itself.
 """
 
 from collections import Counter
@@ -20,9 +20,8 @@ from ...passes import runner
 from ...reporting.capture import capture
 from . import compare
 
-_TOKENS, _WIDTH, _HIDDEN = 111, 200, 136
-"""The tokens and the hidden width are those of one rank."""
-_GATHERED = {"cuda": (4096, 14336), "cpu": (512, 1024)}
+_TOKENS, _WIDTH, _HIDDEN = 111, 200, 136  # tokens and hidden width are per rank
+_WEIGHT_SHAPES = {"cuda": (4096, 14336), "cpu": (512, 1024)}
 
 
 def _mesh(device: torch.device) -> DeviceMesh:
@@ -30,11 +29,11 @@ def _mesh(device: torch.device) -> DeviceMesh:
 
 
 def _problem(device: torch.device) -> tuple[nn.Module, Tensor, Tensor, dict[str, Tensor]]:
-    """A model, this rank's tokens and their gradient, and the results to expect."""
+    """Return a model, this rank's input and grad_output, and the reference results."""
     rank, size = dist.get_rank(), dist.get_world_size()
     model = compare.mlp(_WIDTH, _HIDDEN * size, bias=False).to(device, torch.bfloat16)
     x, grad = torch.randn(2, size, _TOKENS, _WIDTH).to(device, torch.bfloat16)
-    expected = compare.in_fp32(model, x, grad)
+    expected = compare.fp32_reference(model, x, grad)
     own = {name: expected[name][rank] for name in ("output", "gradient of input")}
     return model, x[rank], grad[rank], expected | own
 
@@ -56,7 +55,7 @@ def tensor_parallel(recipe: str, device: torch.device) -> str:
     return f"within {compare.worst_error(actual, expected, 'against one rank'):.1%} of one rank"
 
 
-def _sharded(model: nn.Module, recipe: str | None, device: torch.device) -> FSDPModule:
+def _shard(model: nn.Module, recipe: str | None, device: torch.device) -> FSDPModule:
     policy = MixedPrecisionPolicy(torch.bfloat16)
     sharded = fully_shard(model, mesh=_mesh(device), mp_policy=policy, reshard_after_forward=True)
     if recipe:
@@ -68,7 +67,7 @@ def data_parallel(recipe: str, device: torch.device) -> str:
     model, x, grad, expected = _problem(device)
     for name, _ in model.named_parameters():  # FSDP2 takes the mean of the ranks' gradients
         expected[f"gradient of {name}"] /= dist.get_world_size()
-    _sharded(model, recipe, device)
+    _shard(model, recipe, device)
     compiled = torch.compile(model, backend="fp8", options=compare.options(recipe))
     with capture() as reports:
         actual = compare.step(model, compiled, x, grad)
@@ -79,15 +78,15 @@ def data_parallel(recipe: str, device: torch.device) -> str:
 
 
 def gather_speed(recipe: str, device: torch.device) -> str:
-    """FSDP2's whole gather of an fp32 weight: the cast, any amax exchange, and the copies."""
-    shape = _GATHERED[device.type]
+    """Time FSDP2's unshard of an fp32 weight: the cast, any amax all-reduce, and the copies."""
+    shape = _WEIGHT_SHAPES[device.type]
 
     def gather(model: FSDPModule) -> None:
         model.unshard()
         model.reshard()
 
     steps = {
-        name: partial(gather, _sharded(nn.Linear(*shape, bias=False, device=device), how, device))
+        name: partial(gather, _shard(nn.Linear(*shape, bias=False, device=device), how, device))
         for name, how in (("bf16", None), ("fp8", recipe))
     }
     ms = measure.interleaved_ms(steps, rounds=5, repeats=5)
@@ -105,7 +104,7 @@ def join(_: str, device: torch.device) -> str:
 
 
 def leave(_: str, device: torch.device) -> str:
-    """Only a rank that has passed every trial gets here."""
+    """Count the ranks that passed every check, as only those get here, and destroy the group."""
     passed = torch.ones(1, device=device)
     dist.all_reduce(passed)
     count = int(passed)

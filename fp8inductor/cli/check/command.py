@@ -1,7 +1,6 @@
-"""Picks the trials that this machine can run, gives each a time limit, and reports on them."""
+"""Run the checks that this machine supports, each under a timeout, and report them."""
 
 import argparse
-import contextlib
 import faulthandler
 import os
 import platform
@@ -21,9 +20,8 @@ from .. import messages
 from ..errors import Outcome, UsageError, first_line
 from . import cluster, compare, machine
 
-_WIRES = ("rowwise", "tensorwise")
-"""The other recipes travel as one of these."""
-_ON_A_CPU = "note: torch finds no GPU, so FP8 was emulated, and no GPU kernel was checked"
+_GATHER_RECIPES = ("rowwise", "tensorwise")  # other recipes gather in these formats
+_CPU_NOTE = "note: torch finds no GPU, so FP8 was emulated, and no GPU kernel was checked"
 _PACKAGES = ("fp8inductor", "torch", "triton")
 _STDERR = 2
 
@@ -42,20 +40,20 @@ def run(args: argparse.Namespace) -> Outcome:
     heading = _describe(device)
     if problem := devices.why_no_fp8(device):
         return Outcome(heading, f"check failed: {problem}")
-    if _is_first_rank():
+    if _is_rank_zero():
         messages.announce(heading)  # a time-out leaves no report
     rows = list(_rows(device, args.timeout))
     failed = [row for row in rows if row.result == "FAILED"]
-    if not (failed or _is_first_rank()):
+    if not (failed or _is_rank_zero()):
         return Outcome("")
     grid = tables.Grid(list(Row._fields), list(map(list, rows)))
-    notes = [_ON_A_CPU] * (device.type == "cpu")
+    notes = [_CPU_NOTE] * (device.type == "cpu")
     causes = "; ".join(f"{row.check}, {row.recipe}: {row.detail}" for row in failed)
     text = tables.as_text([heading, "", grid, *notes], args.width)
     return Outcome(text, causes and f"check failed: {causes}")
 
 
-def _is_first_rank() -> bool:
+def _is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -84,26 +82,20 @@ def _describe(device: torch.device) -> str:
     )
 
 
-@contextlib.contextmanager
-def _within(seconds: int, doing: str) -> Iterator[None]:
-    """Past the limit, prints every thread's stack and exits with 1, even from inside a kernel."""
-    if _is_first_rank():
-        messages.announce(f"checking {doing}")
-    faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
 def _rows(device: torch.device, seconds: int) -> Iterator[Row]:
     target = options.parse({})[0].target
     skip_reasons = {name: devices.why_not(device, target, x) for name, x in RECIPES.items()}
-    wires = [recipe for recipe in _WIRES if not skip_reasons[recipe]]
+    recipes = [recipe for recipe in _GATHER_RECIPES if not skip_reasons[recipe]]
 
     def attempt(name: str, trial: Trial, recipe: str) -> Row:
-        with _within(seconds, f"{name}, {recipe}"):
+        if _is_rank_zero():
+            messages.announce(f"checking {name}, {recipe}")
+        # On a timeout, print every thread's stack and exit with 1, even from inside a kernel.
+        faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
+        try:
             return Row(name, recipe, *_outcome(trial, recipe, device))
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
     rows = [
         Row("accuracy", recipe, "skipped", why)
@@ -112,14 +104,14 @@ def _rows(device: torch.device, seconds: int) -> Iterator[Row]:
         for recipe, why in skip_reasons.items()
     ]
     if device.type == "cuda":
-        rows.append(attempt("speed", machine.speed, wires[0]))
+        rows.append(attempt("speed", machine.speed, recipes[0]))
     yield from rows
     # A rank that has failed leaves at once, and torchrun then stops the others.
     if not dist.is_torchelastic_launched() or any(row.result == "FAILED" for row in rows):
         return
     trials = [
         ("process group", cluster.join, "-"),
-        *((name, trial, recipe) for name, trial in cluster.TRIALS.items() for recipe in wires),
+        *((name, trial, recipe) for name, trial in cluster.TRIALS.items() for recipe in recipes),
         ("all ranks", cluster.leave, "-"),
     ]
     for trial in trials:

@@ -1,4 +1,4 @@
-"""What every trial shares: a training step, and how far its results may lie from eager's."""
+"""Run a training step, and compare its output and gradients with eager's."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -8,18 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-_LIMIT = 0.2
-"""Of any row's or column's error. Rounding gives about 0.1, under `tensorwise`."""
-_LEAST = 0.01
-"""Of the output's error. Anything closer was not computed in FP8."""
+_MAX_ERROR = 0.2  # for any row or column. FP8 rounding gives about 0.1, under `tensorwise`
+_MIN_OUTPUT_ERROR = 0.01  # a closer output was not computed in FP8
 
 
 class MismatchError(Exception):
-    """A trial ran, and its result is wrong."""
+    """A check ran, and its result is wrong."""
 
 
 def options(recipe: str) -> dict[str, Any]:
-    """Whatever the environment says, every site is converted, and the passes run anew."""
+    """Return options that convert every site and skip the FX graph cache, whatever the env says."""
     given = {"recipe": recipe, "policy": "always", "exclude": [], "mode": "default"}
     return given | {"strict": True, "fp8_all_gather": False, "fx_graph_cache": False}
 
@@ -30,7 +28,7 @@ def mlp(width: int, hidden: int, bias: bool = True) -> nn.Sequential:
 
 
 def results(model: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-    """After a backward pass. A sharded gradient is gathered, so every rank must call this."""
+    """Return the output and gradients. DTensors are gathered, so every rank must call this."""
     leaves = {"input": x, **dict(model.named_parameters())}
     found = {"output": y}
     for name, leaf in leaves.items():
@@ -49,14 +47,14 @@ def step(
     return results(model, x, y)
 
 
-def in_fp32(model: nn.Module, x: Tensor, grad: Tensor) -> dict[str, Tensor]:
-    """Eager's results, on a copy of a model that has no gradients yet."""
+def fp32_reference(model: nn.Module, x: Tensor, grad: Tensor) -> dict[str, Tensor]:
+    """Return eager's results on an fp32 copy of the model, which must have no gradients yet."""
     model = copy.deepcopy(model).float()
     return step(model, model, x.float(), grad.float())
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
-    """Of the worst row or column, because a whole matrix's norm would hide a wrong edge."""
+    """Return the error of the worst row or column. A whole matrix's norm would hide a bad edge."""
     expected = expected.detach().flatten(0, -2) if expected.dim() > 1 else expected
     difference = actual.detach().reshape(expected.shape).float() - expected
     errors = [
@@ -66,11 +64,11 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return torch.stack(errors).max().item()
 
 
-def worst_error(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], of: str) -> float:
+def worst_error(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], case: str) -> float:
     errors = {name: _error(actual[name], expected[name]) for name in expected}
     for name, error in errors.items():
-        if not error <= _LIMIT:
-            raise MismatchError(f"{of}: the {name} is off by {error:.1%}, over {_LIMIT:.0%}")
-    if errors["output"] < _LEAST:
-        raise MismatchError(f"{of}: the output shows none of FP8's rounding")
+        if not error <= _MAX_ERROR:
+            raise MismatchError(f"{case}: the {name} is off by {error:.1%}, over {_MAX_ERROR:.0%}")
+    if errors["output"] < _MIN_OUTPUT_ERROR:
+        raise MismatchError(f"{case}: the output shows none of FP8's rounding")
     return max(errors.values())

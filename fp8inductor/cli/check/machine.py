@@ -1,4 +1,4 @@
-"""The trials of one device: each recipe against eager, and a speed against its prediction."""
+"""Check one device: each recipe against eager, and the speedup against the cost model's."""
 
 import statistics
 from collections.abc import Sequence
@@ -18,26 +18,25 @@ _CASES = (
     (torch.float16, (3, 111, 200), 523),
     (torch.float32, (3, 111, 200), 523),
 )
-"""A dtype, the input's shape and the hidden width."""
-_LARGE = (16384, 4096, 14336)
-"""Tokens, width and hidden width."""
+"""Each case's dtype, input shape and hidden width."""
+_LARGE = (16384, 4096, 14336)  # tokens, width, hidden width
 
 
-class _SideBySide(nn.ModuleList):
-    """All cases in one graph, so that Inductor compiles their kernels in parallel."""
+class _AllCases(nn.ModuleList):
+    """Run all cases in one graph, so that Inductor compiles their kernels in parallel."""
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [model(x) for model, x in zip(self, inputs, strict=True)]
 
 
 def accuracy(recipe: str, device: torch.device) -> str:
-    models, inputs, grads = _SideBySide(), [], []
+    models, inputs, grads = _AllCases(), [], []
     for dtype, shape, hidden in _CASES:
         model = nn.Sequential(nn.LayerNorm(shape[-1]), *compare.mlp(shape[-1], hidden))
         models.append(model.to(device, dtype))
         inputs.append(torch.randn(shape).to(device, dtype).requires_grad_())
         grads.append(torch.randn(shape).to(device, dtype))
-    expected = list(map(compare.in_fp32, models, inputs, grads))
+    expected = list(map(compare.fp32_reference, models, inputs, grads))
     compiled = torch.compile(models, backend="fp8", fullgraph=True, options=compare.options(recipe))
     outputs = compiled(inputs)
     torch.autograd.backward(outputs, grads)
@@ -49,13 +48,13 @@ def accuracy(recipe: str, device: torch.device) -> str:
 
 
 def speed(recipe: str, device: torch.device) -> str:
-    """Fails only on wrong numbers: the card may be busy, or its rates estimates."""
+    """Time an MLP. Only wrong numerics fail: the GPU may be busy, or its rates only estimates."""
     tokens, width, hidden = _LARGE
     with device:
         model = compare.mlp(width, hidden, bias=False).bfloat16()
         x, grad = torch.randn(2, tokens, width, dtype=torch.bfloat16)
     gpu = devices.planning_target(device, None) or devices.TARGETS["h100"]
-    predicted = _predicted(model, x, recipe, gpu)
+    predicted = _predict_speedup(model, x, recipe, gpu)
     runs = {
         "bf16": torch.compile(model, fullgraph=True),
         "fp8": torch.compile(model, backend="fp8", fullgraph=True, options=compare.options(recipe)),
@@ -75,7 +74,7 @@ def speed(recipe: str, device: torch.device) -> str:
     )
 
 
-def _predicted(model: nn.Module, x: Tensor, recipe: str, gpu: devices.Gpu) -> float:
+def _predict_speedup(model: nn.Module, x: Tensor, recipe: str, gpu: devices.Gpu) -> float:
     planning = {"policy": "auto", "include": [], "strict": False, "target": gpu.name}
     report = explain(model, x.detach().requires_grad_(), options=compare.options(recipe) | planning)
     return statistics.harmonic_mean(site.speedup or 1 for site in report.sites)  # equal FLOPs

@@ -1,4 +1,4 @@
-"""The result of `explain`: the report, and the estimate of the whole step's gain."""
+"""Format the output of `explain`: the report, and the estimated speedup of a whole step."""
 
 import json
 
