@@ -1,4 +1,4 @@
-"""Turns the FP8 settings of accelerate, axolotl, torchtitan and torchtune into our options."""
+"""Translate the FP8 settings of accelerate, axolotl, torchtitan and torchtune into options."""
 
 import glob
 import os
@@ -21,9 +21,9 @@ _OVERRIDES = {"override_linear_precision", "override_fprop", "override_dgrad", "
 _TORCHAO = {"backend", "pad_inner_dim", "enable_fsdp_float8_all_gather"}
 _MXFP8 = "use_mxfp8_block_scaling"
 _TORCHAO_RECIPES = ["tensorwise", "rowwise", "rowwise_with_gw_hp"]
-_SWITCHES = "`mixed_precision: fp8`, `fp8: true` or `enable_fp8_training: true`"
+_ENABLE_KEYS = "`mixed_precision: fp8`, `fp8: true` or `enable_fp8_training: true`"
 _MX_RECIPES = ["mxfp8", "mxfp8_cublas", "mxfp8_cublas_rceil", "mxfp8_emulated"]
-# Each of torchtitan's converters is set up in the table of its name. 0.1 has the short names.
+# Each of torchtitan's converters has a table of its name. torchtitan 0.1 has the short names.
 _LINEAR_CONVERTERS = ("quantize.linear.float8", "quantize.linear.mx", "float8", "mx")
 _EXPERT_CONVERTERS = ("quantize.grouped_mm.float8", "quantize.grouped_mm.mx")
 _NOT_NEEDED = {
@@ -50,7 +50,7 @@ def load_options(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read(path: str | os.PathLike[str]) -> Loaded:
-    file = settings.of_file(path)
+    file = settings.read_file(path)
     if {"converters", "flavor"} & _section(file, "model").keys():
         return _torchtitan(file, os.fspath(path))
     precision, switch = file.get("mixed_precision"), file.get("enable_fp8_training")
@@ -63,22 +63,22 @@ def read(path: str | os.PathLike[str]) -> Loaded:
     if cause := switch or file.get("fp8") or precision:
         why = f"{cause.place} is {cause.text}"
     elif _is_known_format(file):
-        why = f"{os.fspath(path)} has no {_SWITCHES}"
+        why = f"{os.fspath(path)} has no {_ENABLE_KEYS}"
     else:
         raise ValueError(
             f"fp8inductor: {os.fspath(path)} is not a config of accelerate, axolotl or torchtune, "
-            f"which switch FP8 on with {_SWITCHES}, nor one of torchtitan, which has "
+            f"which switch FP8 on with {_ENABLE_KEYS}, nor one of torchtitan, which has "
             "`model.converters`. Pass the options as a dict instead"
         )
-    return _switched_off(why)
+    return _disabled(why)
 
 
-def _switched_off(why: str) -> Loaded:
+def _disabled(why: str) -> Loaded:
     return Loaded({"exclude": ["*"]}, [f"{why}, so FP8 is switched off: nothing is converted"])
 
 
 def _is_known_format(file: dict[str, Setting]) -> bool:
-    """By the keys that each tool's files have whether or not they mention FP8."""
+    """Return whether the file has a key that one of the tools writes even without FP8."""
     is_accelerate = "compute_environment" in file or "distributed_type" in file
     return is_accelerate or "_component_" in _section(file, "model") or "base_model" in file
 
@@ -102,13 +102,13 @@ def _torchtitan(file: dict[str, Setting], name: str) -> Loaded:
         if x not in (linear, experts)
     ]
     if linear:
-        options, unread = _torchtitan_linears(_section(file, linear), linear.endswith("mx"))
-        remarks += unread
+        options, unused = _torchtitan_linears(_section(file, linear), linear.endswith("mx"))
+        remarks += unused
     elif experts:
         options = {"recipe": "mxfp8" if experts.endswith("mx") else "rowwise"}
         remarks.append(f"{name} converts only experts. Instead, linears run in FP8 too")
     else:
-        options, off = _switched_off(f"{name} has no float8 or mx converter in `model.converters`")
+        options, off = _disabled(f"{name} has no float8 or mx converter in `model.converters`")
         return Loaded(options, remarks + off)
     fqns = _section(file, experts).get("fqns") if experts else None
     if fqns and fqns.names != ["experts"]:
@@ -120,8 +120,8 @@ def _torchtitan_linears(table: dict[str, Setting], is_mx: bool) -> Loaded:
     named, filters = table.pop("recipe_name", None), table.pop("filter_fqns", None)
     gather = table.pop("enable_fsdp_float8_all_gather", None)
     recipe = named.choice(_MX_RECIPES if is_mx else _TORCHAO_RECIPES) if named else "tensorwise"
-    unread = [setting for key, setting in table.items() if key not in _NOT_NEEDED]
-    loaded = _with_recipe("mxfp8" if is_mx else recipe, gather.flag if gather else False, unread)
+    unused = [setting for key, setting in table.items() if key not in _NOT_NEEDED]
+    loaded = _with_recipe("mxfp8" if is_mx else recipe, gather.flag if gather else False, unused)
     # A filter matches anywhere in a name. The one for small layers is what policy="auto" does.
     names = [x for x in filters.names if x != "auto_filter_small_kn"] if filters else []
     if names:
@@ -130,27 +130,27 @@ def _torchtitan_linears(table: dict[str, Setting], is_mx: bool) -> Loaded:
 
 
 def _torchtune(file: dict[str, Setting]) -> Loaded:
-    """It gathers weights in FP8 only if no recipe is named."""
+    """Return the options. torchtune enables the FP8 all-gather only if no recipe is named."""
     named = file.get("fp8_recipe_name")
     recipe = named.choice(_TORCHAO_RECIPES) if named else "tensorwise"
-    unread = _other_fp8_settings(file, "enable_fp8_training", "fp8_recipe_name")
-    return _with_recipe(recipe, named is None, unread)
+    unused = _other_fp8_settings(file, "enable_fp8_training", "fp8_recipe_name")
+    return _with_recipe(recipe, named is None, unused)
 
 
 def _axolotl(file: dict[str, Setting]) -> Loaded:
     section = file["fp8_config"].members() if "fp8_config" in file else {}
     named, gather = section.pop("recipe", None), file.get("fp8_enable_fsdp_float8_all_gather")
     recipe = named.choice(_TORCHAO_RECIPES) if named else "tensorwise"
-    unread = _other_fp8_settings(file, "fp8", "fp8_config", "fp8_enable_fsdp_float8_all_gather")
-    return _with_recipe(recipe, gather.flag if gather else False, [*unread, *section.values()])
+    unused = _other_fp8_settings(file, "fp8", "fp8_config", "fp8_enable_fsdp_float8_all_gather")
+    return _with_recipe(recipe, gather.flag if gather else False, [*unused, *section.values()])
 
 
 def _other_fp8_settings(file: dict[str, Setting], *known: str) -> list[Setting]:
     return [file[key] for key in file if ("fp8" in key or "float8" in key) and key not in known]
 
 
-def _with_recipe(recipe: str, gather: bool, unread: list[Setting]) -> Loaded:
-    remarks = [_no_equivalent(setting, f"the {recipe} recipe runs as it is") for setting in unread]
+def _with_recipe(recipe: str, gather: bool, unused: list[Setting]) -> Loaded:
+    remarks = [_no_equivalent(setting, f"the {recipe} recipe runs as it is") for setting in unused]
     return Loaded({"recipe": recipe, "fp8_all_gather": gather}, remarks)
 
 
@@ -158,15 +158,15 @@ def _accelerate(file: dict[str, Setting]) -> Loaded:
     section = file["fp8_config"].members() if "fp8_config" in file else {}
     written = {key.removeprefix("fp8_"): setting for key, setting in section.items()}
     # `accelerate launch` passes its flags on in these variables, so they win over the file.
-    found = written | settings.of_environment("ACCELERATE_FP8_")
+    found = written | settings.read_environment("ACCELERATE_FP8_")
     backend = found["backend"].choice(["ao", "te", "msamp", "no"]) if "backend" in found else "no"
     is_torchao = backend in ("ao", "no")  # accelerate tries torchao first
     if is_torchao:  # the launcher exports TransformerEngine's defaults whatever the backend
         found = written | {key: found[key] for key in _TORCHAO & found.keys()}
     # It exports torchao's too, but under another backend only the file's setting counts.
     gather = (found if is_torchao else written).get("enable_fsdp_float8_all_gather")
-    in_blocks = backend == "te" and _MXFP8 in found and found[_MXFP8].flag
-    recipe = "mxfp8" if in_blocks else "tensorwise"
+    is_mx = backend == "te" and _MXFP8 in found and found[_MXFP8].flag
+    recipe = "mxfp8" if is_mx else "tensorwise"
     options = {"recipe": recipe, "fp8_all_gather": gather.flag if gather else is_torchao}
     return Loaded(options, list(_remarks(found, is_torchao, recipe)))
 

@@ -1,4 +1,4 @@
-"""Settings from a YAML or TOML file or from the environment, each with the place that it came from.
+"""Read settings from YAML, TOML or the environment, each with its source location.
 
 YAML is parsed but never constructed, so its tags run nothing and its aliases cannot blow up.
 """
@@ -22,12 +22,11 @@ else:
 _MAX_BYTES = 256 * 1024
 _MAX_DEPTH = 32
 _MAX_COLLECTIONS = 10_000
-_NOTHING = ("", "~", "null", "none")
+_NULLS = ("", "~", "null", "none")
 
 
 class Setting(NamedTuple):
-    place: str
-    """Such as ``config.yaml, line 3: margin``, or ``job.toml: model.converters``."""
+    place: str  # such as "config.yaml, line 3: margin", or "job.toml: model.converters"
     node: yaml.Node
 
     def error(self, problem: str) -> ValueError:
@@ -35,7 +34,7 @@ class Setting(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return isinstance(self.node, yaml.ScalarNode) and self.text in _NOTHING
+        return isinstance(self.node, yaml.ScalarNode) and self.text in _NULLS
 
     @property
     def is_mapping(self) -> bool:
@@ -55,10 +54,10 @@ class Setting(NamedTuple):
 
     @property
     def flags(self) -> list[bool]:
-        """From a list, from values separated by commas, or from a single one."""
+        """Return the booleans in a list, in comma-separated text, or in a single value."""
         if isinstance(self.node, yaml.SequenceNode):
             return [self._replace(node=item).flag for item in self.node.value]
-        return [of_text(self.place, part).flag for part in self.text.strip("()[]").split(",")]
+        return [from_text(self.place, part).flag for part in self.text.strip("()[]").split(",")]
 
     @property
     def names(self) -> list[str]:
@@ -75,7 +74,7 @@ class Setting(NamedTuple):
         return self.text
 
     def members(self) -> dict[str, "Setting"]:
-        """By their keys in lower case, without the empty ones."""
+        """Return a mapping's non-empty settings, by their keys in lower case."""
         if not self.is_mapping:
             lines = "`key: value` lines" if self.node.start_mark else "a table"
             raise self.error(f"must hold {lines}")
@@ -90,7 +89,7 @@ class Setting(NamedTuple):
 
 
 def _pairs(mapping: yaml.Node) -> Iterator[tuple[yaml.Node, yaml.Node]]:
-    """In order of precedence: later keys first, then the mappings that ``<<`` merges in."""
+    """Yield keys and values by precedence: later keys first, then those that ``<<`` merges in."""
     pending, seen = [mapping], set()
     while pending:
         node = pending.pop()
@@ -107,13 +106,13 @@ def _pairs(mapping: yaml.Node) -> Iterator[tuple[yaml.Node, yaml.Node]]:
                     yield key, value
 
 
-def of_text(place: str, text: str) -> Setting:
+def from_text(place: str, text: str) -> Setting:
     return Setting(place, yaml.ScalarNode("tag:yaml.org,2002:str", text))
 
 
-def of_environment(prefix: str) -> dict[str, Setting]:
+def read_environment(prefix: str) -> dict[str, Setting]:
     found = {
-        variable.removeprefix(prefix).lower(): of_text(variable, text)
+        variable.removeprefix(prefix).lower(): from_text(variable, text)
         for variable, text in os.environ.items()
         if variable.startswith(prefix)
     }
@@ -121,7 +120,7 @@ def of_environment(prefix: str) -> dict[str, Setting]:
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML's time for each token grows with the depth, and it recurses once for each level."""
+    """A loader with size limits: PyYAML recurses per level, and each token costs O(depth)."""
 
     _depth = _collections = 0
 
@@ -140,23 +139,23 @@ class _Loader(yaml.SafeLoader):
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
 
 
-def _node_of(value: Any) -> yaml.Node:
+def _to_node(value: Any) -> yaml.Node:
     """Return a value from TOML as the kind of node that a `Setting` holds."""
     if isinstance(value, dict):
-        return yaml.MappingNode("", [(_node_of(key), _node_of(x)) for key, x in value.items()])
+        return yaml.MappingNode("", [(_to_node(key), _to_node(x)) for key, x in value.items()])
     if isinstance(value, list):
-        return yaml.SequenceNode("", [*map(_node_of, value)])
+        return yaml.SequenceNode("", [*map(_to_node, value)])
     return yaml.ScalarNode("", str(value))
 
 
-def _of_toml(name: str, text: str) -> dict[str, Setting]:
+def _parse_toml(name: str, text: str) -> dict[str, Setting]:
     try:
-        return Setting(f"{name}:", _node_of(tomllib.loads(text))).members()
+        return Setting(f"{name}:", _to_node(tomllib.loads(text))).members()
     except (ValueError, RecursionError) as problem:
         raise ValueError(f"fp8inductor: {name}: malformed TOML: {problem}") from None
 
 
-def of_file(path: str | os.PathLike[str]) -> dict[str, Setting]:
+def read_file(path: str | os.PathLike[str]) -> dict[str, Setting]:
     """Return the top-level settings of a file, which is TOML if its name says so and else YAML."""
     name = os.fspath(path)
 
@@ -172,7 +171,7 @@ def of_file(path: str | os.PathLike[str]) -> dict[str, Setting]:
     # A comment in a legacy encoding is no reason to refuse a file.
     text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
     if ".toml" in Path(name.lower()).suffixes:
-        return _of_toml(name, text)
+        return _parse_toml(name, text)
     if text.lstrip().startswith("{"):  # accelerate also writes JSON, which allows tabs
         text = text.replace("\t", " ")
     try:
@@ -187,7 +186,7 @@ def of_file(path: str | os.PathLike[str]) -> dict[str, Setting]:
         context = f" ({problem.context}, from line {start.line + 1})" if start else ""
         line = problem.problem_mark.line if problem.problem_mark else 0
         raise error(line, f"malformed YAML: {problem.problem}{context}") from None
-    except (OverflowError, ValueError):  # PyYAML passes these on from `chr` and `int`
+    except (OverflowError, ValueError):  # PyYAML 6.0 leaks these from `chr` and `int`
         raise error(loader.line, "malformed YAML: an escape or a number is out of range") from None
     if root is None:
         raise error(0, "the file is empty")

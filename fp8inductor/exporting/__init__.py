@@ -1,1 +1,1 @@
-"""Writes a model as an FP8 checkpoint for vLLM, SGLang and transformers."""
+"""Write a model as an FP8 checkpoint for vLLM, SGLang and transformers."""

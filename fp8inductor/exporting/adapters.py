@@ -1,4 +1,4 @@
-"""Maps the names of a PEFT model to those of the plain model that its adapters were merged into."""
+"""Map a PEFT model's FQNs to those of the base model that its adapters were merged into."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from .errors import CannotExportError, listed
 
 
 def find_wrappers(modules: Mapping[str, Any]) -> dict[str, str]:
-    """Return the name of each PEFT wrapper, with that of the child whose weights are in use.
+    """Map the FQN of each PEFT wrapper to that of the child whose weights are in use.
 
     Raises `CannotExportError` unless every active adapter has been merged.
     """
@@ -23,12 +23,12 @@ def find_wrappers(modules: Mapping[str, Any]) -> dict[str, str]:
         if join(name, "token_adapter") in tuners:
             children[name] = "token_adapter"
         elif join(name, "original_module") in modules:
-            children[name] = _active_copy(module)
+            children[name] = _active_child(module)
     return {name: join(name, child) for name, child in children.items()}
 
 
-def plain_name(name: str, wrappers: Mapping[str, str]) -> str | None:
-    """Return the plain model's name for a module or tensor, or None if only PEFT has it."""
+def base_name(name: str, wrappers: Mapping[str, str]) -> str | None:
+    """Return the base model's FQN for a module or tensor, or None if only PEFT has it."""
     if name in wrappers:
         return None
     ancestor = name
@@ -45,7 +45,7 @@ def _has_unmerged_adapter(tuner: Any) -> bool:
     return bool(own.intersection(tuner.active_adapters).difference(tuner.merged_adapters))
 
 
-def _active_copy(wrapper: Any) -> str:
+def _active_child(wrapper: Any) -> str:
     """Return the child that a wrapper for `modules_to_save` calls."""
     active = [name for name in wrapper.active_adapters if name in wrapper.modules_to_save]
     is_on = active and not wrapper.disable_adapters

@@ -1,4 +1,4 @@
-"""Checks that a model can be exported, and then writes it tensor by tensor."""
+"""Check that a model can be exported, and then write it tensor by tensor."""
 
 import collections
 import os
@@ -15,7 +15,7 @@ from ..core.diagnostics import warn_once
 from ..core.options import parse
 from ..core.recipes import RECIPES
 from ..model.names import parent
-from . import files, ignored, layers, layouts, pretrained, ranks, renaming, replicas, staging, state
+from . import files, ignored, layers, layouts, pretrained, ranks, renaming, staging, state
 from .errors import CannotExportError, listed
 from .layers import Choice
 from .renaming import Group
@@ -24,8 +24,7 @@ from .state import State
 
 
 class Summary(NamedTuple):
-    in_fp8: int
-    """The number of matrices."""
+    fp8_matrices: int
     nbytes: int
 
 
@@ -60,7 +59,7 @@ def write(
     dtype = pretrained.compute_dtype(source, choice.formats)
     _warn_of_loaders(source, choice)
     groups = [group for group in groups if not ties.omitted.issuperset(group.keys)]
-    gathered = ((x, {key: ranks.whole(source.tensors[key]) for key in x.keys}) for x in groups)
+    gathered = ((x, {k: ranks.full_tensor(source.tensors[k]) for k in x.keys}) for x in groups)
 
     def work() -> Summary:
         total = sum(source.tensors[key].numel() for group in groups for key in group.keys)
@@ -75,17 +74,16 @@ def write(
 
                 def tensors() -> Iterator[tuple[str, Tensor]]:
                     for group, values in gathered:
-                        yield from _converted(source, group, values, choice).items()
+                        yield from _quantize_group(source, group, values, choice).items()
                         progress.advance(task, sum(x.numel() for x in values.values()))
 
                 nbytes = files.write_shards(hidden, tensors())
-        return Summary(
-            sum(len(x.saved_keys) for x in groups if x.keys[0] in choice.formats), nbytes
-        )
+        matrices = sum(len(x.saved_keys) for x in groups if x.keys[0] in choice.formats)
+        return Summary(matrices, nbytes)
 
     if is_sharded:
         return ranks.on_rank_zero(work, lambda: collections.deque(gathered, maxlen=0))
-    return replicas.write_once(work, source.tensors, folder)
+    return ranks.write_once(work, source.tensors, folder)
 
 
 def _warn_of_loaders(source: State, choice: Choice) -> None:
@@ -102,7 +100,7 @@ def _warn_of_loaders(source: State, choice: Choice) -> None:
         )
 
 
-def _converted(
+def _quantize_group(
     source: State, group: Group, values: dict[str, Tensor], choice: Choice
 ) -> dict[str, Tensor]:
     """Return a group's tensors as the checkpoint holds them. Casts run on the CPU."""

@@ -1,4 +1,4 @@
-"""How an export is refused."""
+"""The error that refuses an export."""
 
 import re
 from collections.abc import Iterable
@@ -7,14 +7,14 @@ _SHOWN = 4
 
 
 class CannotExportError(ValueError):
-    """The checkpoint would be wrong, or its readers could not load it."""
+    """The checkpoint would be wrong, or its loaders could not read it."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(f"fp8inductor: cannot export {problem}")
 
 
 def listed(names: Iterable[str]) -> str:
-    """A few of the names. Those that differ only in a layer's number become one pattern."""
+    """Join a few FQNs for a message. Those that differ only in a layer index become one glob."""
     alike: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
         alike.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)

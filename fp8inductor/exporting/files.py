@@ -1,4 +1,4 @@
-"""Writes sharded safetensors, and their index."""
+"""Write sharded safetensors, and their index."""
 
 import json
 from collections.abc import Iterable
@@ -9,8 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-SHARD_BYTES = 2**30
-"""One shard is in memory at a time."""
+SHARD_BYTES = 2**30  # one shard is in memory at a time
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
@@ -28,7 +27,7 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> int:
         if pending and total - written + tensor.nbytes > SHARD_BYTES:
             flush()
             written = total
-        # safetensors takes neither strided tensors nor two that share memory.
+        # safetensors takes neither non-contiguous tensors nor two that share storage.
         pending[key] = tensor.clone(memory_format=torch.contiguous_format)
         total += tensor.nbytes
     flush()
@@ -51,4 +50,5 @@ def _save(tensors: dict[str, Tensor], file: Path) -> None:
         save_file(tensors, file, metadata={"format": "pt"})
     except SafetensorError as error:  # a full disk, for one
         raise OSError(f"fp8inductor: cannot write the weights: {error}") from error
-    file.chmod(mode)  # safetensors ignores the umask, and a server often runs as another user
+    # safetensors ignores the umask (safetensors#782), and a server often runs as another user.
+    file.chmod(mode)

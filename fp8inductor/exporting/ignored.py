@@ -1,4 +1,4 @@
-"""Names the layers in high precision in each way in which a loader may look them up."""
+"""List the high-precision layers under every FQN that a loader may look them up by."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +15,7 @@ def quantization_config(state: State, choice: Choice, groups: list[Group]) -> di
     saved = {key: group.saved_keys for group in groups for key in group.keys}
 
     def names(keys: Iterable[str]) -> set[str]:
-        """Return the layers' names in the model, for transformers, and in the file, for servers."""
+        """Return the layers' FQNs in the model, for transformers, and on disk, for servers."""
         return {parent(name) for key in keys for name in (key, *saved[key])}
 
     kept, towers = names(choice.kept), set[str]()
@@ -26,14 +26,14 @@ def quantization_config(state: State, choice: Choice, groups: list[Group]) -> di
         aliases = kept | _in_other_classes(map(parent, choice.kept), state.skeleton)
         kept |= {"lm_head", *(x for name in aliases for x in servers.aliases(name))} - taken
         parts = {part for name in in_fp8 for part in name.split(".")}
-        inhabited = [x for x in choice.towers if any(is_within(parent(y), x) for y in kept)]
-        towers = {name.rpartition(".")[2] for name in inhabited} - parts
+        with_linears = [x for x in choice.towers if any(is_within(parent(y), x) for y in kept)]
+        towers = {name.rpartition(".")[2] for name in with_linears} - parts
     heads = sorted(names(choice.heads))
     return choice.layout.quantization_config(sorted(kept), sorted(towers), heads)
 
 
 def _in_other_classes(layers: Iterable[str], model: Any) -> set[str]:
-    """Return the layers' names in the other classes that load the same checkpoint.
+    """Return the layers' FQNs in the other model classes that load the same checkpoint.
 
     `model.language_model.layers.0` of a multimodal model is `model.layers.0` under
     AutoModelForCausalLM, and `layers.0` in a base model.

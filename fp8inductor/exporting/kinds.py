@@ -1,4 +1,4 @@
-"""Tells the layers of an exported model apart, as loaders and servers see them."""
+"""Classify the layers of an exported model, as loaders and servers see them."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from . import skeleton
 from .state import State
 
 
-class Kinds:
+class LayerKinds:
     def __init__(self, state: State) -> None:
         self._state, self._structure = state, Structure(state.modules)
         self._owners = {x: owner for owner in prepared.owners(state.model) for x in owner.names}
@@ -47,16 +47,16 @@ class Kinds:
         finding = self.rule(name, Options()).finding if name in self._state.modules else None
         return finding is not None and finding.role is role
 
-    def is_stack(self, key: str) -> bool:
+    def is_expert_stack(self, key: str) -> bool:
         owner = self._state.modules.get(parent(key))
         return layers.is_expert_stack(owner, parent(key), self._state.tensors[key])
 
     def is_weight(self, key: str) -> bool:
-        """Return whether a loader may take the tensor for the weight of a linear or of experts."""
+        """Return whether a loader may treat the state_dict key as a linear's or experts' weight."""
         name = parent(key)
         is_matrix = key == join(name, "weight") and self._state.tensors[key].dim() == 2
         is_layer = is_matrix and (self._is_linear(name) or self.is_router(name))
-        return is_layer or self.is_stack(key)
+        return is_layer or self.is_expert_stack(key)
 
     def _is_linear(self, name: str) -> bool:
         return name in self._state.modules and bool(layers.weight_shape(self._state.modules[name]))
@@ -78,7 +78,7 @@ class Kinds:
         module = self._state.modules[name]
         return module in self._owners and module not in self._compiled
 
-    def is_in_a_language_layer(self, name: str) -> bool:
-        """Return whether the layer is in the part of a model that servers build quantised."""
+    def is_in_language_block(self, name: str) -> bool:
+        """Return whether the layer is in the language model's blocks, which servers quantize."""
         in_tower = any(is_within(name, tower) for tower in self.towers)
         return not in_tower and any(is_within(name, layers) for layers in self._layer_lists)

@@ -1,4 +1,4 @@
-"""Chooses the weights that are written in FP8: those that train in it, and that loaders read."""
+"""Choose the weights to export in FP8: those that train in FP8, and that loaders read in it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from ..model.names import matching, parent
 from ..model.rules import Rule
 from . import servers
 from .errors import CannotExportError, listed
-from .kinds import Kinds
+from .kinds import LayerKinds
 from .layouts import Layout
 from .renaming import Group
 from .skeleton import is_pretrained
@@ -24,19 +24,15 @@ from .state import State
 
 class Choice(NamedTuple):
     layout: Layout
-    formats: dict[str, Format]
-    """The format of each weight that goes into FP8, by key."""
-    kept: list[str]
-    """The keys of the other weights that a loader may take for a linear's."""
-    heads: list[str]
-    """The keys of the output heads that go into FP8."""
-    towers: list[str]
-    """The encoders and projectors of a multimodal model."""
+    formats: dict[str, Format]  # of the FP8 weights, by state_dict key
+    kept: list[str]  # the keys of the high-precision weights that a loader may treat as linears
+    heads: list[str]  # the keys of the LM heads in FP8
+    towers: list[str]  # the FQNs of a multimodal model's encoders and projectors
 
 
 def choose(state: State, groups: list[Group], options: Options) -> Choice:
-    """Return the choice, and warn of each weight that trains in FP8 but that no loader reads so."""
-    recipe, kinds = RECIPES[options.recipe], Kinds(state)
+    """Choose the FP8 weights, and warn of each that trains in FP8 but cannot be loaded in FP8."""
+    recipe, kinds = RECIPES[options.recipe], LayerKinds(state)
     group_of = {key: group for group in groups for key in group.keys}
     weights = {
         key: kinds.rule(parent(key), options) for key in state.tensors if kinds.is_weight(key)
@@ -50,7 +46,7 @@ def choose(state: State, groups: list[Group], options: Options) -> Choice:
     left: dict[str, str] = {}
     refused: dict[str, str] = {}
     for key in wanted:
-        if reason := _why_kept(key, weights[key], group_of[key], state, kinds, layout):
+        if reason := _why_high_precision(key, weights[key], group_of[key], state, kinds, layout):
             left[key] = reason
         elif layout.to.in_blocks and (problem := _why_no_blocks(key, group_of[key], state, kinds)):
             refused[key] = problem
@@ -74,12 +70,12 @@ def choose(state: State, groups: list[Group], options: Options) -> Choice:
     for reason, names in _by_reason(left).items():
         message = f"{listed(names)} is exported in high precision, because {reason}"
         fp8_did_not_run(message, strict=options.strict)
-    _warn_of_idle_patterns(state, options)
+    _warn_of_unmatched_patterns(state, options)
 
     formats, heads = {}, [key for key in wanted if key in in_fp8 and kinds.is_head(parent(key))]
     for key in filter(in_fp8.__contains__, wanted):
         own = recipe.for_heads if key in heads else recipe
-        own = own.for_groups if kinds.is_stack(key) else own
+        own = own.for_groups if kinds.is_expert_stack(key) else own
         formats[key] = (RECIPES["tensorwise"] if layout.per_tensor else own).weight_format
     return Choice(layout, formats, [x for x in weights if x not in in_fp8], heads, kinds.towers)
 
@@ -94,24 +90,22 @@ def _check_conv1d_support(names: list[str]) -> None:
         )
 
 
-def _is_wanted(key: str, rule: Rule, state: State, kinds: Kinds, options: Options) -> bool:
+def _is_wanted(key: str, rule: Rule, state: State, kinds: LayerKinds, options: Options) -> bool:
     name, tensor = parent(key), state.tensors[key]
     if rule.excluded or tensor.dtype == torch.float64 or not tensor.numel():
         return False
     if rule.included:
         return True
-    if kinds.is_head(name):  # whether a server reads a head in FP8 differs from family to family
+    if kinds.is_head(name):  # servers read an FP8 LM head only for some model families
         if options.head != "all" or is_pretrained(state.model):
             return False
-    elif (
-        kinds.is_router(name) or kinds.is_left_eager(name) or not kinds.is_in_a_language_layer(name)
-    ):
+    elif kinds.is_router(name) or kinds.is_left_eager(name) or not kinds.is_in_language_block(name):
         return False
     return options.policy == "always" or is_large(tensor.shape)
 
 
-def _why_kept(
-    key: str, rule: Rule, group: Group, state: State, kinds: Kinds, layout: Layout
+def _why_high_precision(
+    key: str, rule: Rule, group: Group, state: State, kinds: LayerKinds, layout: Layout
 ) -> str | None:
     """Return why a loader needs this weight in high precision, or None."""
     name = parent(key)
@@ -131,17 +125,17 @@ def _why_kept(
     in_fp32 = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
     if any(f".{part}." in f".{name}." for part in in_fp32):
         return "transformers loads it in float32"
-    if layout.to.in_blocks and not (kinds.is_stack(key) or kinds.is_head(name)):
+    if layout.to.in_blocks and not (kinds.is_expert_stack(key) or kinds.is_head(name)):
         sides = zip(state.tensors[key].shape, layout.to.block, strict=True)
         if any(size % side for size, side in sides):
             return "loaders need whole blocks of {} by {}".format(*layout.to.block)
     return None if rule.included else servers.why_misread(name, model.config.model_type)
 
 
-def _why_no_blocks(key: str, group: Group, state: State, kinds: Kinds) -> str | None:
-    """Return why loaders read this weight with a scale for each row but not in blocks, or None."""
+def _why_no_blocks(key: str, group: Group, state: State, kinds: LayerKinds) -> str | None:
+    """Return why loaders read this weight with rowwise but not blockwise scales, or None."""
     module = state.modules[parent(key)]
-    if kinds.is_stack(key):
+    if kinds.is_expert_stack(key):
         return "experts train with a scale for each row, which blocks cannot hold"
     if kinds.is_head(parent(key)):
         return "servers read no output head that is scaled in blocks"
@@ -188,7 +182,7 @@ def _by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
     return names
 
 
-def _warn_of_idle_patterns(state: State, options: Options) -> None:
+def _warn_of_unmatched_patterns(state: State, options: Options) -> None:
     sites = [parent(key) for key, tensor in state.tensors.items() if tensor.dim() > 1]
     for pattern in (*options.include, *options.exclude):
         if not any(matching(name, [pattern]) for name in sites):

@@ -23,8 +23,8 @@ def check(to: Format, recipe: str) -> None:
 def cast(weight: Tensor, to: Format) -> tuple[Tensor, Tensor]:
     """Return the forward GEMM's bytes, without its padding, and their scales.
 
-    A tensor's one scale is repeated for each row. Servers join q, k and v, and would otherwise
-    round them again, to the largest of the three scales.
+    A tensor's one scale is repeated for each row. Servers fuse q, k and v, and would otherwise
+    requantize them, to the largest of the three scales.
     """
     if weight.dim() == 3:
         data, scales = zip(*(cast(expert, to) for expert in weight), strict=True)
@@ -40,15 +40,15 @@ def cast(weight: Tensor, to: Format) -> tuple[Tensor, Tensor]:
 class Layout(NamedTuple):
     to: Format
     per_tensor: bool
-    """Whether each weight has a single scale, as a checkpoint with a Conv1D needs.
+    """True if each weight has a single scale, as a checkpoint with a Conv1D needs.
 
     A Conv1D stores its weight transposed. Servers transpose it back, but not its scales, and
-    transformers transposes neither, so no scale for each row would suit both.
+    transformers transposes neither, so no rowwise scale would suit both.
     """
 
     def scale(self, key: str, scale: Tensor) -> tuple[str, Tensor]:
         """Return the key and the tensor under which a weight's scales are stored."""
-        if self.to.in_blocks:  # despite its name, also the factor that gives the real values
+        if self.to.in_blocks:  # despite its name, `scale_inv` is the dequantization scale too
             return f"{key}_scale_inv", scale
         return f"{key}_scale", scale[0] if self.per_tensor else scale
 
@@ -58,7 +58,7 @@ class Layout(NamedTuple):
         """Return the entry for config.json.
 
         `kept` are the layers in high precision, and `towers` the modules that are so throughout,
-        whatever a server calls their layers. `heads` are the output heads in FP8.
+        whatever a server calls their layers. `heads` are the LM heads in FP8.
         """
         if self.to.in_blocks:
             return {
@@ -66,12 +66,12 @@ class Layout(NamedTuple):
                 "activation_scheme": "dynamic",
                 "weight_block_size": list(self.to.block),
                 "modules_to_not_convert": [*kept, *towers],
-                "ignored_layers": [*kept, *towers],  # the only name that some versions of vLLM read
+                "ignored_layers": [*kept, *towers],  # some vLLM versions read only vllm#6657's key
             }
         e4m3 = {"type": "float", "num_bits": 8, "symmetric": True}
         strategy = "tensor" if self.per_tensor else "channel"
         scheme = {
-            "targets": ["Linear", *heads],  # in vLLM a head is no Linear
+            "targets": ["Linear", *heads],  # vLLM's LM head is not a Linear
             "weights": e4m3 | {"strategy": strategy, "dynamic": False},
             "input_activations": e4m3 | {"strategy": "token", "dynamic": True},
         }
@@ -82,5 +82,5 @@ class Layout(NamedTuple):
             "config_groups": {"group_0": scheme},
             "ignore": [*kept, *(rf"re:(.*\.)?{re.escape(name)}\..*" for name in towers)],
         }
-        # transformers applies a Conv1D's scale only when it dequantises as it loads.
+        # As of 5.27, transformers applies a Conv1D's scale only if it dequantizes on load.
         return config | {"dequantize": True} if self.per_tensor else config

@@ -1,4 +1,4 @@
-"""What a transformers model's checkpoint holds besides its weights: ties, dtype and configs."""
+"""Handle the rest of a transformers checkpoint: tied weights, the dtype and the configs."""
 
 import copy
 import json
@@ -14,23 +14,12 @@ from .errors import CannotExportError, listed
 from .skeleton import is_pretrained
 from .state import State
 
-_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Ties(NamedTuple):
-    omitted: set[str]
-    """The keys that a loader fills in by itself."""
-    untie: bool
-    """Whether the head differs from the embedding that the config ties it to."""
-
-
-def tied_keys(state: State) -> dict[str, str]:
-    """Return the keys that the config ties, each with the key that a loader fills it from."""
-    model: Any = state.skeleton
-    if not is_pretrained(model):
-        return {}
-    pairs = model.get_expanded_tied_weights_keys(all_submodels=True)
-    return {key: source for key, source in pairs.items() if {key, source} <= state.tensors.keys()}
+    omitted: set[str]  # the state_dict keys that a loader fills in by itself
+    untie: bool  # true if the LM head differs from the embedding that the config ties it to
 
 
 def ties(state: State, in_fp8: Container[str]) -> Ties:
@@ -38,7 +27,8 @@ def ties(state: State, in_fp8: Container[str]) -> Ties:
     model: Any = state.skeleton
     if not is_pretrained(model):
         return Ties(set(), False)
-    pairs = tied_keys(state)
+    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
+    pairs = {key: source for key, source in tied.items() if {key, source} <= state.tensors.keys()}
     same = {key for key, source in pairs.items() if state.tensors[key] is state.tensors[source]}
     # The config has one switch for all ties, which in an encoder-decoder also changes the forward.
     can_untie = len(pairs) == 1 and not getattr(model.config, "is_encoder_decoder", False)
@@ -63,9 +53,9 @@ def compute_dtype(state: State, in_fp8: Iterable[str]) -> torch.dtype:
         return torch.get_autocast_dtype(device)
     accelerate = sys.modules.get("accelerate.state")
     if accelerate and accelerate.is_initialized() and hasattr(state.model, "_original_forward"):
-        return _HALVES.get(accelerate.AcceleratorState().mixed_precision, torch.bfloat16)
+        return _HALF_DTYPES.get(accelerate.AcceleratorState().mixed_precision, torch.bfloat16)
     [(dtype, _)] = Counter(map(state.forward_dtype, in_fp8)).most_common(1)
-    return dtype if dtype in _HALVES.values() else torch.bfloat16
+    return dtype if dtype in _HALF_DTYPES.values() else torch.bfloat16
 
 
 def write_configs(
@@ -89,7 +79,8 @@ def write_configs(
 
         custom_object_save(state.skeleton, folder, config=config)
     config.save_pretrained(folder)
-    if model.can_generate():  # its `save_pretrained` refuses settings that published models have
+    if model.can_generate():
+        # `save_pretrained` rejects settings that published models have (transformers#29988).
         model.generation_config.to_json_file(
             folder / "generation_config.json", keys_to_pop=["compile_config"]
         )

@@ -1,4 +1,4 @@
-"""Maps a model's tensors to its checkpoint's, a few at a time.
+"""Map a model's state_dict keys and tensors to its checkpoint's, a group at a time.
 
 transformers renames, splits and joins tensors when it loads them, and undoes that when it saves.
 Servers read the saved form, such as a matrix for each expert where the model has a stack.
@@ -28,7 +28,7 @@ class Group(NamedTuple):
     saved_keys: tuple[str, ...]
     reshape: _Convert | None = None
     is_transposed: bool = False
-    """Whether the model holds the tensors as [..., K, N], and `saved` takes them as [..., N, K]."""
+    """True if the model holds the tensors as [..., K, N], and `saved` takes them as [..., N, K]."""
 
     def saved(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the group's tensors under the checkpoint's keys, in the checkpoint's shapes."""
@@ -40,17 +40,17 @@ class Group(NamedTuple):
         """Return the scales of the group's weights, under the keys of the saved weights."""
         if not self.reshape:
             return self.saved(scales)
-        # Some releases of transformers squeeze as they split a stack, which drops a single column.
+        # Some transformers releases before 5.27 squeeze a split stack, which drops a lone column.
         doubled = {key: torch.cat([x, x], -1) for key, x in scales.items()}
         return {key: x[..., : x.shape[-1] // 2] for key, x in self.reshape(doubled).items()}
 
     def saves_matrices(self, tensors: Mapping[str, Tensor]) -> bool:
         """Return whether the weights are saved as linears with whole rows, which scales need."""
-        blanks = {key: _blank(*tensors[key].shape) for key in self.keys}
-        blanks = {key: x.mT if self.is_transposed else x for key, x in blanks.items()}
-        data = self.saved(blanks)
-        columns = {key: _blank(*x.shape[:-1], 1) for key, x in blanks.items()}
-        scales = {key: x.shape for key, x in _attempt(self.saved_scales, columns).items()}
+        metas = {key: _meta_tensor(*tensors[key].shape) for key in self.keys}
+        metas = {key: x.mT if self.is_transposed else x for key, x in metas.items()}
+        data = self.saved(metas)
+        columns = {key: _meta_tensor(*x.shape[:-1], 1) for key, x in metas.items()}
+        scales = {key: x.shape for key, x in _try_convert(self.saved_scales, columns).items()}
         are_weights = all(f".{key}".endswith(".weight") for key in data)
         return are_weights and scales == {key: (len(x), 1) for key, x in data.items()}
 
@@ -59,12 +59,12 @@ def groups(state: State, to: Format) -> list[Group]:
     """Return groups that hold each of the model's tensors once."""
     model: Any = state.skeleton
     found = _groups(model, state.tensors)
-    if getattr(model, "_weight_conversions", None) is not None and _stacks(found, state):
+    if getattr(model, "_weight_conversions", None) is not None and _count_stacks(found, state):
         # transformers saves experts as it loaded them, and reads FP8 only one expert at a time.
         fresh = copy.copy(model)
         fresh._weight_conversions = None
         default = _groups(fresh, state.tensors)
-        found = default if _stacks(default, state) < _stacks(found, state) else found
+        found = default if _count_stacks(default, state) < _count_stacks(found, state) else found
     if to.in_blocks or not is_pretrained(model):
         return found
     return [_as_mlps(group, state) or group for group in found]
@@ -72,21 +72,21 @@ def groups(state: State, to: Format) -> list[Group]:
 
 def _groups(model: nn.Module, tensors: Mapping[str, Tensor]) -> list[Group]:
     """Find groups by converting meta tensors: all at once, and then those that change, in parts."""
-    save = functools.partial(_saved, model)
-    blanks = {key: _blank(*tensor.shape) for key, tensor in tensors.items()}
-    whole = save(blanks)
-    renamed = {id(blank): key for key, blank in whole.items()}
+    save = functools.partial(_revert_conversion, model)
+    metas = {key: _meta_tensor(*tensor.shape) for key, tensor in tensors.items()}
+    whole = save(metas)
+    renamed = {id(meta): key for key, meta in whole.items()}
 
     def reshaped(*keys: str) -> Group | None:
-        part = _attempt(save, {key: blanks[key] for key in keys})
+        part = _try_convert(save, {key: metas[key] for key in keys})
         fits = part and all(key in whole and whole[key].shape == part[key].shape for key in part)
         return Group(keys, tuple(part), save) if fits else None
 
     found = []
     joined: dict[tuple[str, str], list[str]] = {}
-    for key, blank in blanks.items():
-        if id(blank) in renamed:
-            found.append(Group((key,), (renamed[id(blank)],)))
+    for key, meta in metas.items():
+        if id(meta) in renamed:
+            found.append(Group((key,), (renamed[id(meta)],)))
         elif group := reshaped(key):
             found.append(group)
         else:
@@ -99,7 +99,7 @@ def _groups(model: nn.Module, tensors: Mapping[str, Tensor]) -> list[Group]:
     return found
 
 
-def _stacks(found: list[Group], state: State) -> int:
+def _count_stacks(found: list[Group], state: State) -> int:
     """Count the stacks of experts that are saved whole."""
     whole = (x.keys[0] for x in found if len(x.saved_keys) == 1)
     return sum(".experts." in key and state.tensors[key].dim() == 3 for key in whole)
@@ -108,7 +108,7 @@ def _stacks(found: list[Group], state: State) -> int:
 def _as_mlps(group: Group, state: State) -> Group | None:
     """Return a group that splits a stack, if transformers replaces its module with a list of MLPs.
 
-    It does so to Llama 4's experts in any compressed-tensors checkpoint, be they in FP8 or not.
+    It does so to Llama 4's experts in any compressed-tensors checkpoint, in FP8 or not.
     """
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
@@ -127,15 +127,15 @@ def _as_mlps(group: Group, state: State) -> Group | None:
             for layer, weight in zip(layers, expert.chunk(len(layers)), strict=True)
         }
 
-    saved_keys = tuple(split({key: _blank(*state.tensors[key].shape).mT}))
+    saved_keys = tuple(split({key: _meta_tensor(*state.tensors[key].shape).mT}))
     return Group(group.keys, saved_keys, split, is_transposed=True)
 
 
-def _blank(*shape: int) -> Tensor:
+def _meta_tensor(*shape: int) -> Tensor:
     return torch.empty(shape, device="meta")
 
 
-def _saved(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _revert_conversion(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if not is_pretrained(model):
         return dict(tensors)
     from transformers.core_model_loading import revert_weight_conversion
@@ -143,7 +143,7 @@ def _saved(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
     return revert_weight_conversion(model, dict(tensors))
 
 
-def _attempt(convert: _Convert, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _try_convert(convert: _Convert, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     try:
         return convert(tensors)
     except Exception:  # each conversion has its own error for a missing tensor or a wrong shape

@@ -1,4 +1,4 @@
-"""What vLLM and SGLang need of a checkpoint beyond its layout, as their model files have it."""
+"""What vLLM and SGLang need of a checkpoint beyond its layout, according to their model files."""
 
 import re
 from collections.abc import Container
@@ -27,6 +27,7 @@ _MISREAD = {
         "servers build it unquantised"
     ),
     ("olmo", r".*\.self_attn\..*"): "SGLang builds it unquantised",
+    # vLLM had the same bug until vllm#34243.
     ("llama4.*", r".*\.self_attn\.[qkv]_proj"): (
         "SGLang permutes the rows of q and k, but not their scales"
     ),
@@ -42,7 +43,7 @@ def why_misread(name: str, model_type: str) -> str | None:
 
 
 def fused_name(name: str, layers: Container[str]) -> str:
-    """Return a name that is equal for those of a checkpoint's `layers` that servers run as one."""
+    """Return a name that is shared by those of a checkpoint's `layers` that servers fuse."""
     owner, own = parent(name), name.rpartition(".")[2]
     fused = (x for x in _FUSED if own in x and join(owner, x[-1]) in layers)
     return _experts(name) or join(owner, "+".join(next(fused, [own])))

@@ -1,4 +1,4 @@
-"""Rebuilds a transformers model on the meta device, as a loader will build it from the config."""
+"""Rebuild a transformers model on the meta device, as a loader will build it from the config."""
 
 import copy
 import inspect
@@ -21,7 +21,7 @@ def is_pretrained(model: nn.Module) -> bool:
 
 
 def build(model: Any, tensors: Mapping[str, Tensor]) -> nn.Module:
-    """Return the skeleton that has exactly these tensors, or raise `CannotExportError`.
+    """Return a meta model with exactly this state_dict, or raise `CannotExportError`.
 
     A model that no config describes, or whose class needs more than a config, is its own skeleton.
     """
@@ -47,14 +47,14 @@ def _candidates(model: Any) -> Iterator[Any]:
     for cls in dict.fromkeys([*stock, classes[0]]):
         if cls.__name__.endswith("PreTrainedModel"):
             continue
-        # A config does not record switches such as `add_pooling_layer`.
+        # A config does not record constructor flags such as `add_pooling_layer`.
         parameters = inspect.signature(cls.__init__).parameters.values()
-        switches = [x.name for x in parameters if isinstance(x.default, bool)]
-        for values in itertools.product((False, True), repeat=len(switches)):
+        flags = [x.name for x in parameters if isinstance(x.default, bool)]
+        for values in itertools.product((False, True), repeat=len(flags)):
             config = copy.deepcopy(model.config)
             try:
                 with torch.device("meta"), torch.random.fork_rng(devices=[]):
-                    skeleton = cls(config, **dict(zip(switches, values, strict=True)))
+                    skeleton = cls(config, **dict(zip(flags, values, strict=True)))
             except Exception:  # a custom class may take other arguments, or read real values
                 continue
             yield skeleton
@@ -74,7 +74,7 @@ def _mismatch(skeleton: Any, tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def language_models(skeleton: Any) -> dict[str, Any]:
-    """Return the submodels that the text config describes, by name. The root may be one."""
+    """Return the submodels that the text config describes, by FQN. The root may be one."""
     text = type(skeleton.config.get_text_config(decoder=True))
     submodels: dict[str, Any] = {n: x for n, x in skeleton.named_modules() if is_pretrained(x)}
     return {name: x for name, x in submodels.items() if type(x.config) is text} or submodels

@@ -1,4 +1,4 @@
-"""Gives a folder all of a checkpoint's files or none, and clears up after a killed export."""
+"""Give a folder all of a checkpoint's files or none, and clean up after a killed export."""
 
 import contextlib
 import json
@@ -10,8 +10,7 @@ from pathlib import Path
 import filelock
 
 _STAGING = ".fp8inductor-export"
-_LAST = "config.json"
-"""No loader takes a folder without this file for a checkpoint."""
+_LAST = "config.json"  # moved last: no loader treats a folder without it as a checkpoint
 
 
 def check_free(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Finds a model and its tensors under the wrappers that training adds."""
+"""Unwrap a model from torch.compile, DDP and PEFT, and read its state_dict."""
 
 from typing import Any, NamedTuple
 
@@ -15,35 +15,34 @@ from .errors import CannotExportError, listed
 
 
 class State(NamedTuple):
-    """Names are those of the plain model. No tensor is a copy."""
+    """The unwrapped model, by its own FQNs and state_dict keys. No tensor is a copy."""
 
     model: nn.Module
-    skeleton: nn.Module
-    """The model as a loader builds it, with no wrapper and no values."""
+    skeleton: nn.Module  # the model as a loader builds it, on the meta device if possible
     modules: dict[str, nn.Module]
     tensors: dict[str, Tensor]
-    gathered_as: dict[nn.Module, torch.dtype]
+    fsdp_param_dtypes: dict[nn.Module, torch.dtype]
 
     def forward_dtype(self, key: str) -> torch.dtype:
         """Return the dtype that a weight is cast from: FSDP2 rounds it first, autocast does not."""
-        return self.gathered_as.get(self.modules[parent(key)], self.tensors[key].dtype)
+        return self.fsdp_param_dtypes.get(self.modules[parent(key)], self.tensors[key].dtype)
 
 
 def read(wrapped: nn.Module) -> State:
-    """Return the plain model's state, or raise `CannotExportError` if no checkpoint can hold it."""
+    """Return the unwrapped state, or raise `CannotExportError` if no checkpoint can hold it."""
     if any(isinstance(module, FullyShardedDataParallel) for module in wrapped.modules()):
         raise CannotExportError(
             "a model under FSDP1, whose parameters are flat. Load its checkpoint into a plain "
             "model, and export that"
         )
-    model = _innermost(wrapped)
+    model = _unwrap(wrapped)
     if getattr(getattr(model, "config", None), "quantization_config", None):
         raise CannotExportError("a model that is already quantised: it has a quantization_config")
     modules = {unwrapped(name): x for name, x in model.named_modules(remove_duplicate=False)}
     wrappers = adapters.find_wrappers(modules)
 
     def plain(by_name: dict[str, Any]) -> dict[str, Any]:
-        names = {name: adapters.plain_name(unwrapped(name), wrappers) for name in by_name}
+        names = {name: adapters.base_name(unwrapped(name), wrappers) for name in by_name}
         return {new: by_name[old] for old, new in names.items() if new is not None}
 
     tensors = plain(model.state_dict(keep_vars=True))
@@ -54,15 +53,15 @@ def read(wrapped: nn.Module) -> State:
     return state._replace(skeleton=skeleton.build(model, tensors))
 
 
-def _innermost(model: Any) -> nn.Module:
+def _unwrap(model: Any) -> nn.Module:
     if "_orig_mod" in dict(model.named_children()):
-        return _innermost(model._orig_mod)
+        return _unwrap(model._orig_mod)
     if isinstance(model, DistributedDataParallel | nn.DataParallel):
-        return _innermost(model.module)
+        return _unwrap(model.module)
     if hasattr(type(model), "get_base_model") and hasattr(model, "active_peft_config"):
         if model.active_peft_config.is_prompt_learning:
             raise CannotExportError("PEFT's learned prompts, which no weight of the model holds")
-        return _innermost(model.get_base_model())
+        return _unwrap(model.get_base_model())
     return model
 
 
@@ -78,7 +77,7 @@ def _check_tensors(state: State) -> None:
     for problem, names in problems.items():
         raise CannotExportError(f"{listed(names)}: {problem}")
     is_split = (getattr(state.model, "tp_size", None) or 1) > 1
-    if is_split and not any(isinstance(x, DTensor) for x in state.tensors.values()):
+    if is_split and not ranks.is_sharded(state.tensors):
         raise CannotExportError("tensor-parallel shards that are not DTensors")
 
 
