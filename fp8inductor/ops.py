@@ -40,15 +40,15 @@ amax = _define(
 )
 """The largest magnitude of each row, of each column and of the whole matrix.
 
-The columns have one for each group of rows, if the groups' `ends` are given or `x` is a `stack` of
-several matrices. The rows after the last group count towards no column's.
+Column amaxes are per row group if `ends` (a grouped GEMM's `offs`) is given or `x` is a `stack` of
+several matrices. The rows after the last group count towards no column amax.
 """
 
 PER_ROW, PER_COLUMN, PER_TENSOR = range(3)
 
 
 def amax_for(to: Format, transpose: bool = False) -> int:
-    """Which of them a cast to this format takes."""
+    """Return which output of `amax` a cast to this format takes."""
     return PER_TENSOR if to.per_tensor else PER_COLUMN if transpose else PER_ROW
 
 
@@ -68,8 +68,8 @@ def _fake_quantize(
     elif to.is_mx:
         scales = shape_of(casts.swizzled((rows, cols), ROW, COL))
     elif to.in_blocks:
-        down = block_count(rows, to.block[1]) * (to.block[1] // to.block[0])
-        scales = (down if to.pads_rows(pad_rows) else rows, block_count(cols, to.block[1]))
+        scale_rows = block_count(rows, to.block[1]) * (to.block[1] // to.block[0])
+        scales = (scale_rows if to.pads_rows(pad_rows) else rows, block_count(cols, to.block[1]))
         scales = scales[::-1] if to.transposed_scales else scales
     data = x.new_empty((padded_rows, aligned(cols, to.multiples[1])), dtype=to.dtype)
     return data, x.new_empty(scales, dtype=torch.uint8 if to.is_mx else to.scale_dtype)
@@ -93,7 +93,7 @@ def _fake_kernel(program: str, inputs: Sequence[Tensor], sizes: Sequence[int]) -
 
 
 kernel = _define("kernel(str program, Tensor[] inputs, SymInt[] sizes) -> Tensor[]", _fake_kernel)
-"""An encoded `Program`."""
+"""Run an encoded `Program`."""
 
 _decode = functools.lru_cache(maxsize=4096)(Program.decode)
 
@@ -127,22 +127,22 @@ def _run_quantize(
     return [*run(casts.quantize_groups(x.shape, to, len(amax)), [x, group_ids, inverse]), scale]
 
 
-# Besides kernels on a CPU, freezing and compiled autograd run these ops as they stand.
-_EVERYWHERE = "CompositeExplicitAutograd"
-_library.impl("amax", _run_amax, _EVERYWHERE)
-_library.impl("quantize", _run_quantize, _EVERYWHERE)
-_library.impl("kernel", lambda text, xs, sizes: run(_decode(text, tuple(sizes)), xs), _EVERYWHERE)
+# Besides kernels on a CPU, freezing and compiled autograd run these ops without lowering them.
+_ANY_DEVICE = "CompositeExplicitAutograd"
+_library.impl("amax", _run_amax, _ANY_DEVICE)
+_library.impl("quantize", _run_quantize, _ANY_DEVICE)
+_library.impl("kernel", lambda text, xs, sizes: run(_decode(text, tuple(sizes)), xs), _ANY_DEVICE)
 
 concat = _define("concat(Tensor[] parts, int dim) -> Tensor", lambda xs, dim: torch.cat(xs, dim))
 """``torch.cat`` of kernel outputs, which on a GPU are written side by side to begin with."""
-_library.impl("concat", torch.cat, _EVERYWHERE)
+_library.impl("concat", torch.cat, _ANY_DEVICE)
 
 emulated_scaled_mm = _define(
     "emulated_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias,"
     " ScalarType out_dtype) -> Tensor",
     lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[1]), dtype=rest[-1]),
 )
-_library.impl("emulated_scaled_mm", scaled.scaled_reference, _EVERYWHERE)
+_library.impl("emulated_scaled_mm", scaled.scaled_reference, _ANY_DEVICE)
 
 block_scaled_mm = _define(
     "block_scaled_mm(Tensor self, Tensor mat2, Tensor scale_a, Tensor scale_b, str format_a,"
@@ -152,7 +152,7 @@ block_scaled_mm = _define(
 """``self @ mat2.T`` with a scale for each block. It is an op of its own, because Inductor's
 templates and async TP would take such a ``_scaled_mm`` for one with a scale for each row.
 """
-_library.impl("block_scaled_mm", scaled.block_scaled, _EVERYWHERE)
+_library.impl("block_scaled_mm", scaled.block_scaled, _ANY_DEVICE)
 
 
 def _fake_grouped(a: Tensor, b: Tensor, scale_a: Tensor, *rest: Any) -> Tensor:
@@ -167,10 +167,10 @@ grouped_scaled_mm = _define(
 )
 """``_grouped_mm(a, b.mT, ends)`` with a scale for each row of `a` and of `b`.
 
-If the groups are ranges of the contraction, each has scales of its own.
-With `sources`, the rows are those of ``scaled.gathered(a, sources)``, and `b` is a stack.
+It is M-grouped if `b` is 3D, and otherwise K-grouped, with separate scales for each group.
+An M-grouped one may take row indices, and then multiplies ``scaled.gather_rows(a, sources)``.
 """
-_library.impl("grouped_scaled_mm", scaled.grouped, _EVERYWHERE)
+_library.impl("grouped_scaled_mm", scaled.grouped, _ANY_DEVICE)
 
 
 def _fake_gemm_kernel(a: Tensor, b: Tensor, *rest: Any) -> list[Tensor]:
@@ -192,8 +192,8 @@ gemm_kernel = _define(
     " str program, Tensor[] inputs, int parts, bool keeps_result) -> Tensor[]",
     _fake_gemm_kernel,
 )
-"""An `epilogue.Operands`, and an encoded `Program` of its result."""
-_library.impl("gemm_kernel", _run_gemm_kernel, _EVERYWHERE)
+"""The GEMM of an `epilogue.Operands`, with an encoded `Program` fused in as its epilogue."""
+_library.impl("gemm_kernel", _run_gemm_kernel, _ANY_DEVICE)
 
 scaled_addmm = _define(
     "scaled_addmm(Tensor c, Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, bool fast_accum)"
@@ -201,34 +201,34 @@ scaled_addmm = _define(
     lambda c, *_: c.new_empty(c.shape),
 )
 """``c + _scaled_mm(a, b.T, scale_a, scale_b)``, in one GEMM."""
-_library.impl("scaled_addmm", accumulating.addmm, _EVERYWHERE)
+_library.impl("scaled_addmm", accumulating.addmm, _ANY_DEVICE)
 
 scaled_addmm_ = _define(
     "scaled_addmm_(Tensor(a!) c, Tensor a, Tensor b, Tensor scale_a, Tensor scale_b,"
     " bool fast_accum) -> ()",
     lambda *_: None,
 )
-_library.impl("scaled_addmm_", accumulating.addmm_, _EVERYWHERE)
+_library.impl("scaled_addmm_", accumulating.addmm_, _ANY_DEVICE)
 
 weight_gradient = _define(
     "weight_gradient(int[] place, ScalarType dtype, Tensor a, Tensor b, Tensor scale_a,"
     " Tensor scale_b) -> Tensor",
     lambda _, dtype, a, b, *scales: a.new_empty((a.shape[0], b.shape[0]), dtype=dtype),
 )
-"""``_scaled_mm(a, b.T, scale_a, scale_b)``, which it may add to a weight's ``.grad`` instead.
+"""``_scaled_mm(a, b.T, scale_a, scale_b)``, a wgrad that may be accumulated into ``.grad`` instead.
 
-Its result may then have no memory, so a backward graph can only return it. `place` is its position
+Its result may then have no storage, so a backward graph can only return it. `place` is its position
 among that graph's outputs, and their number.
 """
-_library.impl("weight_gradient", accumulating.weight_gradient, _EVERYWHERE)
+_library.impl("weight_gradient", accumulating.weight_gradient, _ANY_DEVICE)
 
 grouped_weight_gradient = _define(
     "grouped_weight_gradient(int[] place, ScalarType dtype, Tensor a, Tensor b, Tensor scale_a,"
     " Tensor scale_b, Tensor ends, str accumulation) -> Tensor",
     lambda _, dtype, *gemm: _fake_grouped(*gemm).to(dtype),
 )
-"""Likewise of `grouped_scaled_mm`."""
-_library.impl("grouped_weight_gradient", accumulating.grouped_weight_gradient, _EVERYWHERE)
+"""`weight_gradient` for a K-grouped `grouped_scaled_mm`."""
+_library.impl("grouped_weight_gradient", accumulating.grouped_weight_gradient, _ANY_DEVICE)
 
 GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 FP8_GEMMS = (

@@ -1,4 +1,4 @@
-"""Lets a compiled backward pass add to a parameter's ``.grad`` itself, unnoticed by autograd."""
+"""Lets a compiled backward accumulate into a parameter's ``.grad``, bypassing AccumulateGrad."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,15 +21,14 @@ def returns_a_gradient_per_input(graph: fx.Graph) -> bool:
     )
 
 
-def grad_to_add_to(position: int, inputs: int) -> Tensor | None:
-    """Return the ``.grad`` of one of the running autograd node's inputs, of which there are
-    `inputs`, if the node's gradient goes there without being looked at.
+def accumulation_target(position: int, num_inputs: int) -> Tensor | None:
+    """Return the ``.grad`` of an input of the running autograd node, if no hook sees its gradient.
 
     The input itself need not have been saved: under autocast only its FP8 copy is.
     """
     node: Any = torch._C._current_autograd_node()
     needed = getattr(node, "needs_input_grad", ())
-    if len(needed) != inputs or not needed[position] or torch.is_anomaly_enabled():
+    if len(needed) != num_inputs or not needed[position] or torch.is_anomaly_enabled():
         return None
     accumulator = [x for x, _ in node.next_functions if x is not None][sum(needed[:position])]
     weight = getattr(accumulator, "variable", None)
@@ -38,8 +37,8 @@ def grad_to_add_to(position: int, inputs: int) -> Tensor | None:
     grad = weight.grad
     if type(grad) is not Tensor or grad.layout != torch.strided or grad.requires_grad:
         return None
-    watchers = (node.register_hook, accumulator.register_prehook, accumulator.register_hook)
-    if grad.dtype != weight.dtype or any(map(_has_hooks, watchers)):
+    registrars = (node.register_hook, accumulator.register_prehook, accumulator.register_hook)
+    if grad.dtype != weight.dtype or any(map(_has_hooks, registrars)):
         return None
     try:
         return grad if torch._C._will_engine_execute_node(accumulator) else None
@@ -54,8 +53,8 @@ def _has_hooks(register: Callable[..., Any]) -> bool:
 
 
 class Zeros(Tensor):
-    """Has no memory, and adding it to ``.grad`` takes no kernel. Unlike None, it still triggers the
-    hooks that follow accumulation. A hook in C++ cannot be detected, so reading it is an error.
+    """A zero gradient without storage, whose accumulation launches no kernel. Unlike None, it still
+    triggers post-accumulate hooks. A C++ hook cannot be detected, so reading it is an error.
     """
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
@@ -63,7 +62,7 @@ class Zeros(Tensor):
     def __new__(cls, like: Tensor) -> "Zeros":
         return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
 
-    def _written_out(self) -> Tensor:
+    def _materialize(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
 
     @classmethod
@@ -77,5 +76,5 @@ class Zeros(Tensor):
                 "already added to .grad. Any Python hook on the weight keeps the two apart: "
                 "weight.register_hook(lambda grad: None)"
             )
-        args, kwargs = tree_map_only(cls, cls._written_out, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls._materialize, (args, kwargs or {}))
         return func(*args, **kwargs)

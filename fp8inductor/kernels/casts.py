@@ -1,4 +1,4 @@
-"""The programs behind the ops that stand for casts. All others are built out of these."""
+"""The programs for `ops.amax` and `ops.quantize`. Fusion builds all others out of these."""
 
 from collections.abc import Sequence
 
@@ -9,20 +9,19 @@ from .indexing import AXES, COL, ROW, Digit, Index, Size, matrix_index
 from .program import Builder, Output, Program, block_count
 
 
-def amax(shape: Sequence[Size], ends: int = 0, stack: int = 1) -> Program:
-    """Return the program that finds the amaxes of a matrix's rows, its columns and its whole.
+def amax(shape: Sequence[Size], num_offs: int = 0, stack: int = 1) -> Program:
+    """Return the program that finds a matrix's row, column and tensor amaxes.
 
-    The columns have one for each group of rows if the program loads that many `ends` of groups, or
-    if the matrix is a `stack` of several.
+    Column amaxes are per row group if it loads `num_offs` offsets, or the matrix is a `stack`.
     """
     builder = Builder(shape)
     rows, cols = matrix_index(shape)
     x, groups = builder.load("x", (rows, cols)), []
-    if ends:
-        groups.append(builder.add("ends", attr=("ends", (), ends)))
+    if num_offs:
+        groups.append(builder.add("ends", attr=("ends", (), num_offs)))
     elif stack > 1:
         groups.append(builder.add("stack", attr=stack))
-    by_group = (Digit(ROW, 1, ends or stack),) if groups else ()
+    by_group = (Digit(ROW, 1, num_offs or stack),) if groups else ()
     outputs = [
         Output(builder.add("amax", x, attr=(COL,)), torch.float32, (rows, ())),
         Output(builder.add("amax", x, *groups, attr=(ROW,)), torch.float32, (by_group, cols)),
@@ -32,20 +31,21 @@ def amax(shape: Sequence[Size], ends: int = 0, stack: int = 1) -> Program:
 
 
 def quantize(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool) -> Program:
-    """It loads the matrix and, unless the format is in blocks, its amaxes."""
+    """Return the cast, which loads the matrix and, unless the format is in blocks, its amaxes."""
     if to.in_blocks:
         return _quantize_blocks(shape, to, transpose, pad_rows)
     builder = Builder(shape)
     rows, cols = matrix_index(shape)
     x = builder.load("x", (rows, cols))
     amax_index = (((), cols) if transpose else (rows, ())) if to.per_row else ()
-    data, scale = _scaled(builder, x, builder.load("amax", amax_index), to)
+    inverse, scale = _inverse_and_scale(builder, builder.load("amax", amax_index), to)
+    data = builder.add("mul", x, inverse)
 
     outer, inner = (cols, rows) if transpose else (rows, cols)
-    down, across = to.multiples[0] if pad_rows else 1, to.multiples[1]
+    pad_m, pad_n = to.multiples[0] if pad_rows else 1, to.multiples[1]
     outputs = [
-        Output(data, to.dtype, (outer, inner), _by_axis(down, across, transpose)),
-        Output(scale, to.scale_dtype, (outer, ()), _by_axis(down, 1, transpose))
+        Output(data, to.dtype, (outer, inner), _by_axis(pad_m, pad_n, transpose)),
+        Output(scale, to.scale_dtype, (outer, ()), _by_axis(pad_m, 1, transpose))
         if to.per_row
         else Output(scale, to.scale_dtype, ()),
     ]
@@ -54,11 +54,11 @@ def quantize(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool)
 
 def group_scales(shape: Sequence[Size], to: Format) -> Program:
     """Return the program that turns each group's column amaxes into inverse scales and scales."""
-    builder, cells = Builder(shape), matrix_index(shape)
-    inverse, scale = _inverse_and_scale(builder, builder.load("amax", cells), to)
+    builder, matrix = Builder(shape), matrix_index(shape)
+    inverse, scale = _inverse_and_scale(builder, builder.load("amax", matrix), to)
     outputs = [
-        Output(inverse, torch.bfloat16 if to.power_of_two else torch.float32, cells),
-        Output(scale, to.scale_dtype, (*cells, ())),
+        Output(inverse, torch.bfloat16 if to.power_of_two else torch.float32, matrix),
+        Output(scale, to.scale_dtype, (*matrix, ())),
     ]
     return builder.finish(outputs)[0]
 
@@ -73,16 +73,18 @@ def quantize_groups(shape: Sequence[Size], to: Format, groups: int) -> Program:
 
 
 def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool) -> Program:
-    builder, cells = Builder(shape), matrix_index(shape)
+    """Return a one-pass cast: a block's scale is local to a tile, so no amax kernel is needed."""
+    builder, matrix = Builder(shape), matrix_index(shape)
     outer, inner = (COL, ROW) if transpose else (ROW, COL)
     block, length = _by_axis(*to.block, transpose), to.multiples[1]
-    x = builder.load("x", cells)
-    data, scale = _scaled(builder, x, builder.add("block_amax", x, attr=block), to)
+    x = builder.load("x", matrix)
+    inverse, scale = _inverse_and_scale(builder, builder.add("block_amax", x, attr=block), to)
+    data = builder.add("mul", x, inverse)
 
     blocks = [
         (Digit(axis, 1, block_count(shape[axis], length) * (length // block[axis])),)
         if block[axis] > 1
-        else cells[axis]
+        else matrix[axis]
         for axis in AXES
     ]
     index: Index = (
@@ -91,35 +93,30 @@ def _quantize_blocks(shape: Sequence[Size], to: Format, transpose: bool, pad_row
     scale_dtype = to.scale_dtype
     if to.is_mx:  # Triton has no e8m0
         index, scale_dtype = swizzled(shape, outer, inner), torch.uint8
-    down = to.multiples[0] if to.pads_rows(pad_rows) else 1
-    padding = _by_axis(1 if to.block[0] > 1 else down, 1, transpose)
+    pad_m = to.multiples[0] if to.pads_rows(pad_rows) else 1
+    padding = _by_axis(1 if to.block[0] > 1 else pad_m, 1, transpose)
     outputs = [
-        Output(data, to.dtype, (cells[outer], cells[inner]), _by_axis(down, length, transpose)),
+        Output(data, to.dtype, (matrix[outer], matrix[inner]), _by_axis(pad_m, length, transpose)),
         Output(scale, scale_dtype, index, padding, block),
     ]
     return builder.finish(outputs)[0]
 
 
 def swizzled(shape: Sequence[Size], outer: int, inner: int) -> Index:
-    """Where the scales of 1x32 blocks along `inner` lie, for cuBLAS. Its digits count blocks.
+    """Return the index of 1x32 block scales along `inner` in cuBLAS's swizzled layout.
 
-    Each 128x128 square has 512 bytes: 32 lines, each with the four scales of four rows that are 32
-    apart. The tensor has a row for each row of squares, so it is concatenated as its matrix is.
+    Its digits count blocks. Each 128x128 tile has 512 bytes: 32 lines, each with the four scales of
+    four rows that are 32 apart. The tensor has a row per row of tiles, so it concatenates as its
+    matrix does.
     """
-    down, across = (block_count(shape[axis], SWIZZLE_TILE) for axis in (outer, inner))
-    square = (Digit(outer, 1, 32), Digit(outer, 32, 4), Digit(inner, 1, 4))
-    return (Digit(outer, SWIZZLE_TILE, down),), (Digit(inner, 4, across), *square)
+    tiles_m, tiles_n = (block_count(shape[axis], SWIZZLE_TILE) for axis in (outer, inner))
+    in_tile = (Digit(outer, 1, 32), Digit(outer, 32, 4), Digit(inner, 1, 4))
+    return (Digit(outer, SWIZZLE_TILE, tiles_m),), (Digit(inner, 4, tiles_n), *in_tile)
 
 
 def _by_axis(rows: int, cols: int, transpose: bool) -> tuple[int, int]:
-    """What holds for the result's rows and columns, in the order of the input's axes."""
+    """Reorder a pair from the result's axes to the input's."""
     return (cols, rows) if transpose else (rows, cols)
-
-
-def _scaled(builder: Builder, x: int, amax: int, to: Format) -> tuple[int, int]:
-    """The values to store, and their scale."""
-    inverse, scale = _inverse_and_scale(builder, amax, to)
-    return builder.add("mul", x, inverse), scale
 
 
 def _inverse_and_scale(builder: Builder, amax: int, to: Format) -> tuple[int, int]:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from . import indexing
 from .indexing import COL, ROW
-from .program import GROUPS, Builder, Output, Program, Value
-from .tiling import Tiling, power_of_two_above
+from .program import GROUPS, Output, Program, Value
+from .tiling import Tiling, next_power_of_2
 from .writer import HEADER, Buffer, Kernel, Strides, Writer, atomic_max, function, indented
 
 
@@ -15,38 +15,39 @@ def generate(
     input_strides: Sequence[Strides],
     output_strides: Mapping[int, Strides] | None = None,
 ) -> Kernel:
-    """Outputs that `output_strides` does not list are contiguous."""
+    """Return the program's kernel. Outputs that `output_strides` does not list are contiguous."""
     if tiling.slabs:
-        return _in_slabs(program, tiling, input_strides, output_strides or {})
+        return _generate_slabs(program, tiling, input_strides, output_strides or {})
     writer = _GroupedWriter if program.groups else Writer
     return writer(program, input_strides, tiling).kernel(output_strides or {})
 
 
-def _in_slabs(
+def _generate_slabs(
     program: Program,
     tiling: Tiling,
     input_strides: Sequence[Strides],
     output_strides: Mapping[int, Strides],
 ) -> Kernel:
-    """Each square tile gets thread blocks that scale it along its rows, and right after them ones
-    that scale it along its columns, which find it in the L2 cache. None has to hold a whole tile.
+    """Generate a blockwise cast of several values, whose 128x128 tiles would not fit in registers.
+
+    Each tile gets CTAs that scale slabs along its rows, followed by CTAs that scale slabs along its
+    columns and find the tile in L2.
     """
     whole, slabs = Writer(program, input_strides, tiling), tiling.slabs
-    across = whole.size(whole.blocks[COL])
+    num_pid_n = whole.size(whole.grid[COL])
+    blocked_axes = [program.select([i])[0].blocked for i in range(len(program.outputs))]
     source = HEADER
     buffers: dict[int, Buffer] = {}
     body = [
         f"square, slab = tl.program_id(0) // {2 * slabs}, tl.program_id(0) % {2 * slabs}",
-        f"down, along = square // {across}, square % {across}",
+        f"pid_m, pid_n = square // {num_pid_n}, square % {num_pid_n}",
     ]
     for axis, test, block in (
-        (COL, f"if slab < {slabs}:", f"(down * {slabs} + slab) * {across} + along"),
+        (COL, f"if slab < {slabs}:", f"(pid_m * {slabs} + slab) * {num_pid_n} + pid_n"),
         (ROW, "else:", f"square * {slabs} + slab - {slabs}"),
     ):
-        chosen = [i for i in range(len(program.outputs)) if program.blocked_axes_of(i) == {axis}]
-        builder = Builder(program.shape)
-        outputs = builder.replay(program, range(len(input_strides)))
-        half, inputs = builder.finish([outputs[i] for i in chosen])
+        chosen = [i for i, axes in enumerate(blocked_axes) if axes == {axis}]
+        half, inputs = program.select(chosen)
         writer = Writer(half, [input_strides[i] for i in inputs], tiling.slab(axis), "block")
         writer.sizes = whole.sizes
         strides = {at: output_strides[i] for at, i in enumerate(chosen) if i in output_strides}
@@ -56,16 +57,16 @@ def _in_slabs(
         args = [*(f"in{i}" for i in inputs), *(f"out{i}" for i in chosen), *whole.sizes.values()]
         body += [test, *indented(f"{name}({block}, {', '.join(args)})")]
     source += function(whole.name(), whole.parameters(), body)
-    blocks = 2 * slabs * whole.blocks[ROW] * whole.blocks[COL]
+    blocks = 2 * slabs * whole.grid[ROW] * whole.grid[COL]
     in_order = tuple(buffers[i] for i in sorted(buffers))
     return Kernel(whole.name(), source, tiling, blocks, in_order, tuple(whole.sizes))
 
 
 class _GroupedWriter(Writer):
-    """Writes a kernel that finds column amaxes for each group of rows.
+    """Emits a kernel that finds column amaxes for each row group of a grouped GEMM's operand.
 
-    A block takes one contiguous range of rows and cuts it where groups end, so no tile spans two
-    groups, and skewed groups still give every block the same work.
+    A CTA takes one contiguous range of rows and splits it at group boundaries, so no tile spans two
+    groups, and skewed groups still give every CTA the same work.
     """
 
     def __init__(self, program: Program, input_strides: Sequence[Strides], tiling: Tiling) -> None:
@@ -74,17 +75,17 @@ class _GroupedWriter(Writer):
         self.group_start: list[str] = []
         self.group_end: list[str] = []
 
-    def inside(
+    def in_bounds(
         self, axes: frozenset[int], output: Output | None = None, row: str = "r", col: str = "c"
     ) -> list[str]:
-        return [f"({row} < stop)"] * (ROW in axes) + super().inside(axes, output, row, col)
+        return [f"({row} < stop)"] * (ROW in axes) + super().in_bounds(axes, output, row, col)
 
     def compute(self, position: int, value: Value) -> None:
         name = f"v{position}"
         if value.op in GROUPS:
             self.find_group(name, value)
         elif value.is_grouped_amax:
-            term = self.zero_outside(self.operand(value.args[0], position), frozenset({ROW}))
+            term = self.mask_to_zero(self.operand(value.args[0], position), frozenset({ROW}))
             term = f"magnitude(tl.broadcast_to({term}, {self.tile}))"
             self.group_start.append(f"{name} = tl.zeros({self.tile}, tl.int32)")
             self.loop.append(f"{name} = tl.maximum({name}, {term})")
@@ -98,7 +99,7 @@ class _GroupedWriter(Writer):
             self.group_start += [f"group = start // {height}", f"stop = (group + 1) * {height}"]
         else:
             source, _, count = groups.attr
-            lanes = f"tl.arange(0, {power_of_two_above(count)})"
+            lanes = f"tl.arange(0, {next_power_of_2(count)})"
             address = f"in{source} + {lanes} * {self.size(self.input_strides[source][0])}"
             self.before.append(f"{name} = tl.load({address}, mask={lanes} < {count}, other=limit)")
             self.group_start += [
@@ -112,14 +113,14 @@ class _GroupedWriter(Writer):
             return super().store(base, output, strides)
         row = f"{base}.to(tl.pointer_type(tl.int32)) + group * {self.size(strides[0])}"
         amaxes = f"tl.max(v{output.value}, 0, keep_dims=True)"
-        inside = [f"(group < {output.shape[0]})", *self.inside(frozenset({COL}))]
+        inside = [f"(group < {output.shape[0]})", *self.in_bounds(frozenset({COL}))]
         self.group_end.append(atomic_max(f"{row} + c * {self.size(strides[1])}", amaxes, inside))
         return Buffer(output.shape, output.dtype, zeroed=True)
 
     def body(self) -> list[str]:
         rows = self.tiling.rows
-        share = self.size(indexing.ceil_div(self.tiles[ROW], self.blocks[ROW]) * rows)
-        height = self.size(self.tiles[ROW] * rows)
+        rows_per_cta = self.size(indexing.ceil_div(self.num_tiles[ROW], self.grid[ROW]) * rows)
+        height = self.size(self.num_tiles[ROW] * rows)
         tiles = f"tl.range(tl.cdiv(stop - start, {rows}), num_stages={self.tiling.stages})"
         one_group = [
             *self.group_start,
@@ -130,8 +131,8 @@ class _GroupedWriter(Writer):
         ]
         return [
             *self.prologue(),
-            f"start = (row_block * {share}).to(tl.int32)",
-            f"limit = tl.minimum(start + {share}, {height}).to(tl.int32)",
+            f"start = (row_block * {rows_per_cta}).to(tl.int32)",
+            f"limit = tl.minimum(start + {rows_per_cta}, {height}).to(tl.int32)",
             *self.before,
             "while start < limit:",
             *indented(*one_group),

@@ -29,7 +29,7 @@ def power_of_two_scale(amax: tl.tensor, limit_exponent: tl.constexpr) -> tl.tens
 
 @triton.jit
 def one_plus_erf(x: tl.tensor) -> tl.tensor:
-    # GELU's kernels are bound by arithmetic, and this takes under half of what `erf` does. The
+    # GELU's kernels are compute-bound, and this costs under half of what `erf` does. The
     # polynomial is a minimax fit of log2(erfc(a)), which leaves erfc within 6e-7.
     a = tl.abs(x)
     p = (((-0.00294415777 * a + 0.0295900422) * a - 0.148665629) * a - 0.918509365) * a - 1.62788901
@@ -52,24 +52,24 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    # Within 3e-6 of its value. libdevice's has a branch, so a tile's elements cannot overlap.
+    # Within 3e-6 of tanh. libdevice's has a branch, which keeps elements from being interleaved.
     square = x * x
     series = x * (1.0 + square * (-1 / 3 + square * (2 / 15)))
     return tl.where(square < 0.02, series, 2.0 * sigmoid(2.0 * x) - 1.0)
 
 
 @triton.jit
-def checked_rows(address: tl.tensor, count: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
-    # As in torch, a negative number counts from the end. Inductor compiles the assertion in.
-    number = tl.load(address, mask=mask).to(tl.int64)
-    number = tl.where(number < 0, number + count, number)
-    tl.device_assert((number >= 0) & (number < count), "index out of bounds", mask=mask)
-    return number
+def load_indices(address: tl.tensor, size: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
+    # As in torch, a negative index counts from the end. Inductor compiles the assertion in.
+    index = tl.load(address, mask=mask).to(tl.int64)
+    index = tl.where(index < 0, index + size, index)
+    tl.device_assert((index >= 0) & (index < size), "index out of bounds", mask=mask)
+    return index
 
 
 @triton.jit
 def four_rows(x: tl.tensor, lanes: tl.constexpr) -> tl.tuple:
-    # The four rows that each thread holds (`Tiling.vector`), as four tiles. No data moves.
+    # Split the four rows that each thread holds (`Tiling.vector`) into four tiles. No data moves.
     quarter: tl.constexpr = (x.shape[0] // 4, x.shape[1])
     digits = x.reshape(x.shape[0] // (4 * lanes), 2, 2, lanes, x.shape[1])
     even, odd = digits.permute(0, 3, 4, 1, 2).split()

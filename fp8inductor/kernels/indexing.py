@@ -1,9 +1,8 @@
-"""How the cells of a kernel's matrix map onto a tensor of any rank.
+"""How the elements of a kernel's matrix map onto a tensor of any rank.
 
-A kernel walks a (rows, columns) matrix. Each coordinate is cut into digits, as a number is in a
-mixed radix, and each dimension of a tensor is indexed by some of those digits. A view then only
-regroups the digits, a permute reorders them and a broadcast drops them, so none of them costs a
-copy.
+A kernel iterates over a (rows, columns) matrix. Each coordinate is split into mixed-radix digits,
+and each dimension of a tensor is indexed by some of them. A view then only regroups the digits, a
+permute reorders them and a broadcast drops them, so none of these is materialized.
 """
 
 import math
@@ -40,7 +39,7 @@ def ceil_div(size: Size, divisor: int) -> Size:
 
 
 def divides(divisor: Size, size: Size) -> bool:
-    """Whether `size` is a multiple of `divisor` for every value of the symbols."""
+    """Return whether `size` is a multiple of `divisor` for every value of the symbols."""
     return bool((sympy.sympify(size) / divisor).is_integer)
 
 
@@ -61,7 +60,7 @@ def axes_of(index: Index) -> frozenset[int]:
 
 
 def shared_columns(index: Index) -> int:
-    """The largest power of two such that each block of that many columns has one element."""
+    """Return the largest power of two n such that each block of n columns reads one element."""
     steps = [sympy.sympify(d.step) for digits in index for d in digits if d.axis == COL]
     common = math.gcd(*(int(step) if step.is_number else 1 for step in steps))
     return common & -common
@@ -87,7 +86,7 @@ def _coalesce(digits: Iterable[Digit]) -> list[Digit]:
 
 
 def reshape(index: Index, shape: Sequence[Size]) -> Index | None:
-    """Index the same elements under another shape; None if a dimension cuts a digit unevenly."""
+    """Index the same elements under another shape, or return None if a digit splits unevenly."""
     digits = _coalesce(digit for dim in index for digit in dim)
     dims: list[tuple[Digit, ...]] = []
     for size in reversed(shape):
@@ -121,7 +120,7 @@ def unpermute(index: Index, dims: Sequence[int]) -> Index:
 
 
 def strided_digits(index: Index, strides: Sequence[Size], axis: int) -> list[tuple[Digit, Size]]:
-    """The digits of `axis` with the stride of each in memory, the least significant first."""
+    """Return the digits of `axis`, each with its stride in memory, least significant first."""
     by_step = {}
     for digits, stride in zip(index, strides, strict=True):
         for digit in reversed(digits):

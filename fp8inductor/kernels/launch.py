@@ -15,7 +15,7 @@ from .writer import Buffer, Kernel
 
 @functools.cache
 def load(name: str, source: str, warps: int) -> Any:
-    """Import a kernel. Inductor takes launch options from an autotuner, here one with no choice."""
+    """Import a kernel, in a one-config autotuner, from which Inductor takes launch options."""
     import triton
 
     function = getattr(inductor.import_source(source), name)
@@ -40,7 +40,7 @@ def allocate(kernel: Kernel, device: torch.device) -> list[Tensor]:
 def prepare(
     program: Program, inputs: Sequence[Tensor], tiles: tiling.Tiling
 ) -> tuple[Callable[[], object], list[tuple[Buffer, Tensor]]]:
-    """A function that launches the kernel, and the tensors that it writes."""
+    """Return a function that launches the kernel, and the tensors that it writes."""
     kernel = _generate(program, tiles, tuple(x.stride() for x in inputs))
     tensors = allocate(kernel, inputs[0].device)
     function = load(kernel.name, kernel.source, tiles.warps).fn[(int(kernel.blocks),)]
@@ -51,7 +51,7 @@ def prepare(
 def run(
     program: Program, inputs: Sequence[Tensor], tiles: tiling.Tiling | None = None
 ) -> list[Tensor]:
-    """The Triton counterpart of `reference.run`."""
+    """Run the program in Triton, as `reference.run` does in torch."""
     tiles = tiles or _choose(program, tuple(x.dtype for x in inputs), inputs[0].device)
     start, written = prepare(program, inputs, tiles)
     start()

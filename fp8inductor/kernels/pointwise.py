@@ -16,12 +16,8 @@ def _comparison(symbol: str, compare: Callable[..., torch.Tensor]) -> Op:
     return Op(f"({{0}} {symbol} {{1}}).to(tl.float32)", lambda a, b: compare(a, b).float())
 
 
-def _libdevice(name: str, function: Callable[..., torch.Tensor]) -> Op:
-    return Op(f"libdevice.{name}({{0}})", function)
-
-
 _E8M0_FLOOR = torch.finfo(torch.float8_e4m3fn).max * 2.0**-127
-"""The largest amax that gets e8m0's smallest scale, which is no normal number in fp32."""
+"""The largest amax that gets e8m0's smallest scale, which is subnormal in fp32."""
 
 OPS = {
     "add": Op("{0} + {1}", torch.add),
@@ -35,7 +31,7 @@ OPS = {
         "(0x7F000000 - {0}.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)",
         lambda a: (0x7F000000 - a.view(torch.int32)).view(torch.float32),
     ),
-    # The biased exponent of a scale, given its amax too. That of NaN is 255, which is e8m0's NaN.
+    # The biased exponent of a scale, given its amax too. NaN gives 255, which is e8m0's NaN.
     "e8m0": Op(
         f"tl.where({{1}} <= {_E8M0_FLOOR!r}, 0, {{0}}.to(tl.int32, bitcast=True) >> 23 & 255)"
         ".to(tl.float32)",
@@ -68,11 +64,11 @@ OPS = {
     "floor": Op("tl.floor({0})", torch.floor),
     "ceil": Op("tl.ceil({0})", torch.ceil),
     "tanh": Op("tanh({0})", torch.tanh),
-    "expm1": _libdevice("expm1", torch.expm1),
-    "log1p": _libdevice("log1p", torch.log1p),
-    "erfc": _libdevice("erfc", torch.erfc),
-    "atan": _libdevice("atan", torch.atan),
-    "round": _libdevice("rint", torch.round),
+    "expm1": Op("libdevice.expm1({0})", torch.expm1),
+    "log1p": Op("libdevice.log1p({0})", torch.log1p),
+    "erfc": Op("libdevice.erfc({0})", torch.erfc),
+    "atan": Op("libdevice.atan({0})", torch.atan),
+    "round": Op("libdevice.rint({0})", torch.round),
     "eq": _comparison("==", operator.eq),
     "ne": _comparison("!=", operator.ne),
     "lt": _comparison("<", operator.lt),

@@ -30,13 +30,13 @@ class Value(NamedTuple):
     values) and ``sum``: the axes reduced. ``block_amax``: the rows and columns that share
     their amax. ``scale``: (FP8 dtype, power of two). The ops of `pointwise.OPS`: None.
 
-    ``index`` loads a vector of row numbers, and ``gather`` takes one to load ``input[numbers]``.
-    Both have an input position and an Index, and ``index`` also the count of rows to choose from.
+    ``index`` loads a vector of row indices, and ``gather`` takes one to load ``input[indices]``.
+    Both have an input position and an Index, and ``index`` also the indexed tensor's row count.
     ``lookup`` is a gather from a table that is small enough to stay in the cache.
 
-    An ``amax`` over the rows may have groups of rows as a second argument, and then has a row of
-    results for each. ``ends`` loads where each group ends, and has an input position, an empty
-    Index and their count. ``stack`` stands for as many equal groups as its `attr` says.
+    An ``amax`` over the rows may take row groups as a second argument, and then has one row of
+    results per group. ``ends`` loads the groups' `offs`, and has an input position, an empty Index
+    and the number of groups. ``stack`` stands for `attr` groups of equal size.
     """
 
     op: str
@@ -59,9 +59,9 @@ class Output(NamedTuple):
     dtype: torch.dtype
     indices: Index
     multiples: tuple[int, int] = (1, 1)
-    """Its rows and its columns are filled up with zeros to multiples of these."""
+    """The rows and the columns are zero-padded to multiples of these."""
     block: tuple[int, int] = (1, 1)
-    """It has one entry for this many rows and columns."""
+    """The rows and columns of the matrix that share one element."""
 
     @property
     def padded(self) -> tuple[int, ...]:
@@ -73,7 +73,7 @@ class Output(NamedTuple):
 
     @property
     def is_transposed(self) -> bool:
-        """Whether it is the whole matrix, laid out column by column."""
+        """Return whether the output is the whole matrix in column-major order."""
         axes = [digit.axis for digits in self.indices for digit in digits]
         return axes == [indexing.COL, indexing.ROW] and not self.blocked
 
@@ -88,7 +88,7 @@ class Output(NamedTuple):
 
 
 def aligned(size: Size, multiple: int = ALIGNMENT) -> Size:
-    """Never zero: for a data-dependent size, `_scaled_mm` could not otherwise check its layouts."""
+    """Round up to a nonzero multiple, so `_scaled_mm` can check layouts of data-dependent size."""
     return block_count(size, multiple) * multiple
 
 
@@ -105,7 +105,7 @@ class Program:
 
     @cached_property
     def spans(self) -> tuple[frozenset[int], ...]:
-        """For each value, the axes along which it varies."""
+        """Return, for each value, the axes along which it varies."""
         spans: list[frozenset[int]] = []
         for op, args, attr in self.values:
             if op in LOADS:
@@ -120,7 +120,7 @@ class Program:
 
     @cached_property
     def matrix_loads(self) -> list[tuple[int, Index]]:
-        """The loads that take time: those that vary along both axes."""
+        """Return the loads that vary along both axes, which dominate the memory traffic."""
         return [
             value.attr
             for value, span in zip(self.values, self.spans, strict=True)
@@ -128,20 +128,17 @@ class Program:
         ]
 
     @cached_property
-    def without_matrix(self) -> frozenset[int]:
-        """The values that are reduced or stored before they meet any of `matrix_loads`."""
+    def matrix_independent(self) -> frozenset[int]:
+        """Return the values behind each stored or reduced matrix that uses no `matrix_loads`."""
         from_matrix: set[int] = set()
         for position, (op, args, _) in enumerate(self.values):
             is_matrix = len(self.spans[position]) == len(AXES)
             if is_matrix and (op in LOADS or not from_matrix.isdisjoint(args)):
                 from_matrix.add(position)
-        ends = {output.value for output in self.outputs}
-        ends |= {x.args[0] for x in self.values if x.op in (*REDUCTIONS, "block_amax")}
-        found = {x for x in ends if len(self.spans[x]) == len(AXES)} - from_matrix
-        for position in reversed(range(len(self.values))):
-            if position in found:
-                found.update(self.values[position].args)
-        return frozenset(found)
+        sinks = {output.value for output in self.outputs}
+        sinks |= {x.args[0] for x in self.values if x.op in (*REDUCTIONS, "block_amax")}
+        roots = {x for x in sinks if len(self.spans[x]) == len(AXES)} - from_matrix
+        return frozenset(with_ancestors(self.values, roots))
 
     @cached_property
     def reduces_rows(self) -> bool:
@@ -157,7 +154,7 @@ class Program:
 
     @cached_property
     def needs_whole_rows(self) -> bool:
-        """Whether the program computes with one of its own reductions, or sums along a row."""
+        """Return whether the program consumes one of its own reductions, or sums along a row."""
         return any(
             (value.op == "sum" and indexing.COL in value.attr)
             or any(self.values[arg].op in REDUCTIONS for arg in value.args)
@@ -166,7 +163,7 @@ class Program:
 
     @cached_property
     def block_sides(self) -> frozenset[tuple[int, int]]:
-        """Each axis along which a tile must hold whole blocks, with the length of one."""
+        """Return (axis, block size) for each axis along which a tile must hold whole blocks."""
         blocks = (value.attr for value in self.values if value.op == "block_amax")
         return frozenset(
             (axis, block[axis]) for block in blocks for axis in AXES if block[axis] > 1
@@ -182,25 +179,25 @@ class Program:
 
     @cached_property
     def blocked_values(self) -> int:
-        """How many different matrices it scales by block."""
+        """Return how many distinct matrices get block scales."""
         return len({value.args for value in self.values if value.op == "block_amax"})
 
-    def blocked_axes_of(self, output: int) -> frozenset[int]:
-        """The axes of the blocks that an output depends on."""
+    def select(self, outputs: Iterable[int]) -> tuple["Program", list[int]]:
+        """Return the program that computes only these outputs, and the positions of its inputs."""
         builder = Builder(self.shape)
-        outputs = builder.replay(self, range(len(self.values)))
-        return builder.finish([outputs[output]])[0].blocked
+        replayed = builder.replay(self, range(len(self.values)))
+        return builder.finish([replayed[i] for i in outputs])
 
     @cached_property
     def has_only_1d_blocks(self) -> bool:
-        return all(len(self.blocked_axes_of(output)) == 1 for output in range(len(self.outputs)))
+        return all(len(self.select([i])[0].blocked) == 1 for i in range(len(self.outputs)))
 
     @cached_property
     def transposes(self) -> bool:
         return any(output.is_transposed for output in self.outputs)
 
     def transposed(self) -> "Program":
-        """The same computation with rows and columns swapped."""
+        """Return the same computation with rows and columns swapped."""
         assert not self.groups
 
         def swap(value: Value) -> Value:
@@ -210,7 +207,7 @@ class Program:
             if value.op == "block_amax":
                 return value._replace(attr=value.attr[::-1])
             if value.op in REDUCTIONS:
-                return value._replace(attr=_other_axes(value.attr))
+                return value._replace(attr=tuple(sorted(1 - axis for axis in value.attr)))
             return value
 
         outputs = (
@@ -224,48 +221,48 @@ class Program:
         return Program(self.shape[::-1], tuple(map(swap, self.values)), tuple(outputs))
 
     def encode(self) -> tuple[str, list[sympy.Expr]]:
-        """The program as text for an op's argument, and the symbolic sizes that it refers to."""
+        """Serialize the program for an op's argument, and return its symbolic sizes too."""
         sizes: dict[sympy.Expr, int] = {}
 
-        def plain(item: Any) -> Any:
+        def to_json(item: Any) -> Any:
             if isinstance(item, torch.dtype):
                 return {"dtype": str(item).removeprefix("torch.")}
             return int(item) if item.is_number else {"size": sizes.setdefault(item, len(sizes))}
 
         fields = (self.shape, self.values, self.outputs)
-        text = json.dumps(fields, default=plain, separators=(",", ":"))
-        # Inductor's C++ wrapper pastes a string between double quotes, without escaping it.
+        text = json.dumps(fields, default=to_json, separators=(",", ":"))
+        # Inductor's C++ wrapper double-quotes a string without escaping it (torch 2.11 and 2.13).
         return text.replace('"', "'"), list(sizes)
 
     @staticmethod
     def decode(text: str, sizes: Sequence[Size]) -> "Program":
-        def thaw(item: Any) -> Any:
+        def from_json(item: Any) -> Any:
             if isinstance(item, dict):
                 return sizes[item["size"]] if "size" in item else getattr(torch, item["dtype"])
-            return tuple(map(thaw, item)) if isinstance(item, list) else item
+            return tuple(map(from_json, item)) if isinstance(item, list) else item
 
         def index(dims: Iterable[Iterable[tuple[int, Size, Size]]]) -> Index:
             return tuple(tuple(Digit(*digit) for digit in digits) for digits in dims)
 
-        shape, values, outputs = thaw(json.loads(text.replace("'", '"')))
-        return Program(
-            shape,
-            tuple(
-                Value(op, args, (attr[0], index(attr[1]), *attr[2:]) if op in LOADS else attr)
-                for op, args, attr in values
-            ),
-            tuple(
-                Output(value, dtype, index(dims), *rest) for value, dtype, dims, *rest in outputs
-            ),
+        shape, values, outputs = from_json(json.loads(text.replace("'", '"')))
+        values = (
+            Value(op, args, (attr[0], index(attr[1]), *attr[2:]) if op in LOADS else attr)
+            for op, args, attr in values
         )
+        outputs = (Output(x, dtype, index(dims), *rest) for x, dtype, dims, *rest in outputs)
+        return Program(shape, tuple(values), tuple(outputs))
 
 
-def _other_axes(axes: Iterable[int]) -> tuple[int, ...]:
-    return tuple(sorted(1 - axis for axis in axes))
+def with_ancestors(values: Sequence[Value], roots: Iterable[int]) -> set[int]:
+    found = set(roots)
+    for position in reversed(range(len(values))):
+        if position in found:
+            found.update(values[position].args)
+    return found
 
 
 class Builder:
-    """Builds a program in which equal values are one value. An input is any hashable handle."""
+    """Builds a program with common subexpression elimination. An input is any hashable handle."""
 
     def __init__(self, shape: Sequence[Size]) -> None:
         self.shape = (shape[0], shape[1])
@@ -281,15 +278,15 @@ class Builder:
         return self.add("load", attr=(source, indexing.without_units(index)))
 
     def gather(
-        self, source: Any, rows: Size, numbers: Any, index: Index, op: str = "gather"
+        self, source: Any, rows: Size, indices: Any, index: Index, op: str = "gather"
     ) -> int:
-        """``source[numbers]``, of a source with that many rows."""
+        """Add ``source[indices]``, where `source` has `rows` rows."""
         index = indexing.without_units(index)
-        chosen = self.add("index", attr=(numbers, index[:1], rows))
-        return self.add(op, chosen, attr=(source, index))
+        loaded = self.add("index", attr=(indices, index[:1], rows))
+        return self.add(op, loaded, attr=(source, index))
 
     def sigmoid_of_inverse(self, position: int) -> int | None:
-        """``sigmoid(x)``, if the value is ``exp(-x) + 1``, as torch decomposes SiLU."""
+        """Add ``sigmoid(x)`` if the value is ``exp(-x) + 1``, as in torch's decomposed SiLU."""
         values = list(self._positions)
         op, args, _ = values[position]
         if op != "add" or values[args[1]] != Value("const", (), "1.0"):
@@ -320,12 +317,9 @@ class Builder:
         return [output._replace(value=new[output.value]) for output in program.outputs]
 
     def finish(self, outputs: Sequence[Output]) -> tuple[Program, list[Any]]:
-        """The program without its dead values, and the inputs that it loads."""
+        """Return the program after dead code elimination, and the inputs that it loads."""
         values = list(self._positions)
-        live = {output.value for output in outputs}
-        for position in reversed(range(len(values))):
-            if position in live:
-                live.update(values[position].args)
+        live = with_ancestors(values, (output.value for output in outputs))
         new = {old: position for position, old in enumerate(sorted(live))}
         inputs: dict[Any, int] = {}
         kept = []

@@ -15,10 +15,10 @@ from .program import Output, Program, block_count
 
 
 def scale(amax: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
-    """The factor that turns FP8 values back into real ones.
+    """Return the dequantization scale for `amax`.
 
     It is a normal number, so its inverse is finite. An infinite or NaN amax gives NaN, which the
-    GEMM spreads over the results that depend on it, although the cast itself saturates.
+    GEMM propagates to the results that depend on it, although the cast itself saturates.
     """
     limit = torch.finfo(dtype).max
     tiny = torch.finfo(torch.float32).tiny
@@ -79,7 +79,7 @@ def _amax(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 def block_maxima(x: Tensor, block: Sequence[int]) -> Tensor:
-    """For each element, the amax of its block in the last two dimensions."""
+    """Return, for each element, the amax of its block in the last two dimensions."""
     x = x.abs()
     for dim, side in zip((-2, -1), block, strict=True):
         if side == 1:
@@ -91,7 +91,7 @@ def block_maxima(x: Tensor, block: Sequence[int]) -> Tensor:
 
 
 def _by_digits(x: Tensor, index: Index, shape: Sequence[int]) -> tuple[Tensor, list[int]]:
-    """A view of `x` with one dimension per digit, and the matrix shape that it flattens to."""
+    """Return a view of `x` with one dimension per digit, and the matrix shape it flattens to."""
     sizes: list[int] = []
     strides: list[int] = []
     flat = []

@@ -1,4 +1,4 @@
-"""How a matrix is split among thread blocks. `tools/tune_tiles.py` measures the choices."""
+"""How a matrix is split among CTAs. `tools/tune_tiles.py` measures the choices."""
 
 import math
 from collections.abc import Sequence
@@ -13,19 +13,17 @@ from .indexing import COL, ROW, shared_columns
 from .program import Program
 
 MAX_ROW_LENGTH = 16384
-"""The longest row that a block can hold in registers next to its column accumulators."""
+"""The longest row that a CTA can hold in registers next to its column accumulators."""
 MAX_BARE_ROW_LENGTH = 32768
-"""The longest without them."""
+"""The longest row that a CTA can hold without column accumulators."""
 
 _BLOCK = 128
-"""The length of block that the tilings are tuned for."""
+"""The scaling block size that the tilings are tuned for."""
 _SMS = 132
 
 
 class Tiling(NamedTuple):
-    """Tiles of `rows` x `cols`. `row_blocks` blocks take turns down a column of tiles; with 0, each
-    tile has a block of its own.
-    """
+    """Tiles of `rows` x `cols`. `row_blocks` CTAs share a column of tiles; 0 is one per tile."""
 
     rows: int
     cols: int
@@ -35,9 +33,9 @@ class Tiling(NamedTuple):
     vector: int = 0
     """If not 0, a thread holds this many columns of four adjacent rows, to transpose them."""
     slabs: int = 0
-    """If not 0, a tile is cut into this many slabs of rows, and again into as many of columns."""
+    """If not 0, a tile is split into this many row slabs, and again into as many column slabs."""
     down_first: bool = False
-    """Whether blocks are numbered down the columns. Rows that repeat then stay in the L2 cache."""
+    """If set, program ids run in column-major order, so that repeated rows stay in L2."""
 
     def slab(self, whole_axis: int) -> "Tiling":
         if whole_axis == COL:
@@ -46,11 +44,11 @@ class Tiling(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """With `vector`, how many threads share a column."""
+        """Return how many threads share a column, or 0 without `vector`."""
         return 32 * self.warps * self.vector // self.cols
 
 
-def power_of_two_above(n: int) -> int:
+def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
@@ -61,8 +59,8 @@ def _shared_bytes(device: torch.device) -> int:
     return properties.shared_memory_per_block_optin
 
 
-def _for_blocks(program: Program) -> Tiling:
-    if program.is_mx:  # several blocks to a tile, so that a row of it fills a cache line
+def _choose_for_block_scales(program: Program) -> Tiling:
+    if program.is_mx:  # several blocks per tile, so that a tile's row fills a cache line
         return Tiling(32, SWIZZLE_TILE, vector=8 if program.transposes else 0)
     if set((sides := dict(program.block_sides)).values()) != {_BLOCK}:
         return Tiling(sides.get(ROW, 32), sides.get(COL, 64))
@@ -81,39 +79,36 @@ def choose(
     program: Program, cols: int, dtypes: Sequence[torch.dtype], device: torch.device
 ) -> Tiling:
     """Pick tiles from the program's structure. For a symbolic width, `cols` is a hint."""
-    width = power_of_two_above(max(cols, 16))
-    loaded = [dtypes[position].itemsize for position, _ in program.matrix_loads]
+    width = next_power_of_2(max(cols, 16))
+    itemsizes = [dtypes[position].itemsize for position, _ in program.matrix_loads]
     warps_per_sm, is_narrow = 32, cols < width <= 1024
-    reads_fp8_activations = 1 in loaded and any(
-        shared_columns(x) > 1 for _, x in program.matrix_loads
-    )
+    loads_block_scales = any(shared_columns(index) > 1 for _, index in program.matrix_loads)
     if program.needs_whole_rows:
-        most = 16 if program.blocked else 32  # with 32 warps, a thread has too few registers
-        tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), most))
-        if is_narrow and len(loaded) <= 2:  # idle lanes load nothing, so it takes more rows
+        max_warps = 16 if program.blocked else 32  # with 32 warps, a thread has too few registers
+        tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), max_warps))
+        if is_narrow and len(itemsizes) <= 2:  # idle lanes load nothing, so it takes more rows
             tile = tile._replace(rows=4096 // width)
-        warps_per_sm = 8 if len(loaded) > 2 else 16  # as many as have registers
+        warps_per_sm = 8 if len(itemsizes) > 2 else 16  # occupancy is limited by registers
     elif program.blocked:
-        tile = _for_blocks(program)
-    elif reads_fp8_activations:
+        tile = _choose_for_block_scales(program)
+    elif 1 in itemsizes and loads_block_scales:  # it dequantizes saved FP8 activations
         tile, warps_per_sm = Tiling(64, 64, vector=8) if program.transposes else Tiling(8, 256), 16
     elif program.transposes:
         gathers = any(value.op == "gather" for value in program.values)
-        tile = Tiling(32 if len(loaded) > 1 else 64, 128, vector=8, down_first=gathers)
+        tile = Tiling(32 if len(itemsizes) > 1 else 64, 128, vector=8, down_first=gathers)
     else:
         width = min(width, 1024 if program.reduces_rows and not is_narrow else 256)
         tile = Tiling(2048 // width, width)
     if not program.reduces_rows:
         return tile
 
-    # A column's result costs a block an atomic or a partial sum: spread that over many rows.
-    blocks = _SMS * max(warps_per_sm // tile.warps, 1)
-    col_blocks = math.ceil(max(cols, 1) / tile.cols)
-    row_blocks = max(blocks // col_blocks, 1)
+    # A column reduction costs each CTA an atomic or a partial sum: amortize that over many rows.
+    ctas = _SMS * max(warps_per_sm // tile.warps, 1)
+    col_ctas = math.ceil(max(cols, 1) / tile.cols)
+    row_blocks = max(ctas // col_ctas, 1)
     if (rows := sympy.sympify(program.shape[ROW])).is_number:
         row_blocks = min(row_blocks, max(int(rows) // 16, _SMS))
-    # Loading two tiles ahead pays, and one does not. Reductions need shared memory too.
-    ahead = 2 * sum(loaded) * tile.rows * tile.cols
-    return tile._replace(
-        row_blocks=row_blocks, stages=3 if ahead <= _shared_bytes(device) * 2 // 3 else 1
-    )
+    # Prefetching two tiles helps, and one does not. Reductions need shared memory too.
+    prefetch_bytes = 2 * sum(itemsizes) * tile.rows * tile.cols
+    stages = 3 if prefetch_bytes <= _shared_bytes(device) * 2 // 3 else 1
+    return tile._replace(row_blocks=row_blocks, stages=stages)

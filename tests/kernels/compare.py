@@ -5,13 +5,13 @@ from tests import interpreter
 
 
 def kernel_and_reference(program, inputs, tiles=None):
-    """Pairs of outputs. On a CPU, Triton's interpreter runs the kernel."""
+    """Return (kernel, reference) output pairs. On a CPU, Triton's interpreter runs the kernel."""
     run = launch.run if inputs[0].is_cuda else interpreter.run
     return zip(run(program, inputs, tiles), reference.run(program, inputs), strict=True)
 
 
 def assert_same_bits(actual, expected):
-    """Any NaN equals any other."""
+    """Assert bitwise equality, with any NaN equal to any other."""
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     nan = expected.float().isnan()
     assert torch.equal(actual.float().isnan(), nan)
@@ -20,7 +20,7 @@ def assert_same_bits(actual, expected):
 
 
 def assert_within_one_step(actual, expected):
-    """FP8 values are equal, but for a rare neighbour. Wider values agree to their precision."""
+    """Assert that FP8 values rarely differ, by one ULP, and that wider dtypes are close."""
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if actual.dtype == torch.uint8:  # e8m0 scales
         assert torch.equal(actual, expected)

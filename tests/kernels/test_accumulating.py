@@ -1,4 +1,4 @@
-"""cuBLASLt's GEMM that adds to a matrix, and the casts of FSDP2's shards, against references."""
+"""cuBLASLt's accumulating GEMM, and the casts of FSDP2's shards, against references."""
 
 from unittest import mock
 
@@ -10,20 +10,21 @@ from fp8inductor.core.recipes import RECIPES
 from fp8inductor.distributed.casts import cast_shards
 from fp8inductor.kernels.gemm import accumulating, cublaslt
 
+pytestmark = pytest.mark.gpu
+
 
 def _integers(*shape, dtype):
-    """Their products add up exactly, even under fast accumulation."""
+    """Return small integers, whose products sum exactly even under fast accumulation."""
     return torch.randint(-2, 3, shape, device="cuda").to(dtype)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("per_row", [True, False])
 @pytest.mark.parametrize("m, n, k", [(1, 16, 16), (37, 48, 144), (1000, 2064, 528)])
 def test_addmm_equals_its_reference(m, n, k, per_row, dtype):
     a, b = _integers(m, k, dtype=E4M3 if per_row else E5M2), _integers(n, k, dtype=E4M3)
     shapes = [(m, 1), (1, n)] if per_row else [(), ()]
-    for fast_accum in (True, False, False):  # the last finds its plan, with other scales
+    for fast_accum in (True, False, False):  # the last reuses its plan, with other scales
         scales = [2.0 ** torch.randint(-3, 1, shape, device="cuda") for shape in shapes]
         c = _integers(m * n + 1, dtype=dtype)[1:].view(m, n)  # at an odd address
         expected = accumulating.addmm_reference(c, a, b, *scales)
@@ -32,7 +33,6 @@ def test_addmm_equals_its_reference(m, n, k, per_row, dtype):
         assert torch.equal(c, expected)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("offset", [16, 32, 144])
 def test_cublaslt_adds_to_a_view_into_a_bucket(offset, dtype):
@@ -46,7 +46,6 @@ def test_cublaslt_adds_to_a_view_into_a_bucket(offset, dtype):
     torch.testing.assert_close(c, expected, rtol=0, atol=0.25 if dtype == torch.bfloat16 else 0)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("error", [OSError, cublaslt.CublasLtError])
 def test_addmm_needs_no_cublaslt(monkeypatch, request, error):
     cublaslt._plan.cache_clear()
@@ -60,7 +59,6 @@ def test_addmm_needs_no_cublaslt(monkeypatch, request, error):
     assert cublaslt._Plan.called
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
 def test_shards_that_share_a_launch_are_cast_as_on_a_cpu(monkeypatch, recipe):
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_: None)

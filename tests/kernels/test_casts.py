@@ -56,12 +56,12 @@ def test_random_shapes_strides_dtypes_magnitudes_and_tilings(device, seed):
 
 @pytest.mark.parametrize("tiles", [None, Tiling(8, 64, 3)], ids=["chosen", "few-blocks"])
 @pytest.mark.parametrize("sizes", [[0, 5, 44, 15], [130, 0, 1, 64, 9], [0, 0], [7]], ids=str)
-def test_each_group_of_rows_has_its_own_column_scales(device, sizes, tiles):
-    ends, rows = torch.tensor(sizes, device=device).cumsum(0).int(), sum(sizes) + 3
-    ids = torch.bucketize(torch.arange(rows).to(ends), ends, right=True).clamp_max(len(ends) - 1)
+def test_each_row_group_has_its_own_column_scales(device, sizes, tiles):
+    offs, rows = torch.tensor(sizes, device=device).cumsum(0).int(), sum(sizes) + 3
+    ids = torch.bucketize(torch.arange(rows).to(offs), offs, right=True).clamp_max(len(offs) - 1)
     x = (torch.randn(rows, 200, device=device) * 1e-6 ** ids[:, None]).bfloat16()
     x[sum(sizes) :] = torch.nan
-    by_row, by_group, _ = kernel_and_reference(casts.amax(x.shape, len(ends)), [x, ends], tiles)
+    by_row, by_group, _ = kernel_and_reference(casts.amax(x.shape, len(offs)), [x, offs], tiles)
     assert_same_bits(*by_row)
     assert_same_bits(*by_group)
     for amax, part in zip(by_group[0], x[:-3].split(sizes), strict=True):
@@ -70,7 +70,7 @@ def test_each_group_of_rows_has_its_own_column_scales(device, sizes, tiles):
     inverse, scale = kernel_and_reference(casts.group_scales(by_group[0].shape, to), by_group[:1])
     assert_same_bits(*scale)
     assert torch.equal(*inverse) and (inverse[0] * scale[0][..., 0] == 1).all()
-    cast = casts.quantize_groups(x.shape, to, len(ends))
+    cast = casts.quantize_groups(x.shape, to, len(offs))
     assert_same_bits(*next(kernel_and_reference(cast, [x, ids.int(), inverse[0]])))
 
 
@@ -133,9 +133,8 @@ def test_power_of_two_scales_use_the_top_binade_and_never_overflow():
 
 @pytest.mark.parametrize("power_of_two", [False, True])
 def test_scales_of_zero_and_non_finite_amaxes(power_of_two):
-    zero, infinite, nan = reference.scale(
-        torch.tensor([0, torch.inf, torch.nan]), E4M3, power_of_two
-    )
+    amaxes = torch.tensor([0, torch.inf, torch.nan])
+    zero, infinite, nan = reference.scale(amaxes, E4M3, power_of_two)
     assert zero.reciprocal().isfinite()
     assert infinite.isnan()
     assert nan.isnan()
@@ -144,9 +143,8 @@ def test_scales_of_zero_and_non_finite_amaxes(power_of_two):
 def test_the_reference_pads_with_zeros_and_round_trips():
     x = torch.randn(13, 72)
     _, per_column, _ = reference.run(casts.amax(x.shape), [x])
-    data, scale = reference.run(
-        casts.quantize(x.shape, FORMATS["rowwise"], True, True), [x, per_column]
-    )
+    cast = casts.quantize(x.shape, FORMATS["rowwise"], True, True)
+    data, scale = reference.run(cast, [x, per_column])
     restored = data.float() * scale
     assert restored.shape == (80, 16)
     torch.testing.assert_close(restored[:72, :13], x.t(), rtol=2**-4, atol=1e-4)

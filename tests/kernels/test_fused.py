@@ -1,6 +1,7 @@
 """Kernels with producers fused in, as the passes build them, against their references."""
 
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -31,6 +32,13 @@ BLOCKS = {
 }
 
 
+def _check_kernels(kernels, device):
+    for program, inputs in kernels:
+        inputs = random_inputs(program, inputs, device)
+        for actual, expected in kernel_and_reference(concrete(program), inputs):
+            assert_within_one_step(actual, expected)
+
+
 def _gated():
     layers = {name: nn.Linear(136, 200, bias=False) for name in "ab"}
     return Lambda(lambda s, x: s.a(x) * s.b(x), **layers)
@@ -47,10 +55,7 @@ def test_every_kernel_of_a_block(device, block, recipe):
     assert any(
         value.op in ("sigmoid", "one_plus_erf") for program in kernels for value in program.values
     )
-    for program, inputs in kernels.items():
-        inputs = random_inputs(program, inputs, device)
-        for actual, expected in kernel_and_reference(concrete(program), inputs):
-            assert_within_one_step(actual, expected)
+    _check_kernels(kernels.items(), device)
 
 
 @pytest.mark.parametrize(
@@ -65,22 +70,17 @@ def test_every_kernel_of_a_block(device, block, recipe):
 )
 @pytest.mark.interpreted
 def test_the_kernels_that_write_and_read_fp8_activations(device, hidden, recipe):
-    def build():
-        return LlamaBlock(64, hidden, 4, 2, 64)
-
+    build = partial(LlamaBlock, 64, hidden, 4, 2, 64)
     traced = trace(build, (1, 37, 64), policy="always", recipe=recipe, fp8_activations=True)
     kernels = {x: inputs for x, inputs in traced.kernels() if x.shape == (37, hidden)}
     assert any(x.dtype == E4M3 for inputs in kernels.values() for x in inputs)
-    for program, inputs in kernels.items():
-        inputs = random_inputs(program, inputs, device)
-        for actual, expected in kernel_and_reference(concrete(program), inputs):
-            assert_within_one_step(actual, expected)
+    _check_kernels(kernels.items(), device)
 
 
 @pytest.mark.parametrize("head", [32, 96, 128, 512])
 @pytest.mark.interpreted
 def test_a_factor_that_adjacent_columns_share(device, head):
-    """It is loaded once for each of a tile's blocks."""
+    """The factor is loaded once for each of a tile's blocks."""
 
     def build():
         def scaled(s, x):
@@ -91,10 +91,7 @@ def test_a_factor_that_adjacent_columns_share(device, head):
     kernels = trace(build, (37, 3 * head), policy="always").kernels()
     sharing = [x for x in kernels if any(y.shape == (37, 3, 1) for y in x[1])]
     assert len(sharing) >= 2
-    for program, inputs in sharing:
-        inputs = random_inputs(program, inputs, device)
-        for actual, expected in kernel_and_reference(concrete(program), inputs):
-            assert_within_one_step(actual, expected)
+    _check_kernels(sharing, device)
 
 
 @pytest.mark.parametrize("width", [16500, 32768])
@@ -104,19 +101,14 @@ def test_a_very_wide_row_is_cast_in_one_pass(device, width):
         return Lambda(lambda s, x: s.a(F.silu(x)), a=nn.Linear(width, 16))
 
     kernels = trace(build, (5, width), policy="always").kernels()
-    ((program, inputs),) = (kernel for kernel in kernels if kernel[0].needs_whole_rows)
-    inputs = random_inputs(program, inputs, device)
-    for actual, expected in kernel_and_reference(concrete(program), inputs):
-        assert_within_one_step(actual, expected)
+    (one_pass,) = (kernel for kernel in kernels if kernel[0].needs_whole_rows)
+    _check_kernels([one_pass], device)
 
 
 def test_every_kernel_of_an_expert_layer(device):
     kernels = dict(trace(lambda: ExpertLayer(72, 40, 4, 2), (1, 25, 72), policy="always").kernels())
     assert kernels
-    for program, inputs in kernels.items():
-        inputs = random_inputs(program, inputs, device)
-        for actual, expected in kernel_and_reference(concrete(program), inputs):
-            assert_within_one_step(actual, expected)
+    _check_kernels(kernels.items(), device)
 
 
 @pytest.mark.parametrize("shape", [(256, 512), (37, 200)])
@@ -128,7 +120,7 @@ def test_the_other_layout_of_gathered_fp8(device, shape, exact):
     if exact:
         scale *= 1 + torch.rand_like(scale)
 
-    def reading_fp8(program):
+    def with_dequantize(program):
         builder = Builder(shape)
 
         def load(name, index):
@@ -138,8 +130,8 @@ def test_the_other_layout_of_gathered_fp8(device, shape, exact):
 
         return builder.finish(builder.replay(program, ["x", "amax"], load))[0]
 
-    amaxes = list(kernel_and_reference(reading_fp8(casts.amax(shape)), [data, scale]))
-    cast = reading_fp8(casts.quantize(shape, Format(E4M3, (1, ALL)), True, True))
+    amaxes = list(kernel_and_reference(with_dequantize(casts.amax(shape)), [data, scale]))
+    cast = with_dequantize(casts.quantize(shape, Format(E4M3, (1, ALL)), True, True))
     for actual, expected in (*amaxes, *kernel_and_reference(cast, [data, scale, amaxes[1][1]])):
         assert_same_bits(actual, expected)
 
@@ -148,14 +140,10 @@ def test_every_pointwise_op(device):
     builder = Builder((8, 64))
     index = matrix_index(builder.shape)
     loads = [builder.load(name, index) for name in "xyz"]
-    outputs = [
-        Output(
-            builder.add(name, *loads[: 1 + ("{1}" in op.triton) + ("{2}" in op.triton)]),
-            torch.float32,
-            index,
-        )
-        for name, op in OPS.items()
-    ]
+    outputs = []
+    for name, op in OPS.items():
+        arity = 1 + ("{1}" in op.triton) + ("{2}" in op.triton)
+        outputs.append(Output(builder.add(name, *loads[:arity]), torch.float32, index))
     inputs = list(torch.randn(3, 8, 64, device=device) * 3)
     inputs[0][0, :4] = torch.tensor([0, torch.nan, torch.inf, 2.5])
     inputs[1][1] = inputs[0][1]

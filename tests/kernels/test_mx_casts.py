@@ -13,14 +13,14 @@ from tests.kernels.compare import assert_same_bits, kernel_and_reference
 MX = RECIPES["mxfp8"].weight_format
 
 
-def by_torch(x):
+def torch_cast(x):
     padded = F.pad(x.cpu(), (0, -x.shape[1] % 128, 0, -x.shape[0] % 128)).contiguous()
     scales, data = to_mxfp(padded, 32, "mxfp8")
     return data, to_blocked(scales.view(torch.uint8))
 
 
 def cast(x, transposes):
-    """Pairs of data and of scales, for each layout in turn, from one kernel."""
+    """Return (kernel, reference) pairs of data and scales for each layout, from one kernel."""
     builder = Builder(x.shape)
     programs = [casts.quantize(x.shape, MX, transpose, True) for transpose in transposes]
     outputs = [output for program in programs for output in builder.replay(program, ["x"])]
@@ -29,24 +29,24 @@ def cast(x, transposes):
 
 
 def check(x, transposes=(False, True)):
-    expected = [part for transpose in transposes for part in by_torch(x.t() if transpose else x)]
+    expected = [part for transpose in transposes for part in torch_cast(x.t() if transpose else x)]
     for pair, wanted in zip(cast(x, transposes), expected, strict=True):
         for actual in pair:
             assert_same_bits(actual.cpu().flatten(), wanted.flatten())
 
 
-def of_many_magnitudes(shape, device):
+def wide_range_randn(shape, device):
     return torch.randn(shape, device=device) * 10 ** (3 * torch.randn(shape, device=device))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (32, 300), (257, 32), (128, 256)])
 def test_both_layouts(device, shape):
-    check(of_many_magnitudes(shape, device).bfloat16())
+    check(wide_range_randn(shape, device).bfloat16())
 
 
 @pytest.mark.parametrize("transpose", [False, True])
 def test_one_layout_of_either_order_in_memory(device, transpose):
-    x = of_many_magnitudes((130, 200), device)
+    x = wide_range_randn((130, 200), device)
     check(x, [transpose])
     check(x.t(), [transpose])
 
@@ -59,7 +59,7 @@ def test_every_finite_bf16_value(device):
 
 @pytest.mark.gpu
 def test_large_matrix():
-    check(of_many_magnitudes((1031, 4096), "cuda").bfloat16())
+    check(wide_range_randn((1031, 4096), "cuda").bfloat16())
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])

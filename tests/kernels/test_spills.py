@@ -6,7 +6,7 @@ import torch
 from bench.common.models import BLOCKS, EXPERTS
 from fp8inductor import ops
 from fp8inductor.kernels.gemm import contraction, epilogue, gathering, rows
-from fp8inductor.kernels.gemm.template import TILES
+from fp8inductor.kernels.gemm.template import CONFIGS
 from fp8inductor.kernels.program import Program
 from fp8inductor.passes.ir import graphs
 from tests.graph.test_h100 import H100, compile_for, spills
@@ -22,7 +22,7 @@ CASES = [
 ]
 
 
-def _untouched(node):
+def _empty_like(node):
     x = graphs.val(node)
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
 
@@ -30,16 +30,16 @@ def _untouched(node):
 def _gemms(graph):
     with compiling() as compiled:
         for node in graphs.find(graph, ops.gemm_kernel):
-            args = torch.fx.map_arg(node.args, _untouched)
+            args = torch.fx.map_arg(node.args, _empty_like)
             epilogue.run(epilogue.Operands(*args[:6]), Program.decode(args[6], ()), *args[7:])
         for node in graphs.find(graph, ops.grouped_scaled_mm):
-            args = torch.fx.map_arg(node.args, _untouched)
-            form = gathering if args[6:] else rows if args[1].dim() == 3 else contraction
-            form.run(*args[:5], TILES[args[5]], *args[6:])
+            args = torch.fx.map_arg(node.args, _empty_like)
+            module = gathering if args[6:] else rows if args[1].dim() == 3 else contraction
+            module.run(*args[:5], CONFIGS[args[5]], *args[6:])
         for node in graphs.find(graph, ops.grouped_weight_gradient):
-            *args, accumulation = torch.fx.map_arg(node.args[2:], _untouched)
-            for total in (None, _untouched(node)):
-                contraction.run(*args, TILES[accumulation], add_to=total)
+            *args, accumulation = torch.fx.map_arg(node.args[2:], _empty_like)
+            for grad in (None, _empty_like(node)):
+                contraction.run(*args, CONFIGS[accumulation], add_to=grad)
     return compiled
 
 

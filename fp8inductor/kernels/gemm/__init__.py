@@ -1,1 +1,1 @@
-"""The FP8 GEMMs: dense ones from cuBLAS, and grouped ones and those with epilogues in Triton."""
+"""FP8 GEMMs: dense ones call cuBLAS; grouped ones and those with fused epilogues are Triton."""

@@ -1,4 +1,4 @@
-"""FP8 GEMMs that add their product to a matrix, which spares a pass over both."""
+"""FP8 GEMMs that accumulate into a matrix, which saves a separate add kernel."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...compat import autograd
 from . import cublaslt, tma
-from .scaled import groups_of_contraction, scaled_reference
+from .scaled import k_grouped, scaled_reference
 
 
 def addmm_reference(c: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
@@ -32,27 +32,27 @@ def _scaled_mm(
 
 
 def addmm(c: Tensor, *gemm: Any) -> Tensor:
-    total = c.clone(memory_format=torch.contiguous_format)
-    addmm_(total, *gemm)
-    return total
+    out = c.clone(memory_format=torch.contiguous_format)
+    addmm_(out, *gemm)
+    return out
 
 
 def weight_gradient(
     place: Sequence[int], dtype: torch.dtype, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor
 ) -> Tensor:
-    """What autograd has yet to add to ``.grad``: the product, or zeros if this adds it."""
-    if (total := autograd.grad_to_add_to(*place)) is not None:
-        addmm_(total, a, b, scale_a, scale_b, False)
-        return autograd.Zeros(total)
+    """Accumulate the wgrad into ``.grad`` and return `Zeros` if that is safe, or else return it."""
+    if (grad := autograd.accumulation_target(*place)) is not None:
+        addmm_(grad, a, b, scale_a, scale_b, False)
+        return autograd.Zeros(grad)
     if not a.is_cuda:
         return scaled_reference(a, b.t(), scale_a, scale_b, None, dtype)
     return _scaled_mm(a, b, scale_a, scale_b, dtype, False)
 
 
 def grouped_weight_gradient(place: Sequence[int], dtype: torch.dtype, *args: Any) -> Tensor:
-    """Run `weight_gradient` for a stack of weights."""
+    """Run `weight_gradient` as a K-grouped GEMM, for a stack of weights."""
     gemm = cast(tuple[Tensor, Tensor, Tensor, Tensor, Tensor, str], args)
-    total = autograd.grad_to_add_to(*place)
-    if total is None or not (total.is_contiguous() and tma.can_address(total)):
-        return groups_of_contraction(*gemm, dtype=dtype)
-    return autograd.Zeros(groups_of_contraction(*gemm, add_to=total))
+    grad = autograd.accumulation_target(*place)
+    if grad is None or not (grad.is_contiguous() and tma.is_aligned(grad)):
+        return k_grouped(*gemm, dtype=dtype)
+    return autograd.Zeros(k_grouped(*gemm, add_to=grad))

@@ -1,4 +1,4 @@
-"""An FP8 GEMM that adds its product to a matrix. cuBLASLt has one, but ``_scaled_mm`` hides it.
+"""An accumulating FP8 GEMM (beta = 1), which cuBLASLt has and ``_scaled_mm`` does not expose.
 
 This calls the library that torch has loaded, with torch's handle, stream and allocator. The
 constants are those of cublasLt.h. cuBLASLt is column-major, so it computes the result's transpose.
@@ -19,9 +19,7 @@ from ...compat import inductor
 from ...core.diagnostics import log
 from ...core.formats import E4M3, E5M2
 
-_ALIGNMENT = 16
-"""Of every address, in bytes."""
-
+_ALIGNMENT = 16  # bytes, for every pointer
 _TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, E4M3: 28, E5M2: 29}
 _COMPUTE_32F, _TRANSPOSED, _SCALE_VECTOR = 68, 1, 3
 _TRANSA, _A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALE_MODE, _B_SCALE_MODE = 3, 17, 18, 25, 31, 32
@@ -52,7 +50,7 @@ def _set(kind: str, target: c_void_p, attribute: int, value: Any) -> None:
     _call(f"{kind}SetAttribute", target, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
 
 
-def _address(x: Tensor) -> c_void_p:
+def _pointer(x: Tensor) -> c_void_p:
     return c_void_p(x.data_ptr())
 
 
@@ -69,40 +67,40 @@ class _Plan:
         fast_accum: bool,
         owner: Hashable,
     ) -> None:
-        """Each call writes its scales' addresses into the plan, so it has an `owner`."""
+        """Build a plan for one `owner` (device, thread): each call sets its scale pointers."""
         a, b, c = dtypes
         self.operation = self._create("MatmulDesc", _COMPUTE_32F, _TYPES[torch.float32])
         _set("MatmulDesc", self.operation, _TRANSA, c_int32(_TRANSPOSED))
         _set("MatmulDesc", self.operation, _FAST_ACCUM, c_int8(fast_accum))
         for mode in (_A_SCALE_MODE, _B_SCALE_MODE) * per_row:
             _set("MatmulDesc", self.operation, mode, c_int32(_SCALE_VECTOR))
-        stand_in = torch.empty(max(m, n), device="cuda")  # the choice of a kernel needs scales
-        self.point_at(_address(stand_in), _address(stand_in))
+        dummy = torch.empty(max(m, n), device="cuda")  # the heuristic needs scale pointers
+        self.set_scale_pointers(_pointer(dummy), _pointer(dummy))
         self.b, self.a, self.c = (
             self._create("MatrixLayout", _TYPES[x], c_uint64(rows), c_uint64(cols), c_int64(rows))
             for x, rows, cols in ((b, k, n), (a, k, m), (c, n, m))
         )
-        wishes = self._create("MatmulPreference")
-        _set("MatmulPreference", wishes, _MAX_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
+        preference = self._create("MatmulPreference")
+        _set("MatmulPreference", preference, _MAX_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
         for attribute in _MIN_ALIGNMENTS:
-            _set("MatmulPreference", wishes, attribute, c_int32(_ALIGNMENT))
-        self.choice, found = _Heuristic(), c_int32()
+            _set("MatmulPreference", preference, attribute, c_int32(_ALIGNMENT))
+        self.heuristic, found = _Heuristic(), c_int32()
         _call(
             "MatmulAlgoGetHeuristic",
-            *(_handle(), self.operation, self.b, self.a, self.c, self.c, wishes),
-            *(1, byref(self.choice), byref(found)),
+            *(_handle(), self.operation, self.b, self.a, self.c, self.c, preference),
+            *(1, byref(self.heuristic), byref(found)),
         )
         if not found.value:
             raise CublasLtError(f"fp8inductor: cuBLASLt has no kernel for {m}x{n}x{k} in {dtypes}")
-        self.workspace = self.choice.workspace
+        self.workspace = self.heuristic.workspace
 
     def _create(self, kind: str, *args: Any) -> c_void_p:
-        made = c_void_p()
-        _call(f"{kind}Create", byref(made), *args)
-        weakref.finalize(self, _call, f"{kind}Destroy", made)
-        return made
+        descriptor = c_void_p()
+        _call(f"{kind}Create", byref(descriptor), *args)
+        weakref.finalize(self, _call, f"{kind}Destroy", descriptor)
+        return descriptor
 
-    def point_at(self, scale_a: c_void_p, scale_b: c_void_p) -> None:
+    def set_scale_pointers(self, scale_a: c_void_p, scale_b: c_void_p) -> None:
         _set("MatmulDesc", self.operation, _A_SCALE, scale_b)
         _set("MatmulDesc", self.operation, _B_SCALE, scale_a)
 
@@ -118,7 +116,7 @@ def _plan(*problem: Any) -> _Plan | None:
 
 
 def _handle() -> c_void_p:
-    """A cuBLAS handle serves cuBLASLt too."""
+    """Return torch's cuBLAS handle, which is valid for cuBLASLt too."""
     return c_void_p(torch.cuda.current_blas_handle())
 
 
@@ -147,14 +145,14 @@ def try_scaled_addmm_(
     if plan is None:
         return False
     a, b, scale_a, scale_b = map(_dense, (a, b, scale_a, scale_b))
-    plan.point_at(_address(scale_a), _address(scale_b))
+    plan.set_scale_pointers(_pointer(scale_a), _pointer(scale_b))
     # A workspace must be aligned to 256 bytes even if it is empty, so an empty one is NULL.
     workspace = c.new_empty(plan.workspace, dtype=torch.uint8) if plan.workspace else None
     _call(
         "Matmul",
-        *(_handle(), plan.operation, _ONE, _address(b), plan.b, _address(a), plan.a),
-        *(_ONE, _address(c), plan.c, _address(c), plan.c, byref(plan.choice)),
-        *(None if workspace is None else _address(workspace), c_size_t(plan.workspace)),
+        *(_handle(), plan.operation, _ONE, _pointer(b), plan.b, _pointer(a), plan.a),
+        *(_ONE, _pointer(c), plan.c, _pointer(c), plan.c, byref(plan.heuristic)),
+        *(None if workspace is None else _pointer(workspace), c_size_t(plan.workspace)),
         c_void_p(inductor.raw_stream(device)),
     )
     return True

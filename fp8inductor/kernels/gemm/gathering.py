@@ -1,6 +1,7 @@
-"""The GEMM of `rows.py`, with a left factor whose rows are read by their numbers.
+"""The M-grouped GEMM of `rows.py`, with the MoE token gather fused into its load of A.
 
-Hopper's TMA cannot gather, so the threads load that factor themselves.
+Hopper's TMA cannot gather, so A takes ordinary loads and the GEMM is 10% slower. On an H100 that
+beats materializing the permuted tokens if the GEMMs that read them total N <= about 3700.
 """
 
 import triton
@@ -8,52 +9,52 @@ import triton.language as tl
 from torch import Tensor
 
 from . import rows, tma
-from .rows import finish_rows, listed_tile
-from .template import Tiles, multiply, swizzle_tile, tiles_per_cta
+from .rows import load_table_entry, scale_and_store
+from .template import GemmConfig, multiply, swizzle_tile, tiles_per_cta
 
 
 @triton.jit
-def _locate(operands: tl.tuple, number: tl.tensor) -> tl.tuple:
-    _, b, table, sources, lanes, down, across, steps, _ = operands
-    i, j = swizzle_tile(number, down, across)
-    group, row, end = listed_tile(table, i)
-    taken = tl.load(sources + row + lanes, mask=row + lanes < end, other=-1)
-    return group, row, j * b.block_shape[1], taken, end, steps
+def _locate(args: tl.tuple, tile_id: tl.tensor) -> tl.tuple:
+    _, b, table, indices, arange_m, num_pid_m, num_pid_n, steps, _ = args
+    pid_m, pid_n = swizzle_tile(tile_id, num_pid_m, num_pid_n)
+    group, row, end = load_table_entry(table, pid_m)
+    a_rows = tl.load(indices + row + arange_m, mask=row + arange_m < end, other=-1)
+    return group, row, pid_n * b.block_shape[1], a_rows, end, steps
 
 
 @triton.jit
-def _fetch(operands: tl.tuple, tile: tl.tuple, step: tl.tensor) -> tl.tuple:
-    a, b, size_k = operands[0], operands[1], operands[8]
-    length: tl.constexpr = b.block_shape[2]
-    right = b.load([tile[0], tile[2], step * length]).reshape(b.block_shape[1], length)
-    taken, k = tile[3][:, None], step * length + tl.arange(0, length)[None, :]
-    inside = (taken >= 0) & (k < size_k)
-    return tl.load(a + taken.to(tl.int64) * size_k + k, mask=inside, other=0.0), right
+def _load(args: tl.tuple, tile: tl.tuple, step: tl.tensor) -> tl.tuple:
+    a, b, K = args[0], args[1], args[8]
+    BLOCK_K: tl.constexpr = b.block_shape[2]
+    b_tile = b.load([tile[0], tile[2], step * BLOCK_K]).reshape(b.block_shape[1], BLOCK_K)
+    a_rows, k = tile[3][:, None], step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    mask = (a_rows >= 0) & (k < K)
+    return tl.load(a + a_rows.to(tl.int64) * K + k, mask=mask, other=0.0), b_tile
 
 
 @triton.jit
 def fp8_gemm_gathered_rows(
     a: tl.tensor,
     b: tl.tensor_descriptor,
-    sources: tl.tensor,
+    indices: tl.tensor,
     table: tl.tensor,
     out: tl.tensor_descriptor,
     scale_a: tl.tensor,
     scale_b: tl.tensor,
     scale_stride: tl.constexpr,
-    width: tl.constexpr,
-    size_k: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     promote_every: tl.constexpr,
 ) -> None:
-    height: tl.constexpr = out.block_shape[3]
-    cols: tl.constexpr = b.block_shape[1]
-    down, across, steps = tl.load(table), tl.cdiv(width, cols), tl.cdiv(size_k, b.block_shape[2])
-    lanes, own = tl.arange(0, height), tiles_per_cta(down * across) * steps
-    operands = (a, b, table, sources, lanes, down, across, steps, size_k)
-    results = (out, scale_a, scale_b, scale_stride, width)
-    tile = (0, 0, 0, lanes, 0, steps)
+    BLOCK_M: tl.constexpr = out.block_shape[3]
+    BLOCK_N: tl.constexpr = b.block_shape[1]
+    num_pid_m, num_pid_n, steps = tl.load(table), tl.cdiv(N, BLOCK_N), tl.cdiv(K, b.block_shape[2])
+    arange_m, iters = tl.arange(0, BLOCK_M), tiles_per_cta(num_pid_m * num_pid_n) * steps
+    args = (a, b, table, indices, arange_m, num_pid_m, num_pid_n, steps, K)
+    results = (out, scale_a, scale_b, scale_stride, N)
+    tile = (0, 0, 0, arange_m, 0, steps)
     multiply(
-        operands, results, own, _locate, _fetch, finish_rows, height, cols, promote_every, tile
+        args, results, iters, _locate, _load, scale_and_store, BLOCK_M, BLOCK_N, promote_every, tile
     )
 
 
@@ -62,10 +63,10 @@ def run(
     b: Tensor,
     scale_a: Tensor,
     scale_b: Tensor,
-    ends: Tensor,
-    tiles: Tiles,
-    sources: Tensor,
+    offs: Tensor,
+    config: GemmConfig,
+    indices: Tensor,
 ) -> Tensor:
-    """`sources` is int32, and negative for a row of zeros. `scale_a` has a row for each of them."""
-    factors = (a.contiguous(), tma.describe(b, 1, tiles.cols), sources.contiguous())
-    return rows.launch(fp8_gemm_gathered_rows, factors, b, scale_a, scale_b, ends, tiles)
+    """Multiply ``a[indices]``, whose scales are `scale_a`. A negative int32 index reads zeros."""
+    operands = (a.contiguous(), tma.descriptor(b, 1, config.block_n), indices.contiguous())
+    return rows.launch(fp8_gemm_gathered_rows, operands, b, scale_a, scale_b, offs, config)

@@ -1,7 +1,7 @@
-"""The GEMM of rows against a stack of matrices, in groups whose ends only the GPU knows.
+"""The M-grouped GEMM: the experts' forward and dgrad, with group offsets that only the GPU knows.
 
-No tile spans two groups, so a first kernel lists where each row of tiles lies. A dense GEMM is one
-group, and needs no such table.
+No tile spans two groups, so a first kernel builds a table with an entry for each `pid_m`. A dense
+GEMM is one group, and needs no table. A is [M, K], B is [G, N, K] and `offs` is [G].
 """
 
 from typing import Any
@@ -12,67 +12,67 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools import ragged_tma
 
-from ..tiling import power_of_two_above
+from ..tiling import next_power_of_2
 from . import template, tma
-from .template import Tiles, multiply, slices, swizzle_tile, tiles_per_cta
+from .template import GemmConfig, multiply, split_n, swizzle_tile, tiles_per_cta
 
 
 @triton.jit
-def bounds(ends: tl.tensor, group: tl.tensor, groups: tl.tensor, limit: tl.tensor) -> tl.tuple:
-    start = tl.load(ends + group - 1, mask=(group > 0) & (group < groups), other=0)
-    end = tl.load(ends + group, mask=group < groups, other=0)
+def group_bounds(offs: tl.tensor, group: tl.tensor, G: tl.tensor, limit: tl.tensor) -> tl.tuple:
+    start = tl.load(offs + group - 1, mask=(group > 0) & (group < G), other=0)
+    end = tl.load(offs + group, mask=group < G, other=0)
     start = tl.minimum(tl.maximum(start, 0), limit)
     return start, tl.minimum(tl.maximum(end, start), limit)
 
 
-@triton.jit(do_not_specialize=["groups", "height", "room"])
+@triton.jit(do_not_specialize=["G", "M", "capacity"])
 def fp8_group_tiles(
-    ends: tl.tensor,
+    offs: tl.tensor,
     table: tl.tensor,
-    groups: tl.tensor,
-    height: tl.tensor,
-    room: tl.tensor,
-    rows: tl.constexpr,
-    most_groups: tl.constexpr,
+    G: tl.tensor,
+    M: tl.tensor,
+    capacity: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    MAX_GROUPS: tl.constexpr,
 ) -> None:
-    # The table has the count of rows of tiles, and then each one's group, first row and end.
-    group, everyone = tl.program_id(0), tl.arange(0, most_groups)
-    starts, stops = bounds(ends, everyone, groups, height)
-    counts = tl.cdiv(stops - starts, rows)
-    tl.store(table, tl.minimum(tl.sum(counts), room), mask=group == 0)
-    first = tl.sum(tl.where(everyone < group, counts, 0))
-    start, end = bounds(ends, group, groups, height)
-    for taken in range(tl.minimum(tl.cdiv(end - start, rows), room - first)):
-        entry = table + 1 + 3 * (first + taken)
+    # The table holds num_pid_m, then for each pid_m its group, its first row and the group's end.
+    group, all_groups = tl.program_id(0), tl.arange(0, MAX_GROUPS)
+    starts, stops = group_bounds(offs, all_groups, G, M)
+    counts = tl.cdiv(stops - starts, BLOCK_M)
+    tl.store(table, tl.minimum(tl.sum(counts), capacity), mask=group == 0)
+    first = tl.sum(tl.where(all_groups < group, counts, 0))
+    start, end = group_bounds(offs, group, G, M)
+    for i in range(tl.minimum(tl.cdiv(end - start, BLOCK_M), capacity - first)):
+        entry = table + 1 + 3 * (first + i)
         tl.store(entry, group)
-        tl.store(entry + 1, start + taken * rows)
+        tl.store(entry + 1, start + i * BLOCK_M)
         tl.store(entry + 2, end)
 
 
 @triton.jit
-def listed_tile(table: tl.tensor, number: tl.tensor) -> tl.tuple:
-    entry = table + 1 + 3 * number
+def load_table_entry(table: tl.tensor, pid_m: tl.tensor) -> tl.tuple:
+    entry = table + 1 + 3 * pid_m
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
 
 
 @triton.jit
-def _locate(operands: tl.tuple, number: tl.tensor) -> tl.tuple:
-    a, b, table, height, down, across, steps = operands
-    i, j = swizzle_tile(number, down, across)
+def _locate(args: tl.tuple, tile_id: tl.tensor) -> tl.tuple:
+    a, b, table, M, num_pid_m, num_pid_n, steps = args
+    pid_m, pid_n = swizzle_tile(tile_id, num_pid_m, num_pid_n)
     if table is None:
-        group, row, end = 0, i * a.block_shape[0], height
+        group, row, end = 0, pid_m * a.block_shape[0], M
     else:
-        group, row, end = listed_tile(table, i)
-    return group, row, j * b.block_shape[1], 0, end, steps
+        group, row, end = load_table_entry(table, pid_m)
+    return group, row, pid_n * b.block_shape[1], 0, end, steps
 
 
 @triton.jit
-def _fetch(operands: tl.tuple, tile: tl.tuple, step: tl.tensor) -> tl.tuple:
-    a, b = operands[0], operands[1]
+def _load(args: tl.tuple, tile: tl.tuple, step: tl.tensor) -> tl.tuple:
+    a, b = args[0], args[1]
     parts: tl.constexpr = b.block_shape[0]
     k = step * a.block_shape[1]
-    right = b.load([tile[0] * parts, tile[2], k])
-    return a.load([tile[1], k]), right.reshape(parts * b.block_shape[1], a.block_shape[1])
+    b_tile = b.load([tile[0] * parts, tile[2], k])
+    return a.load([tile[1], k]), b_tile.reshape(parts * b.block_shape[1], a.block_shape[1])
 
 
 @triton.jit
@@ -80,39 +80,42 @@ def multiply_rows(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
     table: tl.tensor,
-    height: tl.tensor,
-    width: tl.constexpr,
-    size_k: tl.constexpr,
+    M: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
     results: tl.tuple,
-    finish: tl.constexpr,
+    epilogue: tl.constexpr,
     promote_every: tl.constexpr,
 ) -> None:
-    rows: tl.constexpr = a.block_shape[0]
-    cols: tl.constexpr = b.block_shape[0] * b.block_shape[1]
-    down = tl.cdiv(height, rows) if table is None else tl.load(table)
-    across, steps = tl.cdiv(width, b.block_shape[1]), tl.cdiv(size_k, a.block_shape[1])
-    operands, own = (a, b, table, height, down, across, steps), tiles_per_cta(down * across) * steps
+    BLOCK_M: tl.constexpr = a.block_shape[0]
+    BLOCK_N: tl.constexpr = b.block_shape[0] * b.block_shape[1]
+    num_pid_m = tl.cdiv(M, BLOCK_M) if table is None else tl.load(table)
+    num_pid_n, steps = tl.cdiv(N, b.block_shape[1]), tl.cdiv(K, a.block_shape[1])
+    args, iters = (
+        (a, b, table, M, num_pid_m, num_pid_n, steps),
+        tiles_per_cta(num_pid_m * num_pid_n) * steps,
+    )
     tile = (0, 0, 0, 0, 0, 0)
-    multiply(operands, results, own, _locate, _fetch, finish, rows, cols, promote_every, tile)
+    multiply(args, results, iters, _locate, _load, epilogue, BLOCK_M, BLOCK_N, promote_every, tile)
 
 
 @triton.jit
-def scaled(
+def apply_scales(
     x: tl.tensor,
     scale_a: tl.tensor,
     scale_b: tl.tensor,
     row: tl.tensor,
     col: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
 ) -> tl.tensor:
     r, c = row + tl.arange(0, x.shape[0]), col + tl.arange(0, x.shape[1])
-    x *= tl.load(scale_a + r, mask=r < height)[:, None]
-    return x * tl.load(scale_b + c, mask=c < width)[None, :]
+    x *= tl.load(scale_a + r, mask=r < M)[:, None]
+    return x * tl.load(scale_b + c, mask=c < N)[None, :]
 
 
 @triton.jit
-def store(
+def store_tile(
     out: tl.tensor_descriptor, part: tl.constexpr, tile: tl.tuple, col: tl.tensor, x: tl.tensor
 ) -> None:
     first, second, row = ragged_tma.to_ragged_indices(0, tile[4], tile[1])
@@ -121,15 +124,15 @@ def store(
 
 
 @triton.jit
-def finish_rows(results: tl.tuple, tile: tl.tuple, total: tl.tensor) -> None:
-    out, scale_a, scale_b, scale_stride, width = results
+def scale_and_store(results: tl.tuple, tile: tl.tuple, acc: tl.tensor) -> None:
+    out, scale_a, scale_b, scale_stride, N = results
     group, row, col, _, end, _ = tile
-    length: tl.constexpr = out.block_shape[4]  # half a tile, which leaves shared memory to loads
-    parts = slices(total, total.shape[1] // length)
-    for n in tl.static_range(len(parts)):
-        at = col + n * length
-        x = scaled(parts[n], scale_a, scale_b + group * scale_stride, row, at, end, width)
-        store(out, 0, tile, at, x)
+    SUB_N: tl.constexpr = out.block_shape[4]  # half a tile, which leaves shared memory to loads
+    subtiles = split_n(acc, acc.shape[1] // SUB_N)
+    for i in tl.static_range(len(subtiles)):
+        sub_col = col + i * SUB_N
+        x = apply_scales(subtiles[i], scale_a, scale_b + group * scale_stride, row, sub_col, end, N)
+        store_tile(out, 0, tile, sub_col, x)
 
 
 @triton.jit
@@ -141,59 +144,59 @@ def fp8_gemm_groups_of_rows(
     scale_a: tl.tensor,
     scale_b: tl.tensor,
     scale_stride: tl.constexpr,
-    width: tl.constexpr,
-    size_k: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     promote_every: tl.constexpr,
 ) -> None:
-    results = (out, scale_a, scale_b, scale_stride, width)
-    multiply_rows(a, b, table, 0, width, size_k, results, finish_rows, promote_every)
+    results = (out, scale_a, scale_b, scale_stride, N)
+    multiply_rows(a, b, table, 0, N, K, results, scale_and_store, promote_every)
 
 
-def list_tiles(ends: Tensor, height: int, rows: int) -> Tensor:
-    (groups,) = ends.shape
-    room, most = height // rows + groups, power_of_two_above(groups)
-    table = ends.new_empty(1 + 3 * room, dtype=torch.int32)
-    fp8_group_tiles[(groups,)](ends.contiguous(), table, groups, height, room, rows, most)
+def tile_table(offs: Tensor, m: int, block_m: int) -> Tensor:
+    (groups,) = offs.shape
+    capacity, max_groups = m // block_m + groups, next_power_of_2(groups)
+    table = offs.new_empty(1 + 3 * capacity, dtype=torch.int32)
+    fp8_group_tiles[(groups,)](offs.contiguous(), table, groups, m, capacity, block_m, max_groups)
     return table
 
 
-def describe_result(out: Tensor, parts: int, rows: int, cols: int) -> Any:
-    """For `store`, which then writes no row past its group's end."""
-    height, width = out.shape
-    by_part = out.as_strided((parts, height, width // parts), (width // parts, width, 1))
-    return ragged_tma.create_ragged_descriptor(by_part, [1, rows, cols], ragged_dim=1)
+def ragged_descriptor(out: Tensor, parts: int, block_m: int, block_n: int) -> Any:
+    """Return the TMA descriptor with which `store_tile` writes no row past its group's end."""
+    m, n = out.shape
+    by_part = out.as_strided((parts, m, n // parts), (n // parts, n, 1))
+    return ragged_tma.create_ragged_descriptor(by_part, [1, block_m, block_n], ragged_dim=1)
 
 
 def run(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, tiles: Tiles
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor, config: GemmConfig
 ) -> Tensor:
-    """The rows after the last group are not written."""
-    factors = (tma.describe(a, tiles.rows), tma.describe(b, 1, tiles.cols))
-    return launch(fp8_gemm_groups_of_rows, factors, b, scale_a, scale_b, ends, tiles)
+    """Run the GEMM. The rows after the last group are left uninitialized."""
+    operands = (tma.descriptor(a, config.block_m), tma.descriptor(b, 1, config.block_n))
+    return launch(fp8_gemm_groups_of_rows, operands, b, scale_a, scale_b, offs, config)
 
 
 def launch(
     kernel: Any,
-    factors: tuple[Any, ...],
+    operands: tuple[Any, ...],
     b: Tensor,
     scale_a: Tensor,
     scale_b: Tensor,
-    ends: Tensor,
-    tiles: Tiles,
+    offs: Tensor,
+    config: GemmConfig,
 ) -> Tensor:
-    """`factors` are the kernel's arguments ahead of the table of tiles."""
-    height, (_, width, size_k) = len(scale_a), b.shape
-    if tiles is template.CHUNKED and size_k <= tiles.promote_every * tma.BLOCK_K:
-        tiles = template.FAST
+    """Launch an M-grouped `kernel`, whose arguments before the tile table are `operands`."""
+    m, (_, n, k) = len(scale_a), b.shape
+    if config is template.CHUNKED and k <= config.promote_every * tma.BLOCK_K:
+        config = template.FAST
     if scale_b.stride(1) != 1:
         scale_b = scale_b.contiguous()
-    out = tma.new_result(b, height, width)
-    tiles.launch(
+    out = tma.empty_output(b, m, n)
+    config.launch(
         kernel,
         b.device,
-        *factors,
-        list_tiles(ends, height, tiles.rows),
-        describe_result(out, 1, tiles.rows, tiles.cols // 2),
-        *(scale_a.contiguous(), scale_b, scale_b.stride(0), width, size_k, tiles.promote_every),
+        *operands,
+        tile_table(offs, m, config.block_m),
+        ragged_descriptor(out, 1, config.block_m, config.block_n // 2),
+        *(scale_a.contiguous(), scale_b, scale_b.stride(0), n, k, config.promote_every),
     )
-    return tma.without_padding(out, width)
+    return tma.unpad(out, n)

@@ -1,4 +1,4 @@
-"""What the Triton GEMMs share on the host."""
+"""Host-side TMA helpers for the Triton GEMMs."""
 
 import functools
 import math
@@ -10,37 +10,30 @@ from torch import Tensor
 from ...core.formats import ALIGNMENT
 
 BLOCK_K = 128
-"""How much of the contraction one step takes."""
 
 
-def describe(x: Tensor, *block: int, size_k: int = BLOCK_K) -> Any:
-    """For TMA, which reads zeros beyond the tensor's edges and writes nothing there."""
-    if not can_address(x):
+def descriptor(x: Tensor, *block: int, inner: int = BLOCK_K) -> Any:
+    """Return a TMA descriptor. Out of bounds, it loads zeros and stores nothing."""
+    from triton.tools.tensor_descriptor import TensorDescriptor  # a CPU needs no Triton
+
+    if not is_aligned(x):
         x = x.clone(memory_format=torch.contiguous_format)
-    return _descriptor()(x, x.shape, x.stride(), [*block, size_k])
+    return TensorDescriptor(x, x.shape, x.stride(), [*block, inner])
 
 
-def can_address(x: Tensor) -> bool:
+def is_aligned(x: Tensor) -> bool:
     *outer, inner = x.stride()
     return inner == 1 and math.gcd(x.data_ptr(), x.itemsize * math.gcd(*outer)) % ALIGNMENT == 0
 
 
-def new_result(like: Tensor, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """Its rows are padded, if TMA could not address them otherwise."""
+def empty_output(like: Tensor, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Allocate a GEMM's output, with rows padded to TMA's alignment."""
     padding = -shape[-1] % (ALIGNMENT // dtype.itemsize)
     return like.new_empty((*shape[:-1], shape[-1] + padding), dtype=dtype)
 
 
-def without_padding(result: Tensor, width: int) -> Tensor:
+def unpad(result: Tensor, width: int) -> Tensor:
     return result if result.shape[-1] == width else result[..., :width].contiguous()
-
-
-@functools.cache
-def _descriptor() -> Any:
-    """Triton is imported only on a GPU."""
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    return TensorDescriptor
 
 
 @functools.cache
