@@ -1,1 +1,1 @@
-"""torch's private interfaces, by subject. No module outside this and `fsdp` touches them."""
+"""torch's private interfaces, by subject. Only this package and `distributed` touch them."""

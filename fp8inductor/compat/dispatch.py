@@ -34,10 +34,9 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    """The tensors among the leaves of a pytree."""
     if isinstance(tree, torch.Tensor):
         return [tree]
-    if type(tree) in (tuple, list):  # as in every op's arguments, for which pytree is slow
+    if type(tree) in (tuple, list):  # a fast path for ops' arguments: pytree is slow
         return [x for branch in tree for x in tensors_in(branch)]
     if tree is None or isinstance(tree, int | float):
         return []
@@ -50,7 +49,7 @@ def no_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def without_meta_default() -> Iterator[None]:
-    """Suspends an enclosing ``with torch.device("meta")``."""
+    """Suspend an enclosing ``with torch.device("meta")``."""
     modes = dynamo_utils.get_torch_function_mode_stack()
     dynamo_utils.set_torch_function_mode_stack(
         [x for x in modes if not (isinstance(x, DeviceContext) and x.device.type == "meta")]
@@ -62,25 +61,25 @@ def without_meta_default() -> Iterator[None]:
 
 
 def fake_rule(op: Any) -> Callable[..., Any] | None:
-    """A higher-order op's rule for fake tensors, if torch finds it by the mode's exact class."""
+    """Return a higher-order op's fake impl, if torch looks it up by the mode's exact class."""
     if not isinstance(op, torch._ops.HigherOrderOperator) or op in registered_hop_fake_fns:
         return None
     return op.python_key_table.get(FakeTensorMode)
 
 
 def last_autograd_number() -> int:
-    """The sequence number of the autograd node that was made last."""
+    """Return the `sequence_nr` of the most recently created autograd node."""
     return torch.autograd._get_sequence_nr() - 1
 
 
 def running_autograd_number() -> int | None:
-    """The sequence number of the autograd node whose backward is running."""
+    """Return the `sequence_nr` of the autograd node whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 
 def dtype_asked_of_to(*args: Any, **kwargs: Any) -> torch.dtype | None:
-    """The dtype that ``Tensor.to`` would convert to, given these arguments."""
+    """Return the dtype that ``Tensor.to`` would convert to, given these arguments."""
     kwargs.pop("copy", None)
     return torch._C._nn._parse_to(*args, **kwargs)[1]
 

@@ -6,7 +6,7 @@ import torch
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor. Any other tensor is returned as it is."""
+    """Return a DTensor's local tensor, and any other tensor unchanged."""
     return getattr(tensor, "_local_tensor", tensor)
 
 

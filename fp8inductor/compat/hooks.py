@@ -1,4 +1,4 @@
-"""The hooks of modules, and the guards that dynamo leaves off them."""
+"""Guards on module hooks, which dynamo skips by default."""
 
 from torch import nn
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -11,8 +11,8 @@ _KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_
 def guard_module_hooks() -> None:
     """Guard the frame being compiled on the number of hooks of each module that it calls.
 
-    By default dynamo takes an empty dict of hooks to stay empty, and never guards the global ones.
-    A graph would then run without a hook that is added later, or that only one block has.
+    Dynamo assumes that an empty hook dict stays empty (pytorch#138942), and never guards the global
+    ones. A graph would then run without a hook that is added later, or that only one block has.
     """
     try:
         tx = InstructionTranslator.current_tx()

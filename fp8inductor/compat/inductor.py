@@ -19,7 +19,7 @@ from torch._inductor.utils import BoxedBool
 aten = torch.ops.aten
 
 FORCE_STRIDES = inductor_prims.force_stride_order
-"""Makes Inductor write a tensor to memory, with strides in the order of those given."""
+"""Makes Inductor materialize a tensor, with strides in the order of those given."""
 
 InferenceAwarePass: Any = getattr(
     custom_graph_pass, "CustomInferenceAwareGraphPass", CustomGraphPass
@@ -36,7 +36,7 @@ def option_names() -> list[str]:
 
 
 def config_patches(mode: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """What ``backend="inductor"`` makes of a mode and options, checks included."""
+    """Validate a mode and options as ``backend="inductor"`` does, and return its config patches."""
     return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
 
 
@@ -45,17 +45,17 @@ def setting(name: str, patches: Mapping[str, Any] | None = None) -> Any:
 
 
 def unrolling_sums(terms: int) -> dict[str, Any]:
-    """As a reduction, the sum of a token's gathered results takes three times as long."""
+    """Return the patch that unrolls sums of `terms`. As a reduction, MoE combine is 3x slower."""
     return {"unroll_reductions_threshold": max(terms + 1, config.unroll_reductions_threshold)}
 
 
 def freezes_weights(patches: Mapping[str, Any]) -> bool:
-    """As an option alone, freezing comes too late: dynamo has made the weights inputs by then."""
+    """Return whether freezing applies. As an option alone it is too late: weights are inputs."""
     return config.freezing and setting("freezing", patches) and not torch.is_grad_enabled()
 
 
 def custom_passes(hook: str, patches: Mapping[str, Any]) -> list[Any]:
-    """The passes set on one of Inductor's hooks, which takes a list from torch 2.13 on."""
+    """Return the passes set on one of Inductor's hooks, which takes a list from torch 2.13 on."""
     passes = setting(hook, patches)
     return list(passes) if isinstance(passes, list | tuple) else [passes] if passes else []
 
@@ -66,7 +66,7 @@ def run(module: fx.GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) 
 
 
 def _keyed_by_autocast() -> contextlib.AbstractContextManager[Any]:
-    """Add autocast's dtypes to AOTAutograd's cache key, which lacks them before torch 2.13."""
+    """Add autocast's dtypes to AOTAutograd's cache key before torch 2.13 (pytorch#181564)."""
     dtypes = {
         x: torch.get_autocast_dtype(x) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)
     }
@@ -98,7 +98,7 @@ def run_through(
     inputs: Sequence[Any],
     patches: dict[str, Any],
 ) -> Any:
-    """As `run`, with `compiler` in the place of `compile_graph`.
+    """Compile as `run` does, with `compiler` in place of `compile_graph`.
 
     AOTAutograd's cache is off, because a hit would skip `compiler`. Inductor's own stays on.
     """
@@ -109,12 +109,12 @@ def run_through(
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
-    """Compiles a forward, backward or inference graph into a function of one list."""
+    """Compile a forward, backward or inference graph into a boxed function."""
     return compile_fx.compile_fx_inner(module, inputs, **settings)
 
 
 def compile_aside(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Compiles one more graph during the compile of another, and never as a CUDA graph."""
+    """Compile an extra graph during another graph's compile, never as a CUDA graph."""
     output: Any = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = [*range(len(output.args[0]))]  # keeps their strides
     with TracingContext.report_output_strides():  # or they would be taken for the other graph's
@@ -122,24 +122,24 @@ def compile_aside(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """Tells AOTAutograd that the function takes its arguments as one list."""
+    """Mark a function as boxed for AOTAutograd: it takes its arguments as one list."""
     vars(function)["_boxed_call"] = True
     return function
 
 
 def workarounds(patches: Mapping[str, Any], on_cpu: bool, may_be_empty: bool) -> dict[str, Any]:
-    """More config patches, for faults that torch 2.13 no longer has."""
+    """Return config patches that avoid Inductor bugs fixed by torch 2.13."""
     if torch.__version__ >= "2.13":
         return {}
     found: dict[str, Any] = {}
     if on_cpu:
-        # Fusing C++ loops can forget that a buffer is read before it is overwritten. Reordering for
-        # memory would then move our kernel, which reads it, behind the write.
+        # C++ loop fusion can drop a write-after-read dependency (pytorch#177816). Reordering for
+        # memory would then move our kernel, which reads the buffer, behind the write.
         found["reorder_for_peak_memory"] = False
     if may_be_empty and "triton.max_tiles" not in patches:
-        found["triton.max_tiles"] = 1  # a grid of two dimensions would divide by its zero rows
+        found["triton.max_tiles"] = 1  # an empty 2D grid divides by zero (pytorch#178878)
     if patches.get("cpp_wrapper"):
-        # The backward graph is compiled later, and misses the settings that the wrapper needs.
+        # The lazily compiled backward misses the settings that the wrapper needs (pytorch#178847).
         with config.patch(dict(patches)):
             found |= compile_fx.get_cpp_wrapper_config()
     return found
@@ -153,7 +153,7 @@ def reset_cuda_graphs() -> None:
 
 
 def raw_stream(device: int) -> int:
-    """The current one. ``torch.cuda.current_stream`` takes as long as a launch."""
+    """Return the current CUDA stream. ``torch.cuda.current_stream`` takes as long as a launch."""
     return torch._C._cuda_getCurrentRawStream(device)
 
 
@@ -173,7 +173,7 @@ def sort_nodes(graph: fx.Graph) -> None:
 
 
 def mutated_inputs(graph: fx.Graph) -> list[fx.Node]:
-    """Of a joint graph, which overwrites them itself or returns their new values to AOTAutograd."""
+    """Return the inputs that a joint graph mutates, in place or by returning their new values."""
     writes = (aten.copy_.default, aten.set_.source_Tensor)  # the latter is ``x.data = ...``
     overwritten = [node.args[0] for node in graph.nodes if node.target in writes]
     results = graph.output_node().meta.get("desc") or ()
@@ -183,13 +183,13 @@ def mutated_inputs(graph: fx.Graph) -> list[fx.Node]:
 
 
 def forward_nodes(graph: fx.Graph) -> set[fx.Node]:
-    """Of a joint graph: all that its outputs and side effects need, but for those of backward."""
+    """Return the nodes of a joint graph needed by outputs and side effects that use no tangent."""
     backward = {x for x in graph.find_nodes(op="placeholder") if "tangents" in str(x.target)}
     for node in graph.nodes:
         if not backward.isdisjoint(node.all_input_nodes):
             backward.add(node)
-    ends = [*graph.output_node().all_input_nodes, *filter(fx.Node.is_impure, graph.nodes)]
-    forward = set(ends) - backward
+    roots = [*graph.output_node().all_input_nodes, *filter(fx.Node.is_impure, graph.nodes)]
+    forward = set(roots) - backward
     for node in reversed(graph.nodes):
         if node in forward:
             forward.update(node.all_input_nodes)
@@ -197,5 +197,5 @@ def forward_nodes(graph: fx.Graph) -> set[fx.Node]:
 
 
 def timed(name: str) -> contextlib.AbstractContextManager[Any]:
-    """The time appears in torch's own breakdown of a compile, and in ``TORCH_TRACE``."""
+    """Time a region for torch's own compile-time breakdown and for ``TORCH_TRACE``."""
     return dynamo_timed(name)

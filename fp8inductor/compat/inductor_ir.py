@@ -23,7 +23,7 @@ def call_eagerly(op: Any, *args: Any) -> Any:
 
 
 def simplify(size: Any) -> sympy.Expr:
-    is_boxed = isinstance(size, ir.ShapeAsConstantBuffer)  # torch 2.11, beside a nested region
+    is_boxed = isinstance(size, ir.ShapeAsConstantBuffer)  # torch 2.11, with nested regions
     return V.graph.sizevars.simplify(size.expr if is_boxed else sympy.sympify(size))
 
 
@@ -32,7 +32,7 @@ def hint(size: Any) -> int:
 
 
 def realize(tensor: Any) -> tuple[Any, list[sympy.Expr]]:
-    """Put a tensor in memory, in whatever layout Inductor likes, and return it with its strides."""
+    """Materialize a tensor in the layout that Inductor prefers, and return it with its strides."""
     stored = ir.ExternKernel.realize_input(tensor)
     _, layout = ir.as_storage_and_layout(stored, freeze=True)
     return ir.TensorBox(stored), [simplify(stride) for stride in layout.stride]
@@ -54,12 +54,12 @@ def current_node() -> fx.Node:
 
 
 def state() -> dict[Any, Any]:
-    """A dict that lasts as long as the lowering of the current graph."""
+    """Return a dict that lasts as long as the lowering of the current graph."""
     return V.graph.__dict__.setdefault("fp8inductor_state", {})
 
 
 def window(tensor: Any, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> Any:
-    """A view of a tensor from `allocate`."""
+    """Return a strided view of a tensor from `allocate`."""
     storage, layout = ir.as_storage_and_layout(tensor)
     sizes, steps = ([*map(sympy.sympify, xs)] for xs in (shape, strides))
     view = ir.FixedLayout(layout.device, layout.dtype, sizes, steps, sympy.sympify(offset))
@@ -67,13 +67,14 @@ def window(tensor: Any, shape: Sequence[Any], strides: Sequence[Any], offset: An
 
 
 def sum_first_dim(tensor: Any, dtype: torch.dtype) -> Any:
-    """In one launch. Inductor would split so narrow a sum in two."""
+    """Sum over dim 0 in one launch. Inductor would make so narrow a sum a split reduction."""
     with config.patch(split_reductions=False):
         return lowering.to_dtype(lowering.sum_(tensor, [0]), dtype)
 
 
 def launch_triton(kernel: Any, blocks: Any, args: Sequence[Any]) -> None:
     parameters = inspect.signature(ir.UserDefinedTritonKernel.__init__).parameters
+    # torch 2.16 takes `launch_kwargs`, and 2.13 does not.
     extra: dict[str, Any] = {"launch_kwargs": ()} if "launch_kwargs" in parameters else {}
     ir.UserDefinedTritonKernel(
         kernel_idx=kernel_side_table.add_kernel(kernel),

@@ -1,4 +1,4 @@
-"""Keeps a tensor that autograd has saved safe from later writes, with a copy only on a write."""
+"""Protects a tensor that autograd has saved from later mutation, by copy-on-write."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,10 +24,10 @@ def call_with_snapshot(function: Callable[[Tensor], Tensor], x: Tensor) -> Tenso
 
 @torch.compiler.disable
 def _can_copy_on_write(x: Tensor) -> bool:
-    """A saved tensor takes one pair of hooks, and torch makes its copy on the default stream."""
+    """Return whether `_Snapshot` is usable: a saved tensor takes only one pair of hooks."""
     if dynamo.has_saved_tensor_hooks() or type(x) is not Tensor:
         return False
-    if x.is_cuda:
+    if x.is_cuda:  # torch copies on the default stream
         return torch.cuda.current_stream(x.device) == torch.cuda.default_stream(x.device)
     return x.is_cpu
 
@@ -60,7 +60,7 @@ class _Snapshot:
             self._values = self._original.clone()
 
     def unpack(self) -> Tensor:
-        """A generated kernel's pointer counts as a write, so the last reader lets go first."""
+        """Return the values. ``data_ptr()`` counts as a write, so the last use drops the clone."""
         address = torch._C._data_address  # type: ignore[attr-defined]
         is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
         if is_last and address(self._values) == address(self._original):

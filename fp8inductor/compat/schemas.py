@@ -14,12 +14,12 @@ def mutates(target: Any) -> bool:
 
 
 def custom_op_name(target: Any) -> str:
-    """``namespace::name`` of an op, the name of a higher-order op, and nothing for a function."""
+    """Return an op's ``namespace::name``, a higher-order op's name, or "" for a function."""
     return getattr(target, "_qualified_op_name", getattr(target, "_name", ""))
 
 
 def written_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """Those arguments of a call that the op's schema says it writes to."""
+    """Return the arguments of a call that the op's schema marks as mutated."""
     schema = getattr(getattr(target, "_schema", None), "arguments", ())
     named = dict(zip((x.name for x in schema), args, strict=False)) | dict(kwargs)
     return [named.get(x.name) for x in schema if x.is_write]
@@ -27,5 +27,5 @@ def written_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any
 
 @functools.cache
 def parameters(op: OpOverload) -> dict[str, Any]:
-    """Each argument's default, by name and in order. None if it has none."""
+    """Return each argument's default (None if it has none), by name and in order."""
     return {x.name: x.default_value for x in op._schema.arguments}

@@ -20,7 +20,7 @@ _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 
 
 def source_of(placeholder: fx.Node) -> str:
-    """Where dynamo found a graph input, such as ``L['self']._parameters['weight']``."""
+    """Return dynamo's source for a graph input, such as ``L['self']._parameters['weight']``."""
     source = _source(placeholder)
     return _with_keys(source.name) if source is not None else ""
 
@@ -63,13 +63,13 @@ class Owner(NamedTuple):
     source: Any
 
     def read_guarded(self, name: str) -> str:
-        """Reads an attribute of the module, and guards the graph on its value."""
+        """Read an attribute of the module, and guard the graph on its value."""
         source = AttrSource(self.source, name)
         guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
         return getattr(self.module, name)
 
     def parameter_name(self) -> str | None:
-        """The module's parameter that the attribute is, or stands for.
+        """Return the name of the parameter that the attribute is, or is derived from.
 
         During a forward, FSDP1 registers plain views in place of the parameters. Pruning and
         old-style weight norm compute `weight` from a `weight_orig` or `weight_v` of its shape.
@@ -89,7 +89,7 @@ class Owner(NamedTuple):
 
 
 def owner_of(placeholder: fx.Node) -> Owner | None:
-    """The innermost module on the input's path."""
+    """Return the innermost module on the input's path, or None if there is no module on it."""
     source = _source(placeholder)
     for base, module in _modules_above(source):
         # Some sources only wrap their base, and have neither an index nor a member.
@@ -107,7 +107,7 @@ class Root(NamedTuple):
     source: Any
 
     def guard(self, accepts: Callable[[nn.Module], bool], description: str) -> None:
-        """Let the graph serve only the modules that `accepts`, which is asked once for each."""
+        """Guard the graph on ``accepts(module)``, which is called once per module."""
         answers = weakref.WeakKeyDictionary({self.module: True})
 
         def check(module: Any) -> bool:
@@ -150,7 +150,7 @@ def real_value(placeholder: fx.Node) -> Any:
 
 
 def aliases(placeholder: fx.Node) -> list[str]:
-    """Every path to a parameter from its outermost module. Dynamo keeps one, even if it is tied."""
+    """Return all paths to a parameter from its outermost module. Dynamo keeps one, even if tied."""
     owner = owner_of(placeholder)
     if owner is None or (name := owner.parameter_name()) is None:
         return []
@@ -185,7 +185,7 @@ def _scope() -> dict[str, Any]:
 
 
 def may_be_a_matrix(parameter: torch.Tensor) -> bool:
-    """Between forwards, FSDP1 keeps every parameter flat."""
+    """Return whether a parameter has 2+ dims, or is flattened by FSDP1 between forwards."""
     return parameter.dim() > 1 or getattr(parameter, "_fsdp_flattened", False)
 
 
@@ -199,5 +199,5 @@ def has_fsdp_weights(module: fx.GraphModule) -> bool:
 
 
 def is_untraceable_fsdp(module: nn.Module) -> bool:
-    """Dynamo leaves out the modules under an FSDP1 that does not keep the original parameters."""
+    """Return whether this is an FSDP1 with ``use_orig_params=False``, which dynamo skips."""
     return getattr(module, "_fsdp_use_orig_params", None) is False

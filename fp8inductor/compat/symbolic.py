@@ -9,7 +9,7 @@ import torch
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 UNKNOWN_SIZE = 8192
-"""Stands in for a data-dependent size when weighing choices."""
+"""The hint that heuristics use for an unbacked (data-dependent) size."""
 
 
 def expression(size: int | torch.SymInt) -> sympy.Expr:
@@ -17,14 +17,14 @@ def expression(size: int | torch.SymInt) -> sympy.Expr:
 
 
 def hint(size: int | torch.SymInt) -> int:
-    """The size in the call that is being compiled. Reading it adds no guard."""
+    """Return the size in the call that is being compiled, without adding a guard."""
     if not isinstance(size, torch.SymInt):
         return size
     return UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
 
 
 def python_operator(size: sympy.Expr) -> Callable[..., Any]:
-    """The function that a graph calls for the outermost operation of a symbolic size."""
+    """Return the function that a graph calls for the outermost operation of a symbolic size."""
     operators: dict[Any, Callable[..., Any]] = {
         sympy.Add: operator.add,
         sympy.Mul: operator.mul,
@@ -47,7 +47,7 @@ def is_data_dependent(size: int | torch.SymInt) -> bool:
 
 
 def can_guard(size: int | torch.SymInt) -> bool:
-    """Whether the size varies, and a guard on it would break no range that the user promised."""
+    """Return whether the size is dynamic, and a guard on it would violate no user-given range."""
     if not isinstance(size, torch.SymInt) or is_data_dependent(size):
         return False
     ranges = [size.node.shape_env.var_to_range[symbol] for symbol in size.node.expr.free_symbols]
