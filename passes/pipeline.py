@@ -75,7 +75,7 @@ STAGES = {
         Pass(add_adapters, rewrite_gemms),
         Pass(refresh_views),
     ],
-    # The last word before the partitioner chooses what is saved for backward.
+    # Just before the partitioner chooses what is saved for backward.
     "joint_custom_post_pass": [
         Pass(save_mutated_inputs),
         Pass(save_copied_inputs, rewrite_gemms),
@@ -83,7 +83,7 @@ STAGES = {
         Pass(recompute_casts, save_mutated_inputs, save_copied_inputs),
         Pass(refresh_views_again, refresh_views),
     ],
-    # Forward and backward apart: it is now known which tensors are in memory.
+    # Separate forward and backward graphs: it is now known which tensors are materialized.
     "post_grad_custom_post_pass": [
         Pass(trace_fused_collectives),
         Pass(widen_gradients),

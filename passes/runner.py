@@ -1,4 +1,4 @@
-"""Runs the pipeline from Inductor's hooks: it times, logs and verifies each pass."""
+"""Run the pipeline from Inductor's hooks, and time, log and verify each pass."""
 
 import contextlib
 import functools
@@ -21,12 +21,12 @@ from .ir.verify import verify
 from .lowering import inductor_lowerings
 
 Observer = Callable[[str, int | None, fx.Graph], None]
-"""Given a hook's name and None ahead of its first pass, then each pass's name and matches."""
+"""Called with a hook's name and None before its first pass, then each pass's name and matches."""
 
 _observers: list[Observer] = []
 
 always_verify = False
-"""Tests switch it on."""
+"""Verify the graph after every pass. Tests set this."""
 
 
 @contextlib.contextmanager
@@ -53,19 +53,19 @@ def _show(name: str, matches: int | None, graph: fx.Graph) -> None:
 
 
 class Stage(inductor.InferenceAwarePass):
-    """The user's own passes for one hook, then ours."""
+    """An Inductor custom pass that runs the user's own passes for one hook, then ours."""
 
     def __init__(
-        self, hook: str, users: Sequence[Any], context: Context, without: Collection[str]
+        self, hook: str, user_passes: Sequence[Any], context: Context, without: Collection[str]
     ) -> None:
-        self.hook, self.users, self.context = hook, users, context
+        self.hook, self.user_passes, self.context = hook, user_passes, context
         self.passes = [x for x in pipeline.STAGES[hook] if x.name not in without]
-        # Every stage's key holds all that is left out, because each one's graph depends on it.
+        # Every stage's key has all skipped passes, because its graph depends on them.
         self.key = repr((_source_hash(), context, sorted(without)))
 
-    def __call__(self, graph: fx.Graph, **told: bool) -> None:
-        for user_pass in self.users:
-            user_pass(graph, **told if isinstance(user_pass, inductor.InferenceAwarePass) else {})
+    def __call__(self, graph: fx.Graph, **kwargs: bool) -> None:
+        for user_pass in self.user_passes:
+            user_pass(graph, **kwargs if isinstance(user_pass, inductor.InferenceAwarePass) else {})
         inductor.sort_nodes(graph)  # Inductor's patterns, such as attention's, leave that for later
         _show(self.hook, None, graph)
         for graph_pass in self.passes:
@@ -78,8 +78,10 @@ class Stage(inductor.InferenceAwarePass):
         graph.lint()
 
     def uuid(self) -> str | None:
-        """None turns the caches off: if a user's pass has no key, or the passes are logged."""
-        keys = [p.uuid() if isinstance(p, inductor.CustomGraphPass) else None for p in self.users]
+        """Return the cache key, or None (no caching) if a user's pass has none or we log passes."""
+        keys = [
+            p.uuid() if isinstance(p, inductor.CustomGraphPass) else None for p in self.user_passes
+        ]
         if logs(logging.DEBUG) or not all(keys):
             return None
         return hashlib.sha256(repr((self.key, keys)).encode()).hexdigest()
@@ -105,7 +107,7 @@ def check_left_out(without: Collection[str]) -> None:
 def install(
     patches: Mapping[str, Any], context: Context, without: Collection[str] = ()
 ) -> dict[str, Any]:
-    """`patches` with the pipeline added, apart from the passes in `without`."""
+    """Return `patches` with the pipeline added, except for the passes in `without`."""
     check(patches)
     check_left_out(without)
     async_tp.warn_of_missing_steps(patches, context)

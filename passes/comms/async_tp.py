@@ -1,4 +1,4 @@
-"""Puts FP8 GEMMs right next to their collectives, where Inductor's async TP fuses the two.
+"""Put FP8 GEMMs right next to their collectives, where Inductor's async TP fuses the two.
 
     scaled_mm(move(all_gather(a)), b)      ->  move(scaled_mm(all_gather(a), b))
     reduce_scatter(move(scaled_mm(a, b)))  ->  reduce_scatter(scaled_mm(move(a), b))
@@ -20,12 +20,8 @@ from ..ir.graphs import ALL_GATHER, REDUCE_SCATTER, WAIT, arg, aten, shape, val
 from ..ir.nodes import ScaledMm
 
 
-def _is_on() -> bool:
-    return inductor.setting("_micro_pipeline_tp")
-
-
 def warn_of_missing_steps(patches: Mapping[str, Any], context: Context) -> None:
-    """Inductor leaves collectives unfused in silence."""
+    """Warn if async TP cannot fuse, because Inductor leaves collectives unfused silently."""
     if not inductor.setting("_micro_pipeline_tp", patches):
         return
     if not context.symmetric_groups:
@@ -41,7 +37,7 @@ def warn_of_missing_steps(patches: Mapping[str, Any], context: Context) -> None:
 
 
 def adjoin_collectives(graph: fx.Graph, context: Context) -> int:
-    if not _is_on():
+    if not inductor.setting("_micro_pipeline_tp"):
         return 0
     gathers = sum(map(_adjoin_gather, ScaledMm.ours(graph)))
     return gathers + sum(map(_adjoin_scatter, graphs.find(graph, REDUCE_SCATTER)))
@@ -96,8 +92,8 @@ def _adjoin_scatter(scatter: fx.Node) -> bool:
 
 
 def trace_fused_collectives(graph: fx.Graph, context: Context) -> int:
-    """Async TP leaves its nodes without the fake values that the passes after it read."""
-    if not _is_on():
+    """Add the fake values that async TP leaves off its nodes (torch 2.11 to 2.13)."""
+    if not inductor.setting("_micro_pipeline_tp"):
         return 0
     for node in graph.nodes:
         if node.op == "call_function" and "val" not in node.meta:

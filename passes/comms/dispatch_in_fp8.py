@@ -1,12 +1,12 @@
-"""Casts tokens before the all-to-all that takes them to their experts, if only FP8 GEMMs use them.
+"""Cast tokens before the all-to-all that takes them to their experts, if only FP8 GEMMs use them.
 
     all_to_all(x)  ->  all_to_all(data) * all_to_all(scales), where data, scales = quantize(x)
 
 The same goes for the gradient that the combine's backward sends. The experts' own casts then find
 each row's scale and bytes again, so a forward result is the one that a single GPU computes.
 
-Every rank must come to the same answer, which takes that all run the same code. So the number of
-rows received has to be data-dependent: a rank that knew it might take a branch for having none.
+Every rank must decide alike, so all must run the same code. Therefore the number of rows that are
+received has to be data-dependent: a rank that knew it might take a branch for having none.
 """
 
 from dataclasses import replace
@@ -18,16 +18,16 @@ from ... import ops
 from ...compat import symbolic
 from ...core.recipes import GemmRole, Operand
 from ..ir import graphs, row_moves
-from ..ir.casts import cast_emitter, dequantize, quantize
+from ..ir.casts import cast_emitter, consumer_casts, dequantize, quantize, unpad
 from ..ir.context import Context
-from ..ir.graphs import WAIT, arg, aten, shape, val
+from ..ir.graphs import WAIT, arg, aten, val
 from ..ir.nodes import Quantize
 
 ALL_TO_ALL = torch.ops._c10d_functional.all_to_all_single.default
 
-# Between the wire and the GEMMs, rows are sorted by expert, padded and masked.
-_PASSES_ON = (
-    *(WAIT, *row_moves.MOVES, *graphs.RESHAPES, aten.permute.default),
+# Between the all-to-all and the GEMMs, rows are permuted by expert, padded and masked.
+_PASS_THROUGH = (
+    *(WAIT, *row_moves.MOVES, *graphs.LAYOUT_OPS),
     *(aten.index.Tensor, aten.index_put.default, aten.gather.default, aten.scatter.src),
     *(aten.constant_pad_nd.default, aten.slice_scatter.default, aten.where.self),
 )
@@ -35,63 +35,50 @@ _PASSES_ON = (
 
 def dispatch_in_fp8(graph: fx.Graph, context: Context) -> int:
     fed = {x: _casts_fed_by(x, context) for x in graphs.find(graph, ALL_TO_ALL)}
-    for exchange, casts in fed.items():
+    for all_to_all, casts in fed.items():
         if casts:
-            _send_fp8(exchange, casts[0], context)
+            _send_fp8(all_to_all, casts[0], context)
     return sum(map(bool, fed.values()))
 
 
-def _is_wide(x: torch.Tensor) -> bool:
-    return x.is_floating_point() and x.itemsize > 1
-
-
-def _passes_on(node: fx.Node) -> bool:
-    """Indices that travel beside the tokens must arrive as they were."""
+def _passes_through(node: fx.Node) -> bool:
+    """Return whether the node keeps the tokens' values. Indices sent along must stay exact."""
     converts = node.target in (graphs.CONVERT, aten.copy.default)
-    return _is_wide(val(node)) if converts else node.target in _PASSES_ON
+    return graphs.is_high_precision(node) if converts else node.target in _PASS_THROUGH
 
 
-def _casts_fed_by(exchange: fx.Node, context: Context) -> list[Quantize]:
-    """Empty if anything else needs what is received, or if ranks might disagree."""
-    received = val(exchange)
-    if not (_is_wide(received) and received.dim() == 2):
+def _casts_fed_by(all_to_all: fx.Node, context: Context) -> list[Quantize]:
+    """Return the casts of the received rows, or [] if others read them or ranks might disagree."""
+    received = val(all_to_all)
+    if not (graphs.is_high_precision(all_to_all) and received.dim() == 2):
         return []
     if not symbolic.is_data_dependent(received.shape[0]):
         return []
-    if not all(user.target in (WAIT, aten.sym_size.int) for user in exchange.users):
+    if not all(user.target in (WAIT, aten.sym_size.int) for user in all_to_all.users):
         return []
-    _, readers = graphs.downstream(exchange, _passes_on)
-    casts = [Quantize(x) for x in readers if x.target not in (ops.amax, aten.sym_size.int)]
-    for cast in casts:
-        if not Quantize.of(cast.node) or not context.site(cast.node).fp8_collectives:
-            return []
-        if cast.operand is Operand.WEIGHT or not cast.format.per_row:
-            return []
-        # A GEMM in high precision would be missing on a rank whose experts are frozen.
-        if len(context.site(cast.node).recipe.roles) < len(GemmRole):
-            return []
-    return casts
+    casts = consumer_casts(graphs.downstream(all_to_all, _passes_through)[1], context)
+    # A GEMM in high precision would be missing on a rank whose experts are frozen.
+    is_all_fp8 = all(len(context.site(x.node).recipe.roles) == len(GemmRole) for x in casts)
+    return casts if is_all_fp8 and all(x.format.per_row for x in casts) else []
 
 
-def _send_fp8(exchange: fx.Node, like: Quantize, context: Context) -> None:
-    x, splits_and_group = arg(exchange, 0), exchange.args[1:]
+def _send_fp8(all_to_all: fx.Node, like: Quantize, context: Context) -> None:
+    x, splits_and_group = arg(all_to_all, 0), all_to_all.args[1:]
     wire = context.site(like.node).recipe.wire
     if like.operand is Operand.GRAD_OUTPUT:  # casting it again then rounds nothing
         wire = replace(wire, power_of_two=True)
-    with graphs.emit_before(exchange) as emit:
+    with graphs.emit_before(all_to_all) as emit:
         local = cast_emitter(emit)
         amax = local.item(local(ops.amax, x), ops.PER_ROW)
         data, scale, _ = quantize(local, x, amax, wire, (GemmRole.FORWARD, Operand.INPUT))
-        if shape(data) != shape(x):
-            data = local.contiguous(local.leading(data, 1, x))
-        data = local(aten.view.dtype, data, torch.uint8)  # not every backend knows the FP8 dtypes
+        data = local(aten.view.dtype, unpad(local, data, x), torch.uint8)  # some backends lack FP8
         sent = [emit(ALL_TO_ALL, part, *splits_and_group) for part in (data, scale)]
-    for wait in [user for user in exchange.users if user.target is WAIT]:
+    for wait in [user for user in all_to_all.users if user.target is WAIT]:
         with graphs.emit_before(wait) as emit:
             local = cast_emitter(emit)
             data, scale = (emit(WAIT, part) for part in sent)
             data = local(aten.view.dtype, data, wire.dtype)
             wait.replace_all_uses_with(dequantize(local, data, scale, val(wait).dtype))
         wait.graph.erase_node(wait)  # a collective has side effects, so nothing else would do this
-    exchange.replace_all_uses_with(sent[0])  # what is left reads only its sizes
-    exchange.graph.erase_node(exchange)
+    all_to_all.replace_all_uses_with(sent[0])  # what is left reads only its sizes
+    all_to_all.graph.erase_node(all_to_all)

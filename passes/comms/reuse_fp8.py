@@ -1,4 +1,4 @@
-"""Gives a GEMM the FP8 values that were gathered or stored, rather than casting them again.
+"""Feed a GEMM the FP8 values that were all-gathered or stored, rather than requantizing them.
 
     quantize(data * scale, amax(data * scale))  ->  data, scale
 
@@ -12,7 +12,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..ir import dequantized, graphs
-from ..ir.casts import keep_mantissas
+from ..ir.casts import use_pow2_scales
 from ..ir.context import Context
 from ..ir.graphs import Emitter, aten, shape, val
 from ..ir.nodes import Quantize
@@ -23,10 +23,10 @@ def reuse_fp8(graph: fx.Graph, context: Context) -> int:
     for cast in Quantize.all(graph):
         if (source := dequantized.match(cast.x)) is None:
             continue
-        for step in source.steps:  # backward keeps the FP8 data, not a wider copy
+        for step in source.steps:  # backward keeps the FP8 data, not its upcast
             step.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
         if source.scale is None and cast.format.per_row:
-            keep_mantissas(cast)
+            use_pow2_scales(cast)
         to, amax, results = cast.format, cast.amax, cast.results
         if cast.amaxes is None:  # its scales are by block, or shared with other parts
             continue
@@ -48,13 +48,12 @@ def reuse_fp8(graph: fx.Graph, context: Context) -> int:
 
 
 def _scale(emit: Emitter, source: dequantized.Dequantized, amax: fx.Node) -> fx.Node:
-    """As a GEMM takes it: in fp32, dense, and of the shape of `amax`."""
+    """Return the source's scale as a GEMM takes it: fp32, contiguous and shaped like `amax`."""
     sizes = [emit.size(source.data, 0), 1] if shape(amax) else []
     if source.scale is None:
         return emit.full(amax, sizes, 1.0, torch.float32)
     scale = emit.convert(source.scale, torch.float32)
     if shape(scale) == shape(amax) and graphs.is_contiguous(scale):
         return scale
-    return emit.contiguous(
-        emit(aten.expand.default, scale, sizes) if sizes else emit.view(scale, [])
-    )
+    scale = emit(aten.expand.default, scale, sizes) if sizes else emit.view(scale, [])
+    return emit.contiguous(scale)

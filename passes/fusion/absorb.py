@@ -1,4 +1,4 @@
-"""Moves the views and pointwise ops that feed a kernel into it.
+"""Fuse the views and pointwise ops that feed a kernel into it, as its prologue.
 
 kernel(view(mul(silu(gate), up)))  ->  kernel(gate, up)
 """

@@ -1,4 +1,4 @@
-"""Takes the gradients of biases and norm gains in the same read as an amax.
+"""Fuse the column sums that make bias and norm-weight gradients into an amax kernel.
 
     sum(grad, dim=0); kernel(grad) -> amax  ->  kernel(grad) -> amax, column sums
 
@@ -12,19 +12,10 @@ from torch import fx
 from ...kernels import indexing
 from ...kernels.indexing import ROW
 from ...kernels.program import Builder, Output
-from ..ir import graphs, producers
+from ..ir import graphs, kernel_nodes, producers
 from ..ir.context import Context
 from ..ir.graphs import arg, aten, val
-from ..ir.kernel_nodes import (
-    emit_kernel,
-    forwarding,
-    inputs_of,
-    is_cast,
-    kernel,
-    matrix_loads,
-    program_of,
-    replay,
-)
+from ..ir.kernel_nodes import emit_kernel, inputs_of, matrix_loads, program_of, replay
 
 _MAX_DISTANCE = 12
 _MAX_SUMS = 3
@@ -33,9 +24,7 @@ _MAX_SUMS = 3
 
 def fuse_column_sums(graph: fx.Graph, context: Context) -> int:
     fused = 0
-    for node in graphs.find(graph, kernel):
-        if is_cast(node):
-            continue
+    for node in kernel_nodes.amax_kernels(graph):
         count = 0
         for total in sorted(set(_sums_near(node))):
             if count < _MAX_SUMS and (new := _fuse(node, total)):
@@ -44,16 +33,12 @@ def fuse_column_sums(graph: fx.Graph, context: Context) -> int:
     return fused
 
 
-def _is_elementwise(node: fx.Node) -> bool:
-    return node.target in producers.VIEWS or producers.is_pointwise(node)
-
-
 def _sums_near(node: fx.Node) -> Iterator[fx.Node]:
-    frontier = {*node.users, *(x for x, _ in matrix_loads(program_of(node), inputs_of(node)))}
+    frontier = {*node.users, *(x for x, _ in matrix_loads(node))}
     for _ in range(_MAX_DISTANCE):
         users = {user for x in frontier for user in x.users}
         yield from (user for user in users if user.target is aten.sum.dim_IntList)
-        frontier = set(filter(_is_elementwise, users))
+        frontier = set(filter(producers.is_pointwise_or_view, users))
 
 
 def _fuse(node: fx.Node, total: fx.Node) -> fx.Node | None:
@@ -67,17 +52,16 @@ def _fuse(node: fx.Node, total: fx.Node) -> fx.Node | None:
 
     builder = Builder(program.shape)
     results = replay(node, builder)
-    at_hand = {*inputs_of(node), *node.users}
+    available = {*inputs_of(node), *node.users}
+    load = kernel_nodes.forward_stores(builder, results)
     translate = producers.Translator(
-        builder,
-        lambda x: x not in at_hand and producers.is_pointwise(x),
-        forwarding(builder, results),
+        builder, lambda x: x not in available and producers.is_pointwise(x), load
     )
     value = builder.add("sum", translate(source, index), attr=(ROW,))
     results.append((Output(value, val(total).dtype, per_column), total))
     merged, inputs = builder.finish([output for output, _ in results])
-    reads = set(matrix_loads(merged, inputs))
-    if reads != set(matrix_loads(program, inputs_of(node))) or set(inputs) & set(node.users):
+    reads = {(inputs[position], at) for position, at in merged.matrix_loads}
+    if reads != set(matrix_loads(node)) or set(inputs) & set(node.users):
         return None
     if max(inputs) >= min(node, total):
         return None

@@ -1,4 +1,4 @@
-"""Applies a GEMM's row and column scales after the GEMM, in the kernel that reads it.
+"""Apply a GEMM's row and column scales after the GEMM, in the kernel that reads it.
 
     _scaled_mm(a, b, per_row, per_column)  ->  _scaled_mm(a, b, 1, 1) * per_row * per_column
 
@@ -7,7 +7,7 @@ scale as the contraction grows: by about 5% at 8192, and by 60% at 57344. Backwa
 powers of two and bf16 has fp32's range, so its results are the same. A forward GEMM's scales are
 exact, so its result is rounded to bf16 twice.
 
-Where the row-scaled GEMM would run on the wrong stream, every GEMM is rewritten.
+On sm_89 before torch 2.12 the row-scaled GEMM runs on the wrong stream, so every one is rewritten.
 """
 
 import torch
@@ -47,15 +47,11 @@ def _should_defer(gemm: ScaledMm, context: Context) -> bool:
         return False
     if gemm.is_slowed_by_scales:
         return True
-    # No kernel looks through a slice, so siblings' results would be scaled in a pass of their own.
-    is_joined = gemm.role is GemmRole.FORWARD and any(
-        x.target is aten.slice.Tensor for x in gemm.node.users
-    )
-    return not is_joined and _is_fused_away(gemm.node)
-
-
-def _is_fused_away(node: fx.Node) -> bool:
-    _, readers = graphs.downstream(node, graphs.one_of(*producers.VIEWS, aten.slice.Tensor))
+    # No kernel fuses a slice, so scaling merged siblings' results would take an extra kernel.
+    is_sliced = any(x.target is aten.slice.Tensor for x in gemm.node.users)
+    if gemm.role is GemmRole.FORWARD and is_sliced:
+        return False
+    _, readers = graphs.downstream(gemm.node, (*producers.VIEWS, aten.slice.Tensor))
     return all(
         user.target in (ops.amax, ops.quantize)
         or producers.is_pointwise(user)

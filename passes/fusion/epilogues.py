@@ -1,12 +1,10 @@
-"""Runs a kernel on a forward GEMM's result before that leaves the registers.
+"""Fuse a kernel that reads a forward GEMM's result into that GEMM's epilogue.
 
-    kernel(_scaled_mm(a, b))  ->  gemm_kernel(a, b), and likewise of a grouped GEMM
+    kernel(_scaled_mm(a, b))  ->  gemm_kernel(a, b), for dense and grouped GEMMs
 
 That saves reading the result, and writing it unless something else needs it. But the Triton GEMM is
 slower than cuBLAS, and its tensor cores wait for the epilogue, so the cost model weighs the two.
 """
-
-import operator
 
 import torch
 from torch import fx
@@ -21,27 +19,27 @@ from ...kernels.program import Builder
 from ...planning import cost
 from ..ir import graphs
 from ..ir.context import Context
-from ..ir.graphs import aten, shape, val
+from ..ir.graphs import shape, val
 from ..ir.kernel_nodes import drop_unused_outputs, kernel, program_of, replay
 from ..ir.nodes import GroupedMm, ScaledMm
 
-_VIEWS = (*graphs.RESHAPES, aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default)
+_VIEWS = (*graphs.RESHAPES, *graphs.SLICES)
 
 
 def fuse_epilogues(graph: fx.Graph, context: Context) -> int:
     drop_unused_outputs(graph)
     fused = 0
     gemms: list[ScaledMm | GroupedMm] = [*ScaledMm.ours(graph), *GroupedMm.all(graph)]
-    for gemm in filter(_is_plain, gemms):
-        gpu, offered = context.target(gemm.node)
-        views, readers = graphs.downstream(gemm.node, graphs.one_of(*_VIEWS, operator.getitem))
+    for gemm in filter(_can_take_epilogue, gemms):
+        gpu, support = context.target(gemm.node)
+        views, readers = graphs.downstream(gemm.node, _VIEWS)
         first = next((node for node in readers if node.target is kernel), None)
-        if gpu and offered.triton and first:
+        if gpu and support.triton and first:
             fused += _fuse(gemm, views, first, len(readers) > 1, gpu)
     return fused
 
 
-def _is_plain(gemm: ScaledMm | GroupedMm) -> bool:
+def _can_take_epilogue(gemm: ScaledMm | GroupedMm) -> bool:
     if not all(size.is_number for size in (*shape(gemm.node), *shape(gemm.a))):
         return False
     if isinstance(gemm, GroupedMm):
@@ -49,14 +47,8 @@ def _is_plain(gemm: ScaledMm | GroupedMm) -> bool:
     return gemm.fast_accum and gemm.out_dtype == torch.bfloat16
 
 
-def _operands(emit: graphs.Emitter, gemm: ScaledMm | GroupedMm) -> tuple[fx.Node | None, ...]:
-    if isinstance(gemm, GroupedMm):
-        return gemm.a, gemm.b, gemm.scale_a, gemm.scale_b, None, gemm.ends
-    return gemm.a, emit.transpose(gemm.b), gemm.scale_a, gemm.scale_b, gemm.bias, None
-
-
 def _part(view: fx.Node, index: Index, gemm: fx.Node, width: int) -> int | None:
-    """Which `width` columns of the GEMM's result the load takes, if it takes them as they lie."""
+    """Return which `width`-column slice of the GEMM's result the load reads in order, or None."""
     rows, cols = shape(gemm)
     terms = [indexing.strided_digits(index, graphs.strides(view), axis) for axis in AXES]
     found = [[(digit.step, digit.size, stride) for digit, stride in axis] for axis in terms]
@@ -71,7 +63,8 @@ def _fuse(
     parts = next((n for n in (1, 2) if program.shape == (rows, cols / n)), None)
     if parts is None or program.encode()[1] or not epilogue.fits(program, parts):
         return False
-    if not graphs.is_aligned(program.shape[1]) or _feeds_concat(node):
+    feeds_concat = any(user.target is ops.concat for result in node.users for user in result.users)
+    if feeds_concat or not graphs.is_aligned(program.shape[1]):
         return False
     if isinstance(mm, GroupedMm) and any(ROW in output.padded for output in program.outputs):
         return False
@@ -92,7 +85,11 @@ def _fuse(
         return False
     graphs.move_before(delayed, node.next)
     with graphs.emit_before(node) as emit:
-        operands = _operands(emit, mm)
+        if isinstance(mm, GroupedMm):
+            b, bias, offs = mm.b, None, mm.offs
+        else:
+            b, bias, offs = emit.transpose(mm.b), mm.bias, None
+        operands = (mm.a, b, mm.scale_a, mm.scale_b, bias, offs)
         new = emit(ops.gemm_kernel, *operands, fused.encode()[0], inputs[parts:], parts, kept)
         new.meta["fp8_program"] = fused
         replaced = [old for _, old in results] + [gemm] * kept
@@ -100,7 +97,3 @@ def _fuse(
     for old, item in zip(replaced, items, strict=True):
         graphs.replace(old, item)
     return True
-
-
-def _feeds_concat(node: fx.Node) -> bool:
-    return any(user.target is ops.concat for result in node.users for user in result.users)

@@ -1,4 +1,4 @@
-"""Merges kernels that read the same matrix, so that it is read once.
+"""Merge kernels that read the same matrix, so that it is read once.
 
 kernel(x) -> row-major FP8; kernel(x) -> transposed FP8   ->  kernel(x) -> both
 kernel(a, b) -> amax of f(a, b); kernel(a, b) -> amax of g(a, b)  ->  kernel(a, b) -> both
@@ -15,21 +15,15 @@ from ...kernels.program import Program
 from ..ir import graphs
 from ..ir.context import Context
 from ..ir.graphs import arg
-from ..ir.kernel_nodes import (
-    inputs_of,
-    is_cast,
-    kernel,
-    matrix_loads,
-    program_of,
-)
+from ..ir.kernel_nodes import amax_kernels, is_cast, kernel, matrix_loads, program_of
 from ..ir.merging import merge
 
 _SMALL_MATRIX = 2**22
 
 
 def merge_amaxes(graph: fx.Graph, context: Context) -> int:
-    """These go first: an amax that merged with a sibling's cast would keep the two casts apart."""
-    return _merge_all(node for node in graphs.find(graph, kernel) if not is_cast(node))
+    """Merge amax kernels first: one merged with a sibling's cast would keep the casts apart."""
+    return _merge_all(amax_kernels(graph))
 
 
 def merge_casts(graph: fx.Graph, context: Context) -> int:
@@ -37,7 +31,7 @@ def merge_casts(graph: fx.Graph, context: Context) -> int:
 
 
 def merge_small_casts(graph: fx.Graph, context: Context) -> int:
-    """Siblings' weights of one shape share a launch, while that is a large part of their cost."""
+    """Cast siblings' weights of one shape in one kernel, if launch overhead dominates them."""
     merged = 0
     for concat in graphs.find(graph, ops.concat):
         latest: dict[Hashable, fx.Node] = {}
@@ -51,8 +45,8 @@ def merge_small_casts(graph: fx.Graph, context: Context) -> int:
 
 
 def _is_small(program: Program) -> bool:
-    cells = sympy.sympify(math.prod(program.shape))
-    return bool(cells.is_number and cells <= _SMALL_MATRIX and len(program.matrix_loads) == 1)
+    numel = sympy.sympify(math.prod(program.shape))
+    return bool(numel.is_number and numel <= _SMALL_MATRIX and len(program.matrix_loads) == 1)
 
 
 def _merge_all(nodes: Iterable[fx.Node]) -> int:
@@ -70,5 +64,4 @@ def _merge_all(nodes: Iterable[fx.Node]) -> int:
 
 
 def _matrices(node: fx.Node) -> list[Hashable]:
-    program = program_of(node)
-    return [(program.shape, *load) for load in matrix_loads(program, inputs_of(node))]
+    return [(program_of(node).shape, *load) for load in matrix_loads(node)]

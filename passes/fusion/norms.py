@@ -1,8 +1,8 @@
-"""Computes a norm, or its backward, in the kernel that takes the amax of its result.
+"""Fuse a norm, or its backward, into the kernel that takes the amax of its result.
 
     rstd = rsqrt(mean(x * x)); kernel(x, rstd, gain) -> amax  ->  kernel(x, gain) -> amax, rstd
 
-A norm is any reduction along the kernel's rows, so the built-in ones and those written out by hand
+A norm is any reduction along the kernel's rows, so the built-in ones and those written by hand
 are the same to this pass. The kernel also writes those results of the norm that others need.
 """
 
@@ -14,31 +14,20 @@ from ...kernels.program import LOADS, Builder, Output
 from ..ir import graphs, producers
 from ..ir.context import Context
 from ..ir.graphs import val
-from ..ir.inlining import choose_inlined, is_stored
-from ..ir.kernel_nodes import (
-    emit_kernel,
-    fits_in_one_row_block,
-    inputs_of,
-    is_cast,
-    kernel,
-    program_of,
-    replay,
-)
+from ..ir.inlining import choose_inlined, is_materialized
+from ..ir.kernel_nodes import amax_kernels, emit_kernel, inputs_of, program_of, replay, row_fits
 
 _MAX_FUSED = 32
 
 
 def fuse_norms(graph: fx.Graph, context: Context) -> int:
     inlined = choose_inlined(graph)
-    return sum(
-        _fuse(node, inlined)
-        for node in graphs.find(graph, kernel)
-        if not is_cast(node) and fits_in_one_row_block(program_of(node).shape)
-    )
+    kernels = [x for x in amax_kernels(graph) if row_fits(program_of(x).shape)]
+    return sum(_fuse(node, inlined) for node in kernels)
 
 
 def _fuse(node: fx.Node, inlined: set[fx.Node]) -> bool:
-    """Moves the kernel's inputs into it one at a time, always the one that is computed last.
+    """Inline the kernel's inputs one at a time, always the one that is computed last.
 
     Every input that remains then comes before all that were moved, so the kernel can take the place
     of the earliest of those, ahead of their other users.
@@ -62,19 +51,19 @@ def _fuse(node: fx.Node, inlined: set[fx.Node]) -> bool:
         return False
 
     for value, index in fused.items():
-        if COL not in indexing.axes_of(index) or is_stored(value) or value in inputs_of(node):
+        if COL not in indexing.axes_of(index) or is_materialized(value) or value in inputs_of(node):
             results.append((Output(translate(value, index), val(value).dtype, index), value))
     emit_kernel(min(fused), builder, results)
     return True
 
 
 def _computable_at(node: fx.Node, shape: tuple[indexing.Size, indexing.Size]) -> Index | None:
-    """The index under which the kernel could compute and write each element exactly once."""
+    """Return the index at which the kernel could compute and store each element once, or None."""
     reduces = producers.is_row_reduction(node, shape[COL])
     if not (reduces or producers.is_pointwise(node)) or not graphs.is_contiguous(node):
         return None
     matrix = indexing.matrix_index(shape)
     per_row = indexing.reshape(matrix[:1], graphs.shape(node))
-    return (
-        per_row if reduces or per_row is not None else indexing.reshape(matrix, graphs.shape(node))
-    )
+    if reduces or per_row is not None:
+        return per_row
+    return indexing.reshape(matrix, graphs.shape(node))

@@ -1,4 +1,4 @@
-"""Casts a row while it is still in registers from finding its amax.
+"""Cast a row while it is still in registers from finding its amax.
 
 kernel(x) -> row amax; kernel(x, row amax) -> FP8   ->  kernel(x) -> FP8
 """
@@ -20,21 +20,18 @@ def cast_in_one_pass(graph: fx.Graph, context: Context) -> int:
     transposed = {_reads(node) for node in casts if program_of(node).transposes}
     merged = 0
     for cast in casts:
-        if _reads(cast) in transposed:  # a second read is due anyway, and can write both layouts
+        reads = _reads(cast)
+        if reads in transposed:  # a second read is due anyway, and can write both layouts
             continue
         sources = [arg(x, 0) for x in inputs_of(cast) if x.target is operator.getitem]
         # A cast that needs no amax can still share its read with one that backward needs.
-        alike = [x for x in _neighbours(cast) if x < cast and not is_cast(x)]
+        users = {user for x, _ in reads for user in x.users if user.target is kernel}
+        alike = [x for x in users if _reads(x) == reads and x < cast and not is_cast(x)]
         source = max(alike or (x for x in sources if x.target is kernel), default=None)
         if source is not None and program_of(source).shape == program_of(cast).shape:
             merged += merge(source, cast) is not None
     return merged
 
 
-def _neighbours(node: fx.Node) -> set[fx.Node]:
-    users = {user for x, _ in _reads(node) for user in x.users if user.target is kernel}
-    return {user for user in users if _reads(user) == _reads(node)}
-
-
 def _reads(node: fx.Node) -> frozenset[tuple[fx.Node, Index]]:
-    return frozenset(matrix_loads(program_of(node), inputs_of(node)))
+    return frozenset(matrix_loads(node))

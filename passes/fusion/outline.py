@@ -1,4 +1,4 @@
-"""Turns each `amax` and `quantize` into a kernel of its own, without the results that go unused.
+"""Turn each `amax` and `quantize` into a kernel of its own, without the results that go unused.
 
 amax(x)            ->  kernel: load, amax
 quantize(x, amax)  ->  kernel: load, scale, invert, mul
@@ -24,8 +24,8 @@ def outline_casts(graph: fx.Graph, context: Context) -> int:
     for node in nodes:
         x = arg(node, 0)
         if amaxes := Amax.of(node):
-            ends = int(graphs.shape(amaxes.ends)[0]) if amaxes.ends else 0
-            _outline(node, casts.amax(graphs.shape(x), ends, amaxes.stack), [x, amaxes.ends])
+            groups = int(graphs.shape(amaxes.offs)[0]) if amaxes.offs else 0
+            _outline(node, casts.amax(graphs.shape(x), groups, amaxes.stack), [x, amaxes.offs])
         elif (cast := Quantize(node)).group_ids:
             _outline_groups(cast)
         else:
@@ -35,7 +35,7 @@ def outline_casts(graph: fx.Graph, context: Context) -> int:
 
 
 def _outline(node: fx.Node, program: Program, inputs: list[fx.Node]) -> None:
-    # A kernel's columns run along memory.
+    # Kernels read row-major.
     if _is_column_major(val(inputs[0])) and not (program.needs_whole_rows or program.groups):
         program = program.transposed()
     builder = Builder(program.shape)

@@ -1,9 +1,9 @@
-"""Spares the passes over a weight's gradient that only widen it, or add it to ``.grad``.
+"""Fuse the fp32 upcast and ``.grad`` accumulation into the wgrad GEMM.
 
     convert(_scaled_mm(g, x) -> bf16, fp32)  ->  _scaled_mm(g, x) -> fp32
     return _scaled_mm(g, x)                  ->  return weight_gradient(g, x)
 
-`weight_gradient` decides as it runs. If the weight has a ``.grad`` already, and no hook wants to
+`weight_gradient` decides at run time. If the weight has a ``.grad`` already, and no hook wants to
 see the new gradient, the GEMM adds to that, and autograd is left to add zeros that take no kernel.
 `grouped_weight_gradient` does both for a stack of experts.
 """
@@ -20,19 +20,18 @@ from ..ir.context import Context
 from ..ir.graphs import arg, aten, shape, val
 from ..ir.nodes import GroupedMm, ScaledMm
 
-_VIEWS = (*graphs.RESHAPES, aten.permute.default)
 _RUN_WITHOUT_PYTHON = ("triton.cudagraphs", "cpp_wrapper", "fx_wrapper")
 
 
 def widen_gradients(graph: fx.Graph, context: Context) -> int:
-    widened = 0
+    upcast = 0
     for gemm in ScaledMm.ours(graph):
         if gemm.role is not GemmRole.GRAD_WEIGHT or gemm.out_dtype != torch.bfloat16:
             continue
-        views, readers = graphs.downstream(gemm.node, graphs.one_of(*_VIEWS, aten.slice.Tensor))
+        views, readers = graphs.downstream(gemm.node, (*graphs.LAYOUT_OPS, aten.slice.Tensor))
         if gemm.is_slowed_by_scales or not context.target(gemm.node).gemms.rowwise_to_any_dtype:
             continue
-        if not all(map(_only_widens, readers)) or not _are_apart(readers):
+        if not all(map(_is_fp32_upcast, readers)) or not _are_disjoint(readers):
             continue
         gemm.out_dtype = torch.float32
         with dispatch.fake_mode_of([val(gemm.node)]):
@@ -41,18 +40,18 @@ def widen_gradients(graph: fx.Graph, context: Context) -> int:
             view.meta["val"] = graphs.fake_result(view)
         for reader in readers:
             graphs.replace(reader, arg(reader, 0))
-        widened += 1
-    return widened
+        upcast += 1
+    return upcast
 
 
-def _only_widens(node: fx.Node) -> bool:
+def _is_fp32_upcast(node: fx.Node) -> bool:
     if node.target is not graphs.CONVERT or val(node).dtype != torch.float32:
         return False
     return graphs.strides(node) == graphs.strides(arg(node, 0))
 
 
-def _are_apart(readers: list[fx.Node]) -> bool:
-    """Whether they take different rows, as siblings do. Two gradients must not share memory."""
+def _are_disjoint(readers: list[fx.Node]) -> bool:
+    """Return whether the readers take consecutive slices. Two gradients must not share memory."""
     spans = [(val(arg(x, 0)).storage_offset(), val(x).numel()) for x in readers]
     if not all(isinstance(number, int) for span in spans for number in span):
         return False
@@ -75,7 +74,7 @@ def accumulate_gradients(graph: fx.Graph, context: Context) -> int:
             continue
         if graphs.is_contiguous(result):
             place = [position, len(results)]
-            fused += _accumulate(result, place, context) or _accumulate_stack(result, place)
+            fused += _accumulate(result, place, context) or _accumulate_grouped(result, place)
     return fused
 
 
@@ -87,10 +86,8 @@ def _accumulate(result: fx.Node, place: list[int], context: Context) -> bool:
     gemm = ScaledMm.of(graphs.base(result))
     if not gemm or gemm.role is not GemmRole.GRAD_WEIGHT or gemm.in_blocks or gemm.bias:
         return False
-    gpu, offered = context.target(gemm.node)
-    if not (
-        offered.accumulating and cost.should_fuse_accumulation(graphs.stored_bytes(result), gpu)
-    ):
+    gpu, gemms = context.target(gemm.node)
+    if not (gemms.accumulating and cost.should_fuse_accumulation(graphs.stored_bytes(result), gpu)):
         return False
     if not _is_unshared(gemm.node) or shape(gemm.node) != shape(result):
         return False
@@ -101,10 +98,10 @@ def _accumulate(result: fx.Node, place: list[int], context: Context) -> bool:
     return True
 
 
-def _accumulate_stack(result: fx.Node, place: list[int]) -> bool:
-    """A grouped GEMM is launched from Python anyway, so this pays at any size."""
+def _accumulate_grouped(result: fx.Node, place: list[int]) -> bool:
+    """Fuse accumulation into a grouped wgrad at any size: Python launches that GEMM anyway."""
     product = graphs.base(result)
-    if _only_widens(product) and _is_unshared(product):
+    if _is_fp32_upcast(product) and _is_unshared(product):
         product = graphs.base(arg(product, 0))
     gemm = GroupedMm.of(product)
     if not gemm or val(gemm.b).dim() != 2 or not _is_unshared(product):

@@ -1,36 +1,32 @@
-"""Has an amax kernel write the value that it computes, if a high-precision GEMM needs that too.
+"""Make an amax kernel materialize the value that it reduces, if a high-precision GEMM needs it.
 
     y = silu(gate) * up; kernel(y) -> amax; mm(y, a)  ->  kernel(gate, up) -> amax, y; mm(y, a)
 
 Otherwise Inductor computes `y` for the GEMM, and the kernel reads it, or its inputs, once more.
-That GEMM is a LoRA adapter's or a router's, or grad-weight under `rowwise_with_gw_hp`.
+That GEMM is a LoRA adapter's or a router's, or wgrad under `rowwise_with_gw_hp`.
 """
 
-import torch
 from torch import fx
 
 from ...kernels import indexing
 from ...kernels.program import Builder, Output
 from ..ir import graphs, producers
 from ..ir.context import Context
-from ..ir.graphs import arg, aten, val
-from ..ir.kernel_nodes import emit_kernel, inputs_of, is_cast, kernel, program_of, replay
+from ..ir.graphs import val
+from ..ir.kernel_nodes import amax_kernels, emit_kernel, inputs_of, program_of, replay
 from ..ir.nodes import Gemm
-
-_ROUNDING = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 
 def write_producers(graph: fx.Graph, context: Context) -> int:
-    return sum(_write(node) for node in graphs.find(graph, kernel) if not is_cast(node))
+    return sum(map(_materialize, amax_kernels(graph)))
 
 
-def _write(node: fx.Node) -> bool:
+def _materialize(node: fx.Node) -> bool:
     value, *others = inputs_of(node)
-    while value.target in (*graphs.RESHAPES, aten.permute.default):
-        value = arg(value, 0)
-    if others or not (producers.is_pointwise(value) and val(value).dtype in _ROUNDING):
+    value = graphs.skip(value, graphs.LAYOUT_OPS)
+    if others or not (producers.is_pointwise(value) and val(value).dtype in producers.ROUNDING):
         return False
-    readers = graphs.downstream(value, graphs.one_of(*graphs.RESHAPES, aten.permute.default))[1]
+    readers = graphs.downstream(value, graphs.LAYOUT_OPS)[1]
     if not (graphs.is_contiguous(value) and any(map(Gemm.is_one, readers))):
         return False
     builder = Builder(program_of(node).shape)
@@ -40,7 +36,7 @@ def _write(node: fx.Node) -> bool:
 
     # Later casts read what is written, so their amax is that of the rounded values.
     computed = producers.Translator(builder, lambda x: x is value)(value, index)
-    rounded = builder.add(_ROUNDING[val(value).dtype], computed)
+    rounded = builder.add(producers.ROUNDING[val(value).dtype], computed)
 
     def load(x: fx.Node, at: indexing.Index) -> int:
         is_in_order = x is value and indexing.without_units(at) == indexing.without_units(index)

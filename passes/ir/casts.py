@@ -1,4 +1,4 @@
-"""Builds casts, and the scaled GEMMs that take them."""
+"""Build casts, and the scaled GEMMs that take them."""
 
 import functools
 from collections.abc import Sequence
@@ -31,14 +31,14 @@ class Cast(NamedTuple):
 
 
 def cast_emitter(emit: Emitter) -> Emitter:
-    """Selective checkpointing may save a GEMM's result, but that is no reason to save its casts."""
+    """Return an emitter for casts: selective checkpointing may save a GEMM, but not its casts."""
     if "recompute" in emit.meta:
         return emit.with_meta(recompute=CheckpointPolicy.PREFER_RECOMPUTE)
     return emit
 
 
-def under_transposes(x: fx.Node) -> tuple[fx.Node, bool]:
-    """The tensor that all of a site's GEMMs name, and whether `x` is its transpose."""
+def strip_transposes(x: fx.Node) -> tuple[fx.Node, bool]:
+    """Return the tensor under `x`'s transposes and aliases, and whether `x` is its transpose."""
     rank, transposed = val(x).dim(), False
     while x.target in (aten.permute.default, aten.alias.default):
         if x.target is aten.permute.default:
@@ -71,9 +71,9 @@ def operand_format(gemm: Gemm, side: int, contraction: Size, context: Context) -
 
 
 def cast_operand(gemm: Gemm, side: int, x: fx.Node, transpose: bool, context: Context) -> Cast:
-    """One side of a dense GEMM: `x`, or its transpose, with the contraction along its rows."""
+    """Cast one operand of a dense GEMM to K-major FP8: `x`, or its transpose."""
     emit, use = cast_emitter(Emitter(gemm.node)), (gemm.role, gemm.operand(side))
-    x, flipped = under_transposes(x)
+    x, flipped = strip_transposes(x)
     transpose ^= flipped
     to = operand_format(gemm, side, shape(x)[not transpose], context)
     if to.in_blocks:
@@ -86,10 +86,11 @@ def cast_operand(gemm: Gemm, side: int, x: fx.Node, transpose: bool, context: Co
 
 
 def _row_alignment(gemm: Gemm, length: Size) -> int:
-    """A GEMM needs rows of a multiple of 16 bytes, but it and the casts are slow on odd multiples.
+    """Return the multiple to which the contraction is padded.
 
-    They are fastest on whole cache lines. Features are padded that far only if they are no multiple
-    of 32, because an operand that arrives in FP8 cannot be used as it is once it must be padded.
+    GEMMs need 16 bytes, but they and the casts are slow on odd multiples, and fastest on cache
+    lines. Features are padded that far only if they are no multiple of 32, because an operand that
+    arrives in FP8 cannot be reused once it must be padded.
     """
     if length.is_number and length < _SHORT_ROW:
         return ALIGNMENT
@@ -97,6 +98,19 @@ def _row_alignment(gemm: Gemm, length: Size) -> int:
         return ALIGNMENT if divides(_CACHE_LINE, length) else _CACHE_LINE
     is_slow = length.is_number and not divides(2 * ALIGNMENT, length) and not gemm.is_grouped
     return _CACHE_LINE if is_slow else ALIGNMENT
+
+
+def consumer_casts(readers: Sequence[fx.Node], context: Context) -> list[Quantize]:
+    """Return the casts among a collective's `readers`, or [] if it cannot send FP8 for them."""
+    casts = [Quantize(x) for x in readers if x.target not in (ops.amax, aten.sym_size.int)]
+    if not all(Quantize.of(x.node) and context.site(x.node).fp8_collectives for x in casts):
+        return []
+    return [] if any(x.operand is Operand.WEIGHT for x in casts) else casts
+
+
+def unpad(emit: Emitter, data: fx.Node, like: fx.Node) -> fx.Node:
+    """Drop the columns with which the cast of `like` padded `data`."""
+    return data if shape(data) == shape(like) else emit.contiguous(emit.narrow_like(data, 1, like))
 
 
 def dequantize(emit: Emitter, data: fx.Node, scale: fx.Node, dtype: torch.dtype) -> fx.Node:
@@ -122,7 +136,7 @@ def scaled_mm(
     dtype: torch.dtype,
     fast_accum: bool,
 ) -> fx.Node:
-    """``a @ b.T``. Inductor's async TP reads these arguments by position."""
+    """Emit ``a @ b.T``. The arguments are positional, as Inductor's async TP reads them."""
     if a.format.in_blocks:  # each block's product is promoted to be scaled, so none is fast
         formats = (a.format.encode(), b.format.encode())
         node = emit(ops.block_scaled_mm, a.data, b.data, a.scale, b.scale, *formats, dtype)
@@ -136,14 +150,14 @@ def scaled_mm(
 
 
 def recast(emit: Emitter, like: Quantize, x: fx.Node, amax: fx.Node | None) -> Quantize:
-    """A cast of other inputs, with the same format, layout and tags."""
+    """Emit a cast of other inputs, with the format, layout and tags of `like`."""
     node = emit(ops.quantize, x, amax, *like.settings, like.group_ids)
     node.meta = like.node.meta | {"val": val(node)}
     return Quantize(node)
 
 
-def keep_mantissas(cast: Quantize) -> None:
-    """Gives it powers of two, which change no FP8 value that has such a scale, or none."""
+def use_pow2_scales(cast: Quantize) -> None:
+    """Round scales to powers of two, which recast FP8 exactly if it had such scales, or none."""
     cast.node.update_arg(2, replace(cast.format, power_of_two=True).encode())
 
 
@@ -153,22 +167,22 @@ def join(
     dim: int,
     factors: Sequence[tuple[fx.Node, fx.Node]] = (),
 ) -> Cast:
-    """The casts' results, joined along the contraction (dim 1) or across it (dim 0).
+    """Concatenate the casts' results along the contraction (dim 1) or across it (dim 0).
 
-    That costs nothing, because each cast writes its own part. Parts that end up under one scale
-    are cast with the largest of their amaxes. With `factors`, a power of two and its inverse for
-    each part, they are cast as if multiplied by those, and the scale is the first part's.
+    That is free, because each cast writes its own slice. Parts that end up under one scale are cast
+    with the largest of their amaxes. With `factors`, a power of two and its inverse for each part,
+    they are cast as if multiplied by those, and the scale is the first part's.
     """
     to, amaxes = casts[0].format, [cast.amax for cast in casts]
     one_scale = to.per_tensor or (to.per_row and dim == 1)
     if one_scale:
-        again = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
+        recomputed = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
         for part, (factor, _) in enumerate(factors):
-            amaxes[part] = again(aten.mul.Tensor, amaxes[part], factor)
-        largest = functools.reduce(functools.partial(again, aten.maximum.default), amaxes)
+            amaxes[part] = recomputed(aten.mul.Tensor, amaxes[part], factor)
+        largest = functools.reduce(functools.partial(recomputed, aten.maximum.default), amaxes)
         amaxes = [largest] * len(casts)
         for part, (_, inverse) in enumerate(factors):
-            amaxes[part] = again(aten.mul.Tensor, largest, inverse)
+            amaxes[part] = recomputed(aten.mul.Tensor, largest, inverse)
     data: list[fx.Node] = []
     scales: list[fx.Node] = []
     for old, amax in zip(casts, amaxes, strict=True):

@@ -16,7 +16,7 @@ from .graphs import val
 
 class Target(NamedTuple):
     gpu: devices.Gpu | None
-    """The card whose speed to weigh. None on a CPU without the option `target`."""
+    """The GPU that the cost model assumes. None on a CPU without the option `target`."""
     gemms: devices.Gemms
 
 
@@ -43,5 +43,5 @@ class Context:
         return self.targets[val(node).device]
 
     def site(self, node: fx.Node) -> SitePlan:
-        """Of a converted GEMM, or of a node that stands in for one."""
+        """Return the plan of a converted GEMM, or of a node that replaces one."""
         return self.sites[node.meta["custom"][tags.MATMUL]]

@@ -1,4 +1,4 @@
-"""Common subexpression elimination, of the nodes that a pass chooses."""
+"""Common subexpression elimination (CSE), of the nodes that a pass chooses."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,20 +9,20 @@ from . import graphs
 from .graphs import aten
 
 
-def eliminate_repeats(
-    graph: fx.Graph, scope: Callable[[fx.Node], Hashable | None], copies: Sequence[Any]
+def eliminate_duplicates(
+    graph: fx.Graph, scope: Callable[[fx.Node], Hashable | None], transparent: Sequence[Any]
 ) -> list[fx.Node]:
-    """Replaces a node by an earlier one of the same `scope`, op and arguments. None is no scope.
+    """Replace nodes by earlier ones of the same `scope`, op and arguments. Return those erased.
 
-    Arguments count as the same if they are equal `copies` of one value. Those stay as they are,
-    because their checkpoint tags may differ. Returns the nodes that were replaced.
+    Nodes whose scope is None stay. Arguments are equal if equal `transparent` ops make them of one
+    value. Those ops stay too, because their checkpoint tags may differ.
     """
     originals: dict[fx.Node, fx.Node] = {}
     first: dict[Hashable, fx.Node] = {}
-    repeats = []
+    duplicates = []
     for node in graph.nodes:
         within = scope(node)
-        if within is None and node.target not in copies:
+        if within is None and node.target not in transparent:
             continue
         args: Any = fx.map_arg(node.args, lambda x: originals.get(x, x))
         while args[-1] is None:  # left to its default
@@ -34,9 +34,9 @@ def eliminate_repeats(
             originals[node] = args[0] if node.target is aten.alias.default else earlier
         elif earlier is not node:
             node.replace_all_uses_with(earlier)
-            repeats.append(node)
-    inputs = {x for node in repeats for x in node.all_input_nodes} - set(repeats)
-    for node in repeats:
+            duplicates.append(node)
+    inputs = {x for node in duplicates for x in node.all_input_nodes} - set(duplicates)
+    for node in duplicates:
         graph.erase_node(node)
     graphs.erase_unused(*inputs)
-    return repeats
+    return duplicates

@@ -1,6 +1,4 @@
-"""Values that arrive in FP8, from an all-gather or as a stored weight, appear in the graph as
-``data * scale``, or as `data` alone, widened.
-"""
+"""Match an all-gathered or stored FP8 value, which appears as ``data * scale`` or as an upcast."""
 
 from typing import NamedTuple
 
@@ -17,7 +15,7 @@ class Dequantized(NamedTuple):
     data: fx.Node
     scale: fx.Node | None
     steps: list[fx.Node]
-    """All that lies between those two and the value."""
+    """The nodes that compute the high-precision value from `data` and `scale`."""
 
     @property
     def per_row(self) -> bool:
@@ -25,25 +23,25 @@ class Dequantized(NamedTuple):
 
 
 def match(matrix: fx.Node) -> Dequantized | None:
-    """The FP8 matrix, with at most one scale for each row, that `matrix` holds the values of."""
+    """Return the FP8 matrix that `matrix` dequantizes, if it has at most one scale for each row."""
     shape = graphs.shape(matrix)
     node, steps = _source(matrix)
     if _is_fp8(node):
         return Dequantized(node, None, steps) if graphs.shape(node) == shape else None
     if node.target is not aten.mul.Tensor or len(node.all_input_nodes) != 2:
         return None
-    for wide, scale in (node.all_input_nodes, node.all_input_nodes[::-1]):
-        if not (graphs.is_tensor(wide) and graphs.is_tensor(scale)):
+    for upcast, scale in (node.all_input_nodes, node.all_input_nodes[::-1]):
+        if not (graphs.is_tensor(upcast) and graphs.is_tensor(scale)):
             continue
-        data, widening = _source(wide)
-        is_whole = graphs.shape(data) == graphs.shape(wide) == shape
+        data, upcast_steps = _source(upcast)
+        is_whole = graphs.shape(data) == graphs.shape(upcast) == shape
         if _is_fp8(data) and is_whole and graphs.shape(scale) in ((), (1,), (1, 1), (shape[0], 1)):
-            return Dequantized(data, scale, [*steps, node, *widening])
+            return Dequantized(data, scale, [*steps, node, *upcast_steps])
     return None
 
 
 def _source(node: fx.Node) -> tuple[fx.Node, list[fx.Node]]:
-    """Where the node's values come from unchanged, and the steps from there."""
+    """Return the node under any conversions, clones and reshapes, and the nodes skipped."""
     steps = []
     while node.target in _SAME_MATRIX and val(node).is_floating_point() and not _is_fp8(node):
         steps.append(node)

@@ -27,8 +27,10 @@ RESHAPES = (
     aten.squeeze.dim,
     aten.squeeze.dims,
 )
+LAYOUT_OPS = (*RESHAPES, aten.permute.default)
+SLICES = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, operator.getitem)
 CONSTANTS: dict[Any, int] = {aten.full.default: 1, aten.scalar_tensor.default: 0}
-"""With the position of the argument that is their value."""
+"""Maps each op that makes a constant to the position of its value argument."""
 CONVERT = torch.ops.prims.convert_element_type.default
 ALL_GATHER = torch.ops._c10d_functional.all_gather_into_tensor.default
 REDUCE_SCATTER = torch.ops._c10d_functional.reduce_scatter_tensor.default
@@ -39,7 +41,7 @@ _INHERITED = ("recompute", "ac_graph_id", "partitioner_tag", "custom", "seq_nr",
 
 
 def val(node: Any) -> Any:
-    """The fake tensor, or other value, that a node computes."""
+    """Return the fake tensor, or other value, that a node computes."""
     return node.meta.get("val")
 
 
@@ -65,12 +67,9 @@ def is_aligned(size: Size) -> bool:
 
 
 def numel(node: fx.Node) -> int:
-    """An estimate, for weighing choices. A broadcast dimension takes no memory."""
-    x = val(node)
-    sizes = (
-        size for size, stride in zip(x.shape, x.stride(), strict=True) if symbolic.hint(stride)
-    )
-    return math.prod(map(symbolic.hint, sizes))
+    """Estimate the stored elements from size hints. A broadcast dimension counts as 1."""
+    dims = zip(val(node).shape, val(node).stride(), strict=True)
+    return math.prod(symbolic.hint(size) for size, stride in dims if symbolic.hint(stride))
 
 
 def stored_bytes(node: fx.Node) -> int:
@@ -82,27 +81,30 @@ def find(graph: fx.Graph, target: Any) -> list[fx.Node]:
 
 
 def results(node: fx.Node) -> list[tuple[int, fx.Node]]:
-    """The used results of a node that returns several, each with its position."""
+    """Return the used `getitem`s of a multi-output node, each with its position."""
     return [(arg(user, 1), user) for user in node.users if user.users]
 
 
 def downstream(
-    node: fx.Node, passes_on: Callable[[fx.Node], bool]
+    node: fx.Node, through: tuple[Any, ...] | Callable[[fx.Node], bool]
 ) -> tuple[list[fx.Node], list[fx.Node]]:
-    """`node` with the users that only pass its value on, and then all that read any of those."""
-    carriers, readers, pending = {node}, set(), [node]
+    """Follow users `through` some ops. Return `node` with those, and all their other readers."""
+    chain, readers, pending = {node}, set(), [node]
     while pending:
         for user in pending.pop().users:
-            if not passes_on(user):
+            if not (user.target in through if isinstance(through, tuple) else through(user)):
                 readers.add(user)
-            elif user not in carriers:
-                carriers.add(user)
+            elif user not in chain:
+                chain.add(user)
                 pending.append(user)
-    return sorted(carriers), sorted(readers)
+    return sorted(chain), sorted(readers)
 
 
-def one_of(*targets: Any) -> Callable[[fx.Node], bool]:
-    return lambda node: node.target in targets
+def skip(node: fx.Node, targets: tuple[Any, ...]) -> fx.Node:
+    """Follow first arguments up through `targets`, and return the node that feeds them."""
+    while node.target in targets:
+        node = arg(node, 0)
+    return node
 
 
 def is_view(node: fx.Node) -> bool:
@@ -111,19 +113,22 @@ def is_view(node: fx.Node) -> bool:
 
 
 def base(node: fx.Node) -> fx.Node:
-    """The node whose memory it is."""
+    """Return the node whose storage `node` views, or `node` itself."""
     while is_view(node):
         node = arg(node, 0)
     return node
 
 
-def is_returned(node: fx.Node) -> bool:
-    """Whether the graph hands the node's memory to its caller."""
-    return any(reader.op == "output" for reader in downstream(node, is_view)[1])
-
-
 def is_tensor(x: Any) -> bool:
     return isinstance(x, fx.Node) and isinstance(val(x), torch.Tensor)
+
+
+def is_high_precision(node: fx.Node) -> bool:
+    return is_tensor(node) and val(node).is_floating_point() and val(node).itemsize > 1
+
+
+def same_shape_and_dtype(a: fx.Node, b: fx.Node) -> bool:
+    return shape(a) == shape(b) and val(a).dtype == val(b).dtype
 
 
 def erase_unused(*nodes: fx.Node) -> None:
@@ -149,7 +154,7 @@ def fake_result(node: Any) -> Any:
 
 
 class Emitter:
-    """Adds ops, with their fake values and the tags of the node that they stand in for."""
+    """Inserts nodes, with fake values and with the tags of the `origin` that they replace."""
 
     def __init__(self, origin: fx.Node) -> None:
         self.graph = origin.graph
@@ -177,11 +182,14 @@ class Emitter:
                 return other
         return self(aten.sym_size.int, node, dim)
 
-    def leading(self, node: fx.Node, dim: int, like: fx.Node) -> fx.Node:
-        """The first entries of a contiguous matrix along `dim`, as many as `like` has."""
+    def sizes(self, node: fx.Node) -> list[int | fx.Node]:
+        return [self.size(node, dim) for dim in range(val(node).dim())]
+
+    def narrow_like(self, node: fx.Node, dim: int, like: fx.Node) -> fx.Node:
+        """Narrow a contiguous matrix along `dim` to the size that `like` has there."""
         if not symbolic.is_data_dependent(val(like).shape[dim]):
             return self(aten.slice.Tensor, node, dim, 0, self.size(like, dim))
-        # A slice would ask whether the end lies within the matrix, and not be able to tell.
+        # A slice would guard on whether the unbacked end is in bounds, and fail.
         sizes = [self.size(like if d == dim else node, d) for d in range(2)]
         return self(aten.as_strided.default, node, sizes, [self.size(node, 1), 1])
 
@@ -216,7 +224,7 @@ def emit_before(node: fx.Node) -> Iterator[Emitter]:
 
 
 def add_bias(emit: Emitter, product: fx.Node, gemm: fx.Node) -> fx.Node:
-    """What addmm or baddbmm makes of its product. mm and bmm make nothing of it."""
+    """Apply the bias, alpha and beta of an addmm or baddbmm to `product`. Others have none."""
     if getattr(gemm.target, "overloadpacket", None) not in (aten.addmm, aten.baddbmm):
         return product
     bias, alpha, beta = arg(gemm, 0), gemm.kwargs.get("alpha", 1), gemm.kwargs.get("beta", 1)
@@ -233,9 +241,9 @@ def between(start: fx.Node, end: fx.Node) -> Iterator[fx.Node]:
 
 
 def dependents_before(nodes: Sequence[fx.Node], end: fx.Node) -> dict[fx.Node, None] | None:
-    """All that lies before `end` and would have to wait if `nodes` moved down to there.
+    """Return the nodes before `end` that depend on `nodes`, and must move if those sink to `end`.
 
-    None if that would reorder a side effect. Ranks must agree on the order of their collectives.
+    Return None if that would reorder a side effect: ranks must agree on the order of collectives.
     """
     dependents = dict.fromkeys(nodes)
     for node in between(min(nodes), end):
@@ -254,10 +262,10 @@ def move_before(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
         anchor.prepend(node)
 
 
-def bring_together(nodes: Sequence[fx.Node]) -> bool:
-    """Moves their users behind the last of them, so that one node there can stand for all.
+def sink_users(nodes: Sequence[fx.Node]) -> bool:
+    """Move the users of `nodes` after the last one, so that one node there can replace them all.
 
-    False if one of them needs another's result, or a side effect is in the way.
+    Return False if one of them needs another's result, or a side effect is in the way.
     """
     *earlier, last = nodes
     delayed = dependents_before(earlier, last)
@@ -268,6 +276,6 @@ def bring_together(nodes: Sequence[fx.Node]) -> bool:
     return True
 
 
-def placement(node: fx.Node) -> tuple[Any, ...]:
-    """Equal for nodes that the partitioner is told to treat alike."""
+def partition_tags(node: fx.Node) -> tuple[Any, ...]:
+    """Return the tags that steer the partitioner: checkpointing, and forward or backward."""
     return tuple(map(node.meta.get, ("recompute", "ac_graph_id", "partitioner_tag")))

@@ -1,8 +1,8 @@
-"""Chooses the values that a kernel computes, rather than loads.
+"""Choose the values that a kernel computes inline, rather than loads.
 
-A value that only kernels need is never written to memory. A value that something else needs too is
-computed again only if that moves no more bytes than loading it. That also ends the walk at a
-residual stream, which would otherwise be summed anew in every layer.
+A value that only kernels need is never materialized. One that something else needs too is
+recomputed only if that moves no more bytes than loading it. That also ends the walk at a residual
+stream, which would otherwise be summed anew in every layer.
 """
 
 import torch
@@ -19,7 +19,7 @@ _BROADCAST_RATIO = 16
 """An input this many times smaller than the result is as good as free to read."""
 
 # Besides pointwise ops, Inductor computes these inside their users, unless we ask for them.
-_UNSTORED = {
+_UNMATERIALIZED = {
     *(aten.cat, aten.slice_scatter, aten.select_scatter, aten.constant_pad_nd, aten.repeat),
     *(aten.index, aten._unsafe_index, aten.gather, aten.embedding, aten.flip),
     *(torch.ops.prims.iota, torch.ops.prims.rev, torch.ops.prims.inductor_random),
@@ -27,16 +27,10 @@ _UNSTORED = {
 _SLICES = (aten.slice.Tensor, aten.select.int)
 
 
-def _base(node: fx.Node) -> fx.Node:
-    while node.target in producers.VIEWS:
-        node = arg(node, 0)
-    return node
-
-
-def is_stored(node: fx.Node) -> bool:
-    """Whether the node would be in memory even if no kernel loaded it."""
+def is_materialized(node: fx.Node) -> bool:
+    """Return whether the node would be materialized even if no kernel loaded it."""
     while node.target in _SLICES:
-        node = _base(arg(node, 0))
+        node = graphs.skip(arg(node, 0), producers.VIEWS)
     return not is_fusible(node) or any(user.op == "output" for user in node.users)
 
 
@@ -45,17 +39,14 @@ def is_fusible(node: fx.Node) -> bool:
     return isinstance(target, schemas.OpOverload) and (
         torch.Tag.pointwise in target.tags
         or target is graphs.CONVERT
-        or target.overloadpacket in _UNSTORED
+        or target.overloadpacket in _UNMATERIALIZED
     )
 
 
-def _is_gather_of_rows(node: fx.Node) -> bool:
-    return routing.is_gather(node) and val(node).is_floating_point() and val(node).dim() > 1
-
-
 def choose_inlined(graph: fx.Graph) -> set[fx.Node]:
-    """The pointwise nodes and the gathers that a kernel should compute rather than load."""
-    gathers = set(filter(_is_gather_of_rows, graph.nodes))
+    """Return the pointwise nodes and gathers that a kernel should compute rather than load."""
+    gathers = set(filter(routing.is_gather, graph.nodes))
+    gathers = {x for x in gathers if val(x).is_floating_point() and val(x).dim() > 1}
     pointwise = dict.fromkeys(x for x in graph.nodes if x in gathers or producers.is_pointwise(x))
     only_for_kernels: set[fx.Node] = set()
     for node in reversed(graph.nodes):
@@ -68,20 +59,20 @@ def choose_inlined(graph: fx.Graph) -> set[fx.Node]:
     loads: dict[fx.Node, set[fx.Node]] = {}
     depth: dict[fx.Node, int] = {}
     for node in pointwise:
-        size = stored_bytes(node)
-        sources = [_base(x) for x in node.all_input_nodes if graphs.is_tensor(x)]
+        size, tensors = stored_bytes(node), filter(graphs.is_tensor, node.all_input_nodes)
+        sources = [graphs.skip(x, producers.VIEWS) for x in tensors]
         needed = set[fx.Node]().union(*(loads.get(x, {x}) for x in sources))
-        if node in gathers:  # it takes its rows from memory
+        if node in gathers:  # a gather's source must be materialized
             needed = set(sources)
         large = [x for x in needed if numel(x) * _BROADCAST_RATIO > numel(node)]
         levels = 1 + max((depth.get(x, 0) for x in sources), default=0)
         if node in only_for_kernels:
             # Storing this node once beats storing inputs that are at least as large.
-            worthwhile = sum(stored_bytes(x) for x in large if not is_stored(x)) < size
+            worthwhile = sum(stored_bytes(x) for x in large if not is_materialized(x)) < size
         else:
             # Loading the node costs a read, and a write as well unless it is stored anyway.
             reads = sum(map(stored_bytes, large))
-            worthwhile = reads < size if is_stored(node) else reads <= 2 * size
+            worthwhile = reads < size if is_materialized(node) else reads <= 2 * size
         if worthwhile and len(large) <= _MAX_LOADS and levels <= _MAX_DEPTH:
             loads[node], depth[node] = needed, levels
     return set(loads)

@@ -14,10 +14,10 @@ from . import graphs
 from .graphs import arg, val
 
 Results = list[tuple[Output, fx.Node]]
-"""Outputs, each with the node that it takes the place of."""
+"""A program's outputs, each with the node that it replaces."""
 
 POOL = "fp8_pool"
-"""In the metadata of a kernel's result: its Slot."""
+"""The `meta` key under which a kernel's result holds its Slot."""
 
 
 class Slot(NamedTuple):
@@ -55,15 +55,18 @@ def is_cast(node: fx.Node) -> bool:
     return program_of(node).is_cast
 
 
-def matrix_loads(program: Program, inputs: Sequence[fx.Node]) -> list[tuple[fx.Node, Index]]:
-    return [(inputs[position], index) for position, index in program.matrix_loads]
+def amax_kernels(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graphs.find(graph, kernel) if not is_cast(node)]
 
 
-def forwarding(builder: Builder, results: Results) -> Callable[[fx.Node, Index], int]:
-    """A `load` that takes what the kernel itself writes from registers, where it can.
+def matrix_loads(node: fx.Node) -> list[tuple[fx.Node, Index]]:
+    return [(inputs_of(node)[position], index) for position, index in program_of(node).matrix_loads]
 
-    It cannot take another cell's value, or a reduction over the rows: those stay loads, for the
-    caller to find.
+
+def forward_stores(builder: Builder, results: Results) -> Callable[[fx.Node, Index], int]:
+    """Return a `load` that forwards what the kernel itself stores from registers.
+
+    Another element's value, or a reduction over the rows, stays a load, for the caller to find.
     """
     written = {
         (node, without_units(output.indices)): output.value
@@ -78,9 +81,10 @@ def forwarding(builder: Builder, results: Results) -> Callable[[fx.Node, Index],
     return load
 
 
-def fits_in_one_row_block(shape: Sequence[Size], most: int = tiling.MAX_ROW_LENGTH) -> bool:
+def row_fits(shape: Sequence[Size], limit: int = tiling.MAX_ROW_LENGTH) -> bool:
+    """Return whether one thread block can hold a whole row."""
     length = sympy.sympify(shape[COL])
-    return bool(length.is_number and length <= most)
+    return bool(length.is_number and length <= limit)
 
 
 def emit_kernel(before: fx.Node, builder: Builder, results: Results) -> fx.Node:
@@ -93,7 +97,7 @@ def emit_kernel(before: fx.Node, builder: Builder, results: Results) -> fx.Node:
     returned: Counter[Output] = Counter()
     for output, old in results:
         if old not in slots:
-            is_returned = graphs.is_returned(old)
+            is_returned = any(x.op == "output" for x in graphs.downstream(old, graphs.is_view)[1])
             slots[old] = (output, returned[output] if is_returned else 0)
             returned[output] += is_returned
     values = {slot: val(old) for old, slot in slots.items()}

@@ -10,7 +10,6 @@ from torch import fx
 from ... import ops
 from ...compat import schemas
 from ...kernels.program import Program
-from ...ops import GEMMS
 from . import graphs
 from .graphs import arg, aten, val
 from .kernel_nodes import POOL, kernel
@@ -27,7 +26,7 @@ _LISTED = (
     graphs.ALL_GATHER,
     graphs.REDUCE_SCATTER,
 )
-_UNLISTED_VIEWS = (*graphs.RESHAPES, aten.permute.default, aten.view.dtype, graphs.WAIT)
+_UNLISTED_VIEWS = (*graphs.LAYOUT_OPS, aten.view.dtype, graphs.WAIT)
 _DTYPES = {
     torch.float32: "f32",
     torch.bfloat16: "bf16",
@@ -42,7 +41,7 @@ def listing(graph: fx.Graph) -> str:
     lines = []
 
     def describe(x: fx.Node) -> str:
-        """A value's type, and the listed op that it is a view of."""
+        """Return the name of the listed op that `x` views, or else its type."""
         source = x
         while source not in names and source.target in _UNLISTED_VIEWS:
             source = arg(source, 0)
@@ -51,7 +50,7 @@ def listing(graph: fx.Graph) -> str:
         return names.get(source) or _type(val(x))
 
     for node in graph.nodes:
-        is_gemm = getattr(node.target, "overloadpacket", None) in GEMMS
+        is_gemm = getattr(node.target, "overloadpacket", None) in ops.GEMMS
         if not (is_gemm or node.target is kernel or node.target in _LISTED):
             continue
         name = node.target.__name__.split(".")[0].lstrip("_")
@@ -74,7 +73,7 @@ def listing(graph: fx.Graph) -> str:
 
 
 def full_listing(graph: fx.Graph) -> str:
-    """One line per node, under the node's own name, so that two stages make a short diff."""
+    """List one line per node, under the node's own name, so that two stages make a short diff."""
     return "\n".join(map(node_line, graph.nodes))
 
 
@@ -120,6 +119,5 @@ def _type(x: Any) -> str:
 def _summary(program: Program) -> str:
     counts = Counter(value.op for value in program.values)
     kinds = ("sum", "amax", "block_amax", "scale")
-    parts = [op if counts[op] == 1 else f"{op}*{counts[op]}" for op in kinds]
-    shown = [part for part in parts if not part.endswith("*0")]
+    shown = [op if counts[op] == 1 else f"{op}*{counts[op]}" for op in kinds if counts[op]]
     return f"<{' '.join(shown)}>"

@@ -1,4 +1,4 @@
-"""Merges two kernels into one, if registers and the order of the graph allow it."""
+"""Merge two kernels into one, if registers and the order of the graph allow it."""
 
 from torch import fx
 
@@ -7,27 +7,21 @@ from ...kernels import tiling
 from ...kernels.indexing import COL
 from ...kernels.program import REDUCTIONS, Builder, Program
 from . import graphs
-from .kernel_nodes import (
-    emit_kernel,
-    fits_in_one_row_block,
-    forwarding,
-    program_of,
-    replay,
-)
+from .kernel_nodes import emit_kernel, forward_stores, program_of, replay, row_fits
 
 _MAX_OUTPUTS = 12
 _MAX_BARE_LOADS = 4
 _MAX_OVERTAKING_GEMMS = 1
-"""What waits for the first kernel keeps its operands alive, so it should not wait for long."""
+"""Delaying the first kernel and its users keeps their operands alive, so the delay is bounded."""
 
 
 def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
-    """One kernel in the place of `second` that does the work of both, if there can be one."""
+    """Replace both kernels with one at the position of `second`. Return it, or None if illegal."""
     if len(first.users) + len(second.users) > _MAX_OUTPUTS:
         return None
     builder = Builder(program_of(first).shape)
     results = replay(first, builder)
-    results += replay(second, builder, forwarding(builder, results))
+    results += replay(second, builder, forward_stores(builder, results))
     program, inputs = builder.finish([output for output, _ in results])
     is_mixed = bool(program_of(first).blocked) != bool(program_of(second).blocked)
     if is_mixed and not _can_mix(program):
@@ -38,7 +32,7 @@ def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
         return None
     if len(program.block_sides) > len(program.blocked):  # no tile fits both sizes of block
         return None
-    if program.blocked and program.blocked_values > _most_blocks(program):
+    if program.blocked and program.blocked_values > _max_blockwise(program):
         return None
     delayed = graphs.dependents_before([first], second)
     if delayed is None or delayed.keys() & set(inputs):
@@ -51,21 +45,21 @@ def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
 
 
 def _can_mix(program: Program) -> bool:
-    """Whether the tile that its other casts need also holds whole blocks."""
+    """Return whether the tile that the non-blockwise casts need also holds whole blocks."""
     if program.blocked != {COL} or program.is_mx or program.transposes:
         return False
     return program.needs_whole_rows or not any(x.op in REDUCTIONS for x in program.values)
 
 
-def _most_blocks(program: Program) -> int:
-    """Before registers spill. A 128x128 tile of fp32 values takes a quarter of an SM's."""
+def _max_blockwise(program: Program) -> int:
+    """Return how many blockwise values fit in registers. A 128x128 fp32 tile takes a quarter."""
     return 3 if program.has_only_1d_blocks else 2
 
 
 def _holds_whole_rows(program: Program) -> bool:
-    """A block has registers for a longer row if it writes one matrix and accumulates nothing."""
+    """Return whether a row fits in registers. Longer ones do with one store and no accumulator."""
     written = {output.value for output in program.outputs if len(program.spans[output.value]) > 1}
     is_light = len(written) == 1 and len(program.matrix_loads) <= _MAX_BARE_LOADS
     if is_light and not program.reduces_rows:
-        return fits_in_one_row_block(program.shape, tiling.MAX_BARE_ROW_LENGTH)
-    return fits_in_one_row_block(program.shape)
+        return row_fits(program.shape, tiling.MAX_BARE_ROW_LENGTH)
+    return row_fits(program.shape)

@@ -19,7 +19,7 @@ _SHORT_CONTRACTION = 16384
 
 
 class _Argument:
-    """One of the op's arguments, by its name in the schema. None if the op has no such one."""
+    """A descriptor for an op's argument, by its schema name. Reads None if the op lacks it."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -37,8 +37,8 @@ class _Argument:
         return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
-class _Note:
-    """What we keep in the node's metadata. None on a node that is not ours."""
+class _Meta:
+    """A descriptor for an entry of `node.meta`. Reads None on a node that is not ours."""
 
     def __init__(self, name: str) -> None:
         self._key = f"fp8_{name}"
@@ -61,17 +61,17 @@ class View:
 
     @classmethod
     def all(cls: type[_View], graph: fx.Graph) -> list[_View]:
-        """In the graph's order."""
+        """Return the matching nodes in graph order."""
         return [cls(node) for node in graph.nodes if node.target in cls.targets]
 
 
 class Gemm(View):
-    """A GEMM in high precision. If it has a role, it is to run in FP8."""
+    """A high-precision GEMM. One that has a role is planned for FP8."""
 
-    role = _Note("role")
-    weight = _Note("weight_side")
-    """Which factor is the weight, if either is."""
-    gradient = _Note("gradient_side")
+    role = _Meta("role")
+    weight = _Meta("weight_side")
+    """Which factor (0 or 1) is the weight, or None."""
+    gradient = _Meta("gradient_side")
 
     @classmethod
     def all(cls, graph: fx.Graph) -> list["Gemm"]:
@@ -87,7 +87,7 @@ class Gemm(View):
 
     @property
     def factors(self) -> list[fx.Node]:
-        """Without addmm's bias or the ends of groups."""
+        """Return the two matrices, without addmm's bias or a grouped GEMM's `offs`."""
         tensors: list[Any] = list(filter(graphs.is_tensor, self.node.args))
         return tensors[:2] if self.is_grouped else tensors[-2:]
 
@@ -102,11 +102,11 @@ class Gemm(View):
 
 class Amax(View):
     targets = (ops.amax,)
-    x, ends, stack = _Argument("x"), _Argument("ends"), _Argument("stack")
+    x, offs, stack = _Argument("x"), _Argument("ends"), _Argument("stack")
 
     @property
     def is_grouped(self) -> bool:
-        return self.ends is not None or self.stack > 1
+        return self.offs is not None or self.stack > 1
 
 
 class Quantize(View):
@@ -114,7 +114,7 @@ class Quantize(View):
     x, amax, _format = _Argument("x"), _Argument("amax"), _Argument("format")
     transpose, pad_rows = _Argument("transpose"), _Argument("pad_rows")
     group_ids = _Argument("group_ids")
-    role, operand = _Note("role"), _Note("operand")
+    role, operand = _Meta("role"), _Meta("operand")
 
     @property
     def format(self) -> Format:
@@ -122,18 +122,18 @@ class Quantize(View):
 
     @property
     def settings(self) -> tuple[Any, ...]:
-        """The arguments that are no tensors."""
+        """Return the non-tensor arguments."""
         return (self._format, self.transpose, self.pad_rows)
 
     @property
     def amaxes(self) -> Amax | None:
-        """The op whose result its amax is, unless it has none or one that is computed further."""
+        """Return the `amax` op that directly supplies this cast's amax, or None."""
         is_item = self.amax is not None and self.amax.target is operator.getitem
         return Amax.of(arg(self.amax, 0)) if is_item else None
 
     @property
     def results(self) -> dict[int, fx.Node]:
-        """The data, at 0, and the scale, at 1, as far as they are used."""
+        """Return the used outputs by position: 0 is the data and 1 the scale."""
         return dict(graphs.results(self.node))
 
 
@@ -144,11 +144,11 @@ class ScaledMm(View):
     a, b, bias = _Argument("self"), _Argument("mat2"), _Argument("bias")
     scale_a, scale_b = _Argument("scale_a"), _Argument("scale_b")
     out_dtype, fast_accum = _Argument("out_dtype"), _Argument("use_fast_accum")
-    role = _Note("role")
+    role = _Meta("role")
 
     @classmethod
     def ours(cls, graph: fx.Graph) -> list["ScaledMm"]:
-        """Those with a scale for each row or each tensor, and not the model's own."""
+        """Return the rowwise and tensorwise GEMMs that we emitted, and not the model's own."""
         return [gemm for gemm in cls.all(graph) if gemm.role and not gemm.in_blocks]
 
     @property
@@ -157,18 +157,15 @@ class ScaledMm(View):
 
     @property
     def is_slowed_by_scales(self) -> bool:
-        """Whether its row and column scales cost more than a pass over its result would."""
+        """Return whether rowwise scaling costs more in the GEMM than in a pass over its result."""
         is_long = symbolic.hint(graphs.val(self.a).shape[1]) > _SHORT_CONTRACTION
         return is_long and not self.fast_accum and bool(graphs.shape(self.scale_a))
 
     @property
     def casts(self) -> list[Quantize]:
-        """What made its two operands. Empty if either is joined from parts, or came in FP8."""
-        casts = []
-        for node in (self.a, self.b):
-            while node.target in (aten.permute.default, operator.getitem):
-                node = arg(node, 0)
-            casts.append(Quantize(node))
+        """Return both operands' casts, or [] if either is a concatenation or arrived in FP8."""
+        views = (aten.permute.default, operator.getitem)
+        casts = [Quantize(graphs.skip(x, views)) for x in (self.a, self.b)]
         return casts if all(Quantize.of(cast.node) for cast in casts) else []
 
     def with_operands(
@@ -181,9 +178,9 @@ class ScaledMm(View):
 
 
 class GroupedMm(View):
-    """A grouped FP8 GEMM. Its `b` is a stack of matrices, except in grad-weight."""
+    """A grouped FP8 GEMM. `b` is a stack of matrices, except in wgrad, which is K-grouped."""
 
     targets = (ops.grouped_scaled_mm,)
-    a, b, ends = _Argument("a"), _Argument("b"), _Argument("ends")
+    a, b, offs = _Argument("a"), _Argument("b"), _Argument("ends")
     scale_a, scale_b = _Argument("scale_a"), _Argument("scale_b")
     accumulation, sources = _Argument("accumulation"), _Argument("sources")

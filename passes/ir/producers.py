@@ -1,4 +1,4 @@
-"""Translates ATen views, pointwise ops, gathers and reductions along a row into the kernel IR."""
+"""Translate ATen views, pointwise ops, gathers and row reductions into the kernel IR."""
 
 import math
 import operator
@@ -15,19 +15,16 @@ from ...kernels.pointwise import OPS
 from ...kernels.program import Builder
 from . import graphs
 from .graphs import arg, aten, val
-from .routing import is_gather
+from .routing import IOTA, is_gather
 
-VIEWS = (*graphs.RESHAPES, aten.permute.default, aten.expand.default, aten.clone.default)
+VIEWS = (*graphs.LAYOUT_OPS, aten.expand.default, aten.clone.default)
+ROUNDING = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+"""The kernel op that rounds to each 16-bit dtype."""
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
-_ROUNDING = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
-_RENAMED = {
-    "clamp_min": "maximum",
-    "clamp_max": "minimum",
-    "true_divide": "div",
-}
-# Ops spelt with others. `b` is the Builder.
-_COMPOSED: dict[str, Callable[..., int]] = {
+_RENAMED = {"clamp_min": "maximum", "clamp_max": "minimum", "true_divide": "div"}
+# Decompositions into kernel ops. `b` is the Builder.
+_DECOMPS: dict[str, Callable[..., int]] = {
     "reciprocal": lambda b, x: b.add("div", b.const(1), x),
     "relu": lambda b, x: b.add("maximum", x, b.const(0)),
     "rsub": lambda b, x, y: b.add("sub", y, x),
@@ -36,18 +33,18 @@ _COMPOSED: dict[str, Callable[..., int]] = {
     "isnan": lambda b, x: b.add("ne", x, x),
     "isinf": lambda b, x: b.add("eq", b.add("abs", x), b.const(float("inf"))),
     "logical_not": lambda b, x: b.add("eq", x, b.const(0)),
-    "logical_and": lambda b, x, y: b.add("minimum", _truth(b, x), _truth(b, y)),
-    "logical_or": lambda b, x, y: b.add("maximum", _truth(b, x), _truth(b, y)),
+    "logical_and": lambda b, x, y: b.add("minimum", _to_bool(b, x), _to_bool(b, y)),
+    "logical_or": lambda b, x, y: b.add("maximum", _to_bool(b, x), _to_bool(b, y)),
 }
 # Only boolean operands get this far, so the bitwise ops are the logical ones.
-_COMPOSED |= {f"bitwise_{op}": _COMPOSED[f"logical_{op}"] for op in ("not", "and", "or")}
+_DECOMPS |= {f"bitwise_{op}": _DECOMPS[f"logical_{op}"] for op in ("not", "and", "or")}
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.var_mean.correction)
 _SMALL_POWERS = (1, 2, 3, 4)
 
 _Step = Generator[tuple[fx.Node, Index], int, int]
 
 
-def _truth(builder: Builder, x: int) -> int:
+def _to_bool(builder: Builder, x: int) -> int:
     return builder.add("ne", x, builder.const(0))
 
 
@@ -59,7 +56,7 @@ def _name(node: fx.Node) -> str:
 
 
 def is_pointwise(node: fx.Node) -> bool:
-    """Whether `Translator` can compute the node."""
+    """Return whether the node is a constant or a pointwise op that `Translator` can compute."""
     result = val(node)
     if not isinstance(result, torch.Tensor) or result.dtype not in _DTYPES:
         return False
@@ -68,7 +65,7 @@ def is_pointwise(node: fx.Node) -> bool:
     if node.target is graphs.CONVERT:
         return not val(arg(node, 0)).is_complex()
 
-    if _name(node) == "eq" and any(map(_is_short_range, node.args)):  # one-hot labels
+    if _name(node) == "eq" and any(map(_is_small_arange, node.args)):  # one-hot labels
         values = [val(x) if isinstance(x, fx.Node) else None for x in node.args]
         if all(getattr(x, "dtype", None) in (torch.int32, torch.int64) for x in values):
             return all(val(x).device == result.device for x in node.all_input_nodes)
@@ -81,17 +78,19 @@ def is_pointwise(node: fx.Node) -> bool:
         return val(x).device == result.device or (x.target in graphs.CONSTANTS and is_pointwise(x))
 
     name = _name(node)
-    known = name in OPS or name in _COMPOSED
+    known = name in OPS or name in _DECOMPS
     scaled = name in ("add", "sub") and set(node.kwargs) == {"alpha"}
     operands = [*node.args, *node.kwargs.values()]
     return known and (scaled or not node.kwargs) and all(map(is_operand, operands))
 
 
-def _is_short_range(node: Any) -> bool:
-    """Whether it counts up from 0, and stays where fp32 tells all integers apart."""
-    while getattr(node, "target", None) in (*VIEWS, aten.unsqueeze.default):
-        node = arg(node, 0)
-    if getattr(node, "target", None) is not torch.ops.prims.iota.default:
+def is_pointwise_or_view(node: fx.Node) -> bool:
+    return node.target in VIEWS or is_pointwise(node)
+
+
+def _is_small_arange(node: Any) -> bool:
+    """Return whether the node is an `arange` from 0 whose values are all exact in fp32."""
+    if not isinstance(node, fx.Node) or (node := graphs.skip(node, VIEWS)).target is not IOTA:
         return False
     counts_up = (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
     return counts_up and isinstance(node.args[0], int) and node.args[0] <= 2**24
@@ -102,7 +101,7 @@ def _reduction(node: fx.Node) -> fx.Node:
 
 
 def reduced_dims(node: fx.Node) -> list[int]:
-    """The dimensions over which the node takes a sum, mean or variance. Empty for other nodes."""
+    """Return the dimensions of a sum, mean or variance, or [] for any other node."""
     reduction = _reduction(node)
     if reduction.target not in _REDUCTIONS or not isinstance(val(node), torch.Tensor):
         return []
@@ -114,7 +113,7 @@ def reduced_dims(node: fx.Node) -> list[int]:
 
 
 def is_row_reduction(node: fx.Node, length: Size) -> bool:
-    """Whether the node reduces the last `length` elements of its input to one."""
+    """Return whether the node reduces the last `length` elements of its input to one."""
     if not (dims := reduced_dims(node)):
         return False
     source = graphs.shape(arg(_reduction(node), 0))
@@ -139,7 +138,7 @@ class Translator:
         self._values: dict[tuple[fx.Node, Index], int] = {}
 
     def __call__(self, node: fx.Node, index: Index) -> int:
-        """Each step yields the operands that it needs, so a long chain takes no deep recursion."""
+        """Return the node's value. Steps yield their operands, so a long chain does not recurse."""
         steps = [((node, index), self._translate(node, index))]
         value: Any = None
         while steps:
@@ -163,17 +162,17 @@ class Translator:
             return self._gather(node, index)
         value, dtype = (yield from self._compute(node, index)), val(node).dtype
         if dtype == torch.bool:
-            return _truth(self.builder, value)
-        if self._rounds and dtype in _ROUNDING:
-            return self.builder.add(_ROUNDING[dtype], value)
+            return _to_bool(self.builder, value)
+        if self._rounds and dtype in ROUNDING:
+            return self.builder.add(ROUNDING[dtype], value)
         return value
 
     def _gather(self, node: fx.Node, index: Index) -> int:
-        """The row numbers must vary along one axis, and the rest of the index along the other."""
+        """Inline a gather if its indices vary along one axis, and its columns along the other."""
         if indexing.axes_of(index[:1]) & indexing.axes_of(index[1:]) or len(index[0]) != 1:
             return self.load(node, index)
-        x, (numbers, *_) = arg(node, 0), arg(node, 1)
-        return self.builder.gather(x, graphs.shape(x)[0], numbers, index)
+        x, (indices, *_) = arg(node, 0), arg(node, 1)
+        return self.builder.gather(x, graphs.shape(x)[0], indices, index)
 
     def _compute(self, node: fx.Node, index: Index) -> _Step:
         builder, name = self.builder, _name(node)
@@ -206,14 +205,13 @@ class Translator:
             for _ in range(int(arg(node, 1)) - 1):
                 power = builder.add("mul", power, args[0])
             return power
-        return _COMPOSED[name](builder, *args) if name in _COMPOSED else builder.add(name, *args)
+        return _DECOMPS[name](builder, *args) if name in _DECOMPS else builder.add(name, *args)
 
     def _reduce_row(self, node: fx.Node, index: Index) -> _Step:
         builder, reduction, first = self.builder, _reduction(node), reduced_dims(node)[0]
         source, length = arg(reduction, 0), builder.shape[COL]
-        row = indexing.reshape(
-            indexing.matrix_index(builder.shape)[1:], graphs.shape(source)[first:]
-        )
+        columns = indexing.matrix_index(builder.shape)[1:]
+        row = indexing.reshape(columns, graphs.shape(source)[first:])
         assert row is not None
         x = yield source, index[:first] + row
 
@@ -228,8 +226,8 @@ class Translator:
             return mean
         correction: Any = reduction.kwargs.get("correction")
         deviation = builder.add("sub", x, mean)
-        freedom = max(length - (1 if correction is None else correction), 0)
-        return total(builder.add("mul", deviation, deviation), freedom)
+        dof = max(length - (1 if correction is None else correction), 0)
+        return total(builder.add("mul", deviation, deviation), dof)
 
 
 def _source_index(view: fx.Node, index: Index) -> Index | None:

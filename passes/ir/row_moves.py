@@ -1,5 +1,6 @@
-"""Chains of views, slices and concatenations that move whole rows about, as DTensor puts around a
-collective. Such a chain can be applied to anything with the same rows: FP8 data, scales, a product.
+"""Match and replay the views, slices and cats with which DTensor reorders rows at a collective.
+
+Such a chain can be applied to anything with the same rows: FP8 data, scales or a GEMM's result.
 """
 
 import contextlib
@@ -15,11 +16,7 @@ from . import graphs
 from .graphs import arg, aten, val
 
 _VIEWS = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
-MOVES = (
-    *_VIEWS,
-    *(aten.alias.default, aten.clone.default, aten.slice.Tensor, aten.cat.default),
-    *(aten.split.Tensor, aten.split_with_sizes.default, operator.getitem),
-)
+MOVES = (*_VIEWS, *graphs.SLICES, aten.alias.default, aten.clone.default, aten.cat.default)
 
 
 def _tensors(node: fx.Node) -> list[torch.Tensor]:
@@ -36,7 +33,7 @@ def _permutes_rows(node: fx.Node) -> bool:
 
 
 def source_of(node: fx.Node, is_source: Callable[[fx.Node], bool]) -> fx.Node | None:
-    """The one source whose rows, and nothing else, make up `node`, perhaps in another dtype."""
+    """Return the one source whose rows alone make up `node`, perhaps in another dtype, or None."""
     width, sources = val(node).shape[-1:], set()
     pending, seen = [node], {node}
     while pending:
@@ -56,9 +53,9 @@ def source_of(node: fx.Node, is_source: Callable[[fx.Node], bool]) -> fx.Node | 
 def replay(
     node: fx.Node, done: dict[fx.Node, fx.Node], emit: graphs.Emitter | None = None
 ) -> fx.Node:
-    """What the chain that ends in `node` makes of the replacement that `done` holds for its source.
+    """Replay the chain that ends in `node` on the replacement that `done` holds for its source.
 
-    Each step goes next to the one that it mirrors, unless `emit` is given.
+    Each new node goes next to the one that it mirrors, unless `emit` is given.
     """
     steps, pending = set(), [node]
     while pending:
@@ -88,7 +85,7 @@ def _dim(node: fx.Node, position: int) -> int:
 
 
 def _split_under(node: fx.Node) -> fx.Node | None:
-    """The even split whose parts, all of them and in order, `node` concatenates."""
+    """Return the even split whose parts `node` concatenates, in order and along another dim."""
     if node.target is not aten.cat.default or any(
         part.target is not operator.getitem for part in arg(node, 0)
     ):
@@ -101,8 +98,8 @@ def _split_under(node: fx.Node) -> fx.Node | None:
 
 
 def _rejoin(emit: graphs.Emitter, x: fx.Node, parts: int, split_dim: int, cat_dim: int) -> fx.Node:
-    """``cat(x.chunk(parts, split_dim), cat_dim)`` as a permutation, which kernels read through."""
-    sizes = [emit.size(x, dim) for dim in range(val(x).dim())]
+    """Emit ``cat(x.chunk(parts, split_dim), cat_dim)`` as a permute, which kernels can fuse."""
+    sizes = emit.sizes(x)
     chunks = emit.view(x, [*sizes[:split_dim], parts, -1, *sizes[split_dim + 1 :]])
     order = [dim for dim in range(len(sizes) + 1) if dim != split_dim]
     order.insert(cat_dim, split_dim)

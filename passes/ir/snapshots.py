@@ -1,8 +1,8 @@
-"""Copies of values, which keep the backward pass from reading the values themselves.
+"""Snapshots: clones that keep the backward pass from reading the original value.
 
     f(x)  ->  f(clone(x)), which is never recomputed
 
-The partitioner takes every input to be there, unchanged, for backward. Given a snapshot, it saves
+The partitioner assumes that every input is still unchanged in backward. Given a snapshot, it saves
 the smallest of the values that are computed from it. Inductor removes the clone unless it is saved.
 """
 
@@ -55,22 +55,22 @@ def take(x: fx.Node) -> int:
     return taken + 1
 
 
-def recomputing(origin: fx.Node) -> graphs.Emitter:
-    """Return an emitter of nodes that backward computes for itself."""
+def recompute_emitter(origin: fx.Node) -> graphs.Emitter:
+    """Return an emitter of nodes that backward must recompute."""
     emit = graphs.Emitter(origin).with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
     emit.meta.pop("ac_graph_id", None)  # at a checkpoint's edge it would be saved
     return emit
 
 
-def in_fp8(x: fx.Node, to: Format, operand: Operand) -> fx.Node:
-    """Emit what backward gets for `x` if that is saved in FP8.
+def save_in_fp8(x: fx.Node, to: Format, operand: Operand) -> fx.Node:
+    """Emit the quantize and dequantize of `x` that make the partitioner save it in FP8.
 
     A row that is no whole number of blocks has one scale.
     """
-    again = recomputing(x)
-    emit = again.with_meta()
+    recomputed = recompute_emitter(x)
+    emit = recomputed.with_meta()
     del emit.meta["recompute"]
-    sizes = [emit.size(x, dim) for dim in range(val(x).dim())]
+    sizes = emit.sizes(x)
     matrix = x if len(sizes) == 2 else emit.view(emit.contiguous(x), [-1, sizes[-1]])
     in_blocks, amax = to.in_blocks and divides(to.block[1], shape(x)[-1]), None
     if not in_blocks:
@@ -78,11 +78,11 @@ def in_fp8(x: fx.Node, to: Format, operand: Operand) -> fx.Node:
     data, scale, _ = quantize(emit, matrix, amax, to, (GemmRole.FORWARD, operand))
     # The partitioner doubles the size of a tensor that only fusible ops read, and would sooner save
     # `x`. This op is not fusible, and Inductor removes it afterwards.
-    data = again(torch.ops.prims.device_put.default, data, val(x).device)
+    data = recomputed(torch.ops.prims.device_put.default, data, val(x).device)
     if in_blocks:
-        data = again.view(data, [emit.size(scale, 0), emit.size(scale, 1), to.block[1]])
-        scale = again(aten.unsqueeze.default, scale, 2)
+        data = recomputed.view(data, [emit.size(scale, 0), emit.size(scale, 1), to.block[1]])
+        scale = recomputed(aten.unsqueeze.default, scale, 2)
     else:
-        data = again(aten.slice.Tensor, data, 1, 0, sizes[-1])
-    values = again.view(dequantize(again, data, scale, torch.float32), sizes)
-    return again.convert(values, val(x).dtype)
+        data = recomputed(aten.slice.Tensor, data, 1, 0, sizes[-1])
+    values = recomputed.view(dequantize(recomputed, data, scale, torch.float32), sizes)
+    return recomputed.convert(values, val(x).dtype)

@@ -1,15 +1,15 @@
-"""GEMMs as the terms of a sum."""
+"""Match GEMMs that are terms of a sum."""
 
 from collections.abc import Hashable
 
 from torch import fx
 
 from . import graphs
-from .graphs import arg, aten, shape, val
+from .graphs import arg, aten, shape
 
 
 def term(gemm: fx.Node) -> fx.Node:
-    """The GEMM's result as it enters a sum, reshaped or in another high-precision dtype."""
+    """Return the GEMM's result as it enters a sum, after reshapes and non-FP8 conversions."""
     while len(gemm.users) == 1 and _keeps_values(user := next(iter(gemm.users))):
         gemm = user
     return gemm
@@ -17,24 +17,22 @@ def term(gemm: fx.Node) -> fx.Node:
 
 def _keeps_values(node: fx.Node) -> bool:
     if node.target is graphs.CONVERT:
-        return val(node).is_floating_point() and val(node).itemsize > 1
+        return graphs.is_high_precision(node)
     return node.target in graphs.RESHAPES
 
 
 def add_of(node: fx.Node) -> fx.Node | None:
-    """Its only user, if that adds another tensor of its shape and dtype to it."""
+    """Return the node's only user, if that adds another tensor of the same shape and dtype."""
     add = next(iter(node.users), None)
     if add is None or len(node.users) > 1 or add.target is not aten.add.Tensor or add.kwargs:
         return None
-    is_alike = all(
-        graphs.is_tensor(x) and (shape(x), val(x).dtype) == (shape(node), val(node).dtype)
-        for x in add.all_input_nodes
-    )
-    return add if is_alike and len(add.all_input_nodes) == 2 else None
+    terms = add.all_input_nodes
+    is_alike = all(graphs.is_tensor(x) and graphs.same_shape_and_dtype(x, node) for x in terms)
+    return add if is_alike and len(terms) == 2 else None
 
 
 def sum_of(gemm: fx.Node) -> Hashable | None:
-    """Equal for the GEMMs whose only use is one and the same sum."""
+    """Return a key that is equal for GEMMs whose only use is the same sum, or None."""
     node = first = term(gemm)
     while add := add_of(node):
         node = add
@@ -42,6 +40,6 @@ def sum_of(gemm: fx.Node) -> Hashable | None:
 
 
 def drop(node: fx.Node) -> None:
-    """Takes a term out of its sum."""
+    """Remove a term from its sum."""
     (add,) = node.users
     graphs.replace(add, arg(add, 1 - add.args.index(node)))

@@ -12,7 +12,7 @@ from .nodes import Amax, Gemm, Quantize, ScaledMm
 
 
 def verify(graph: fx.Graph, done: Collection[str]) -> None:
-    """`done` names the passes of the pipeline up to the one that has just run."""
+    """Raise if the graph is illegal after the passes in `done`, the last of which has just run."""
     graph.lint()
     for node in graph.nodes:
         for problem in _problems(node, done):

@@ -1,4 +1,4 @@
-"""Finds what a graph computes from cached weights alone: their amaxes, casts and scales."""
+"""Find what a graph computes from cached weights alone: their amaxes, casts and scales."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ from .context import Context
 from .nodes import Quantize
 
 _CACHED = "fp8_cached"
-"""In the metadata of a graph's input. The partitioner hands it on to both halves."""
+"""A `meta` key of graph inputs. The partitioner copies it to the forward and backward graphs."""
 
 
 def cached_inputs(graph: fx.Graph, context: Context) -> set[fx.Node]:
@@ -29,21 +29,22 @@ def cached_inputs(graph: fx.Graph, context: Context) -> set[fx.Node]:
 
 
 def mark_inputs(graph: fx.Graph, context: Context) -> None:
-    """In the joint graph, where it is still known which inputs are parameters."""
+    """Mark cached inputs in the joint graph, where it is still known which are parameters."""
     for node in cached_inputs(graph, context):
         node.meta[_CACHED] = True
 
 
 def find(graph: fx.Graph) -> set[fx.Node]:
-    """The amaxes and casts of marked inputs, and all that is computed from them and no others."""
+    """Return the amaxes and casts of marked inputs, and all that is computed from those alone."""
     constant, found = set[fx.Node](), set[fx.Node]()
     for node in graph.nodes:
         inputs = node.all_input_nodes
         is_cached_input = node.op == "placeholder" and node.meta.get(_CACHED)
         if (is_cached_input or _is_pure(node)) and constant.issuperset(inputs) and _is_static(node):
             constant.add(node)
-            is_cast = node.target in (ops.amax, ops.quantize) and _reads_an_input(node)
-            if is_cast or not found.isdisjoint(inputs):
+            is_cast = node.target in (ops.amax, ops.quantize)
+            is_weight_cast = is_cast and any(x.op == "placeholder" for x in ancestors([node]))
+            if is_weight_cast or not found.isdisjoint(inputs):
                 found.add(node)
     return found
 
@@ -51,7 +52,7 @@ def find(graph: fx.Graph) -> set[fx.Node]:
 def ancestors(
     nodes: Iterable[fx.Node], within: Callable[[fx.Node], bool] = lambda node: True
 ) -> list[fx.Node]:
-    """With the nodes themselves, each after its inputs. The graph's own order has no say in it."""
+    """Return `nodes` and their ancestors, in a topological order independent of the graph's."""
     done: dict[fx.Node, None] = {}
     pending = [(node, False) for node in reversed(list(nodes))]
     while pending:
@@ -63,12 +64,8 @@ def ancestors(
     return list(done)
 
 
-def _reads_an_input(node: fx.Node) -> bool:
-    return any(x.op == "placeholder" for x in ancestors([node]))
-
-
 def _is_pure(node: fx.Node) -> bool:
-    """Collectives are not: ranks keep different copies, as their memory allows."""
+    """Return whether the op can be cached. No collective can: each rank caches what it fits."""
     if node.target is operator.getitem:
         return True
     if getattr(node.target, "namespace", None) not in ("aten", "prims", "fp8inductor"):

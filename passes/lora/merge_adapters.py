@@ -1,4 +1,4 @@
-"""Lets the low-rank adapters of siblings share their reads and writes of large matrices.
+"""Merge the skinny GEMMs of siblings' LoRA adapters, so that they read large matrices once.
 
     (s * g) @ b             ->  s * (g @ b)
     x @ a1, x @ a2          ->  split(x @ cat(a1, a2))
@@ -17,9 +17,8 @@ from ..ir import graphs, sums
 from ..ir.casts import cast_emitter
 from ..ir.context import Context
 from ..ir.graphs import arg, aten, shape, val
-from ..ir.thin import K, M, N, factor_of, thin_dimension
+from ..ir.skinny import K, M, N, scalar_factor, skinny_dim
 
-_VIEWS = (*graphs.RESHAPES, aten.permute.default)
 _MAX_SIBLINGS = 4
 
 
@@ -33,15 +32,15 @@ def merge_adapters(graph: fx.Graph, context: Context) -> int:
 
 
 def _scale_results(scaled: fx.Node) -> bool:
-    """Not in fp16, in which the unscaled product might overflow."""
-    factor, x = factor_of(scaled), arg(scaled, 0)
+    """Move a scalar factor after the skinny GEMMs, but not in fp16, where they might overflow."""
+    factor, x = scalar_factor(scaled), arg(scaled, 0)
     if factor is None or not graphs.is_tensor(x) or val(x).dtype == torch.float16:
         return False
     if (val(x).dtype, graphs.strides(x)) != (val(scaled).dtype, graphs.strides(scaled)):
         return False
-    views, readers = graphs.downstream(scaled, graphs.one_of(*_VIEWS))
+    views, readers = graphs.downstream(scaled, graphs.LAYOUT_OPS)
     for gemm in readers:
-        dim = thin_dimension(gemm)
+        dim = skinny_dim(gemm)
         if dim not in (M, N) or [side in views for side in gemm.args] != [dim == N, dim == M]:
             return False
     for gemm in readers:
@@ -57,19 +56,19 @@ def _scale_results(scaled: fx.Node) -> bool:
 def _groups(
     graph: fx.Graph, dims: tuple[int, ...], relation: Callable[[fx.Node], Hashable | None]
 ) -> Iterator[list[fx.Node]]:
-    """Only equal ranks merge: a router beside a single gate would lose its alignment."""
+    """Group related GEMMs of equal rank only: a router beside one gate would lose its alignment."""
     groups: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for gemm in sorted(graphs.find(graph, aten.mm.default)):
-        if (dim := thin_dimension(gemm)) in dims and (related := relation(gemm)) is not None:
+        if (dim := skinny_dim(gemm)) in dims and (related := relation(gemm)) is not None:
             shapes = (shape(arg(gemm, 0)), shape(gemm), val(gemm).dtype)
-            groups[dim, related, shapes, graphs.placement(gemm)].append(gemm)
+            groups[dim, related, shapes, graphs.partition_tags(gemm)].append(gemm)
     return (x for x in groups.values() if 1 < len(x) <= _MAX_SIBLINGS)
 
 
 def _large_operand(gemm: fx.Node) -> Hashable:
-    """Equal for equal values, although each adapter makes its own views and casts of them."""
-    x, steps = arg(gemm, int(thin_dimension(gemm) == M)), []
-    while x.target in (*_VIEWS, graphs.CONVERT, aten.clone.default):
+    """Return a CSE key for the large operand, of which each adapter has its own views and casts."""
+    x, steps = arg(gemm, int(skinny_dim(gemm) == M)), []
+    while x.target in (*graphs.LAYOUT_OPS, graphs.CONVERT, aten.clone.default):
         if x.target is not aten.alias.default:
             order = repr(arg(x, 1)) if x.target is aten.permute.default else None
             steps.append((shape(x), val(x).dtype, order))
@@ -77,15 +76,15 @@ def _large_operand(gemm: fx.Node) -> Hashable:
     return x, *steps
 
 
-def _joined(emit: graphs.Emitter, gemms: list[fx.Node], side: int, dim: int) -> fx.Node:
+def _cat(emit: graphs.Emitter, gemms: list[fx.Node], side: int, dim: int) -> fx.Node:
     return cast_emitter(emit)(aten.cat.default, [arg(gemm, side) for gemm in gemms], dim)
 
 
 def _merge_terms(gemms: list[fx.Node]) -> bool:
-    if not graphs.bring_together(gemms):
+    if not graphs.sink_users(gemms):
         return False
     with graphs.emit_before(gemms[-1]) as emit:
-        whole = emit(aten.mm.default, _joined(emit, gemms, 0, 1), _joined(emit, gemms, 1, 0))
+        whole = emit(aten.mm.default, _cat(emit, gemms, 0, 1), _cat(emit, gemms, 1, 0))
     graphs.replace(gemms[-1], whole)
     for gemm in gemms[:-1]:
         sums.drop(sums.term(gemm))
@@ -93,13 +92,13 @@ def _merge_terms(gemms: list[fx.Node]) -> bool:
 
 
 def _merge_readers(gemms: list[fx.Node]) -> bool:
-    if not graphs.bring_together(gemms):
+    if not graphs.sink_users(gemms):
         return False
-    side = int(thin_dimension(gemms[0]) == N)
+    side = int(skinny_dim(gemms[0]) == N)
     rank = int(shape(gemms[0])[side])
     with graphs.emit_before(gemms[-1]) as emit:
         factors = list(gemms[-1].args)
-        factors[side] = _joined(emit, gemms, side, side)
+        factors[side] = _cat(emit, gemms, side, side)
         whole, views = emit(aten.mm.default, *factors), cast_emitter(emit)
         starts = range(0, rank * len(gemms), rank)
         parts = [views(aten.slice.Tensor, whole, side, x, x + rank) for x in starts]
@@ -108,14 +107,14 @@ def _merge_readers(gemms: list[fx.Node]) -> bool:
             gemm.replace_all_uses_with(part if can_be_strided else views.contiguous(part))
     graphs.erase_unused(*gemms)
     for part in parts:
-        for view in graphs.downstream(part, graphs.one_of(*_VIEWS))[0][1:]:
+        for view in graphs.downstream(part, graphs.LAYOUT_OPS)[0][1:]:
             view.meta["val"] = graphs.fake_result(view)
     return True
 
 
 def _only_feeds_gemms(gemm: fx.Node) -> bool:
-    """Through views that keep its rows whole."""
-    views, readers = graphs.downstream(gemm, graphs.one_of(*_VIEWS))
+    """Return whether only `mm`s read the result, through views that keep its rows whole."""
+    views, readers = graphs.downstream(gemm, graphs.LAYOUT_OPS)
     reshapes = [x for x in views if x.target is not aten.permute.default]
     keeps_rows = all(shape(x)[-1:] == shape(arg(x, 0))[-1:] for x in reshapes[1:])
     is_plain = all(val(x).dim() == 2 or x in reshapes for x in views)

@@ -1,4 +1,4 @@
-"""Lets neighbouring kernels take their amax accumulators from one buffer, zeroed by one launch."""
+"""Pool neighbouring kernels' amax accumulators in one buffer, which one launch zeroes."""
 
 import torch
 from torch import fx
@@ -27,11 +27,11 @@ def pool_accumulators(graph: fx.Graph, context: Context) -> int:
     for result in accumulators:
         device = val(result).device
         if device not in filling or len(filling[device]) == _POOL_SIZE:
-            pools.append([])
-            filling[device] = pools[-1]
+            filling[device] = []
+            pools.append(filling[device])
         filling[device].append(result)
-    for number, pool in enumerate(pools):
+    for index, pool in enumerate(pools):
         sizes = tuple(symbolic.expression(val(result).numel()) for result in pool)
         for slot, result in enumerate(pool):
-            result.meta[POOL] = Slot(number, sizes, slot)
+            result.meta[POOL] = Slot(index, sizes, slot)
     return len(accumulators)

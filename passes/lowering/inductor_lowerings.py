@@ -1,4 +1,4 @@
-"""Has Inductor allocate our kernels' outputs and launch them, with no Python op in between."""
+"""Inductor lowerings that allocate our kernels' outputs and launch them without a Python op."""
 
 import functools
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ def _lower_concat(parts: Sequence[Any], dim: int) -> Any:
 
 
 def _lower_addmm(c: Any, *gemm: Any) -> Any:
-    """In place, if it adds to a product that nothing else reads."""
+    """Lower `scaled_addmm`, in place if its addend is an `mm` that nothing else reads."""
     addend: Any = inductor_ir.current_node().args[0]
     if addend.target is not torch.ops.aten.mm.default or len(addend.users) > 1:
         return inductor_ir.call_eagerly(ops.scaled_addmm, c, *gemm)
@@ -70,7 +70,7 @@ def _lower_addmm(c: Any, *gemm: Any) -> Any:
 
 
 def _concat_of(result: fx.Node) -> fx.Node | None:
-    """The concatenation that `result` can be written into, along with all its other parts."""
+    """Return the concatenation into which `result` and all its other parts can be written."""
     concat: Any = next(iter(result.users), None)
     if concat is None or concat.target is not ops.concat:
         return None

@@ -1,8 +1,8 @@
-"""Gives Inductor ops that it can run.
+"""Lower kernel nodes and GEMMs to ops that Inductor can run.
 
 kernel node         ->  ops.kernel(encoded program, inputs, symbolic sizes)
 _scaled_mm on a CPU ->  ops.emulated_scaled_mm
-_grouped_mm(x.T, y) ->  _grouped_mm(x.T, y), with `x` in memory
+_grouped_mm(x.T, y) ->  _grouped_mm(x.T, y), with `x` materialized
 """
 
 import functools
@@ -15,39 +15,48 @@ from torch import fx
 from ... import ops
 from ...compat import inductor, symbolic
 from ..ir import graphs
-from ..ir.casts import under_transposes
+from ..ir.casts import strip_transposes
 from ..ir.context import Context
 from ..ir.graphs import Emitter, aten, val
 from ..ir.kernel_nodes import drop_unused_outputs, inputs_of, kernel, program_of
 from ..ir.nodes import Gemm, ScaledMm
 
+_KnownSizes = dict[sympy.Expr, tuple[fx.Node, int | None]]
+"""Maps a size to a SymInt node, or to a tensor and its dimension."""
+
 
 def lower(graph: fx.Graph, context: Context) -> int:
     drop_unused_outputs(graph)
-    sizes = _Sizes()
+    known: _KnownSizes = {}
     lowered = 0
     for node in list(graph.nodes):
         if node.target is kernel:
             text, unknowns = program_of(node).encode()
             with graphs.emit_before(node) as emit:
-                values = [sizes.node(emit, size) for size in unknowns]
+                values = [_size_node(emit, size, known) for size in unknowns]
             node.target, node.args = ops.kernel, (text, inputs_of(node), values)
             lowered += 1
         elif (gemm := ScaledMm.of(node)) and gemm.role and not gemm.in_blocks and val(node).is_cpu:
             args = (gemm.a, gemm.b, gemm.scale_a, gemm.scale_b, gemm.bias, gemm.out_dtype)
             node.target, node.args = ops.emulated_scaled_mm, args
         elif node.target is aten._grouped_mm.default:
-            _store_transposed_factors(node)
-        sizes.learn(node)
+            _materialize_transposed_factors(node)
+        if isinstance(val(node), torch.SymInt):
+            known.setdefault(symbolic.expression(val(node)), (node, None))
+        elif isinstance(val(node), torch.Tensor):
+            for dim, size in enumerate(graphs.shape(node)):
+                known.setdefault(size, (node, dim))
     return lowered
 
 
-def _store_transposed_factors(gemm: fx.Node) -> None:
-    """If nothing else stores it, and its rows are data-dependent, Inductor would write the
+def _materialize_transposed_factors(gemm: fx.Node) -> None:
+    """Materialize transposed factors row-major, which torch 2.11 to 2.13 do not enforce.
+
+    If nothing else stores one, and its rows are data-dependent, Inductor would materialize the
     transpose. The GEMM rejects that unless the count of rows happens to be a multiple of 8.
     """
     for position, factor in enumerate(Gemm(gemm).factors):
-        x, is_transposed = under_transposes(factor)
+        x, is_transposed = strip_transposes(factor)
         if is_transposed and val(x).dim() == 2 and graphs.is_contiguous(x):
             with graphs.emit_before(gemm) as emit:
                 stored = emit(inductor.FORCE_STRIDES, x, [emit.size(x, 1), 1])
@@ -55,26 +64,12 @@ def _store_transposed_factors(gemm: fx.Node) -> None:
             graphs.erase_unused(factor)
 
 
-class _Sizes:
-    """Finds, or builds, the node that computes a symbolic size."""
-
-    def __init__(self) -> None:
-        self._known: dict[sympy.Expr, tuple[fx.Node, int | None]] = {}
-
-    def learn(self, node: fx.Node) -> None:
-        if isinstance(val(node), torch.SymInt):
-            self._known.setdefault(symbolic.expression(val(node)), (node, None))
-        elif isinstance(val(node), torch.Tensor):
-            for dim, size in enumerate(graphs.shape(node)):
-                self._known.setdefault(size, (node, dim))
-
-    def node(self, emit: Emitter, size: sympy.Expr) -> Any:
-        if size.is_number:
-            return int(size)
-        if size in self._known:
-            node, dim = self._known[size]
-            return node if dim is None else emit.size(node, dim)
-        combine = symbolic.python_operator(size)
-        return functools.reduce(
-            functools.partial(emit, combine), (self.node(emit, x) for x in size.args)
-        )
+def _size_node(emit: Emitter, size: sympy.Expr, known: _KnownSizes) -> Any:
+    """Find, or emit, the node that computes a symbolic size."""
+    if size.is_number:
+        return int(size)
+    if size in known:
+        node, dim = known[size]
+        return node if dim is None else emit.size(node, dim)
+    combine = functools.partial(emit, symbolic.python_operator(size))
+    return functools.reduce(combine, (_size_node(emit, x, known) for x in size.args))

@@ -1,4 +1,4 @@
-"""Casts each token, or its gradient, once: before it is copied to its experts.
+"""Cast each token, or its gradient, once: before the MoE permute duplicates it for its experts.
 
     quantize(x[i] * w)  ->  data[i], scale[i] * w, where data, scale = quantize(x)
 
@@ -16,32 +16,24 @@ from ... import ops
 from ..ir import graphs, routing
 from ..ir.casts import recast
 from ..ir.context import Context
-from ..ir.graphs import Emitter, arg, aten, shape, val
+from ..ir.graphs import arg, aten, shape, val
 from ..ir.nodes import Quantize
 from ..ir.routing import RowMask
 
 
 class _Dispatch(NamedTuple):
-    """``tokens[numbers]`` times the weights, under the masks."""
+    """``tokens[indices]``, times the router's weights, under the masks."""
 
     tokens: fx.Node
-    numbers: fx.Node
+    indices: fx.Node
     weights: list[fx.Node]
     masks: list[RowMask]
-
-    def weighted(self, emit: Emitter, x: fx.Node) -> fx.Node:
-        for weight in self.weights:
-            x = emit(aten.mul.Tensor, x, emit.convert(weight, torch.float32))
-        return routing.mask_rows(emit, x, self.masks)
-
-    def copied(self, emit: Emitter, x: fx.Node) -> fx.Node:
-        return emit(aten.index.Tensor, x, [self.numbers])
 
 
 def cast_before_dispatch(graph: fx.Graph, context: Context) -> int:
     moved = 0
     for cast in Quantize.all(graph):
-        if not cast.transpose and _is_for_experts(cast) and (dispatch := _dispatch_of(cast.x)):
+        if not cast.transpose and _is_for_experts(cast) and (dispatch := _match_dispatch(cast.x)):
             _cast_once(cast, dispatch)
             moved += 1
     return moved
@@ -52,12 +44,13 @@ def _is_for_experts(cast: Quantize) -> bool:
     return not cast.pad_rows and all(x.target is ops.grouped_scaled_mm for x in readers)
 
 
-def _dispatch_of(x: fx.Node) -> _Dispatch | None:
+def _match_dispatch(x: fx.Node) -> _Dispatch | None:
+    """Match `x` as a gather that duplicates tokens, then any per-row weights and masks."""
     matrix, column = shape(x), (shape(x)[0], 1)
     weights: list[fx.Node] = []
     masks: list[RowMask] = []
-    while shape(x := routing.under_copies(x)) == matrix and val(x).dtype in routing.FLOATS:
-        if routing.is_gather(x) and routing.copies_rows(x):
+    while shape(x := routing.strip_noops(x)) == matrix and val(x).dtype in routing.FLOATS:
+        if routing.is_gather(x) and routing.duplicates_rows(x):
             return _Dispatch(arg(x, 0), arg(x, 1)[0], weights, masks)
         operands = list(filter(graphs.is_tensor, x.all_input_nodes))
         narrow = [y for y in operands if shape(y) == column]
@@ -66,7 +59,7 @@ def _dispatch_of(x: fx.Node) -> _Dispatch | None:
         elif x.target is aten.mul.Tensor and (len(narrow), len(operands)) == (1, 2):
             weights += narrow
             (x,) = set(operands) - set(narrow)
-        elif masking := routing.masked_rows(x):
+        elif masking := routing.match_row_mask(x):
             x, mask = masking
             masks.append(mask)
         else:
@@ -79,8 +72,12 @@ def _cast_once(cast: Quantize, dispatch: _Dispatch) -> None:
         amax = emit.item(emit(ops.amax, dispatch.tokens), ops.PER_ROW)
         once = recast(emit, cast, dispatch.tokens, amax).node
         words = emit(aten.view.dtype, emit.item(once, 0), torch.int64)  # faster to copy than bytes
-        copies = routing.mask_rows(emit, dispatch.copied(emit, words), dispatch.masks)
-        data = emit(aten.view.dtype, copies, cast.format.dtype)
-        scale = dispatch.weighted(emit, dispatch.copied(emit, emit.item(once, 1)))
+        words = emit(aten.index.Tensor, words, [dispatch.indices])
+        words = routing.mask_rows(emit, words, dispatch.masks)
+        data = emit(aten.view.dtype, words, cast.format.dtype)
+        scale = emit(aten.index.Tensor, emit.item(once, 1), [dispatch.indices])
+        for weight in dispatch.weights:
+            scale = emit(aten.mul.Tensor, scale, emit.convert(weight, torch.float32))
+        scale = routing.mask_rows(emit, scale, dispatch.masks)
     for position, result in cast.results.items():
         graphs.replace(result, scale if position else data)

@@ -1,10 +1,10 @@
-"""Masks the rows of an expert's result, or of its gradient, part by part.
+"""Mask the rows of an expert's result, or of its gradient, part by part.
 
     split(where(mask, 0, gate_up))       ->  where(mask, 0, gate), where(mask, 0, up)
     where(mask, 0, cat(d_gate, d_up))    ->  cat(where(mask, 0, d_gate), where(mask, 0, d_up))
 
-Casts then compute the masks, where they would have had to load a masked copy of the whole. Nor is
-such a copy written to be saved for backward: the result itself is saved, and masked again.
+Casts then fuse the masks, and no masked copy of the whole is materialized, for them or for
+backward: the result itself is saved, and masked again.
 """
 
 from torch import fx
@@ -23,13 +23,9 @@ def split_row_masks(graph: fx.Graph, context: Context) -> int:
     split = 0
     for mask in masks:
         wide = [x for x in mask.all_input_nodes if shape(x)[-1:] not in ((), (1,))]
-        if len(wide) == 1 and val(mask).dim() == 2 and _is_alike(wide[0], mask):
+        if len(wide) == 1 and val(mask).dim() == 2 and graphs.same_shape_and_dtype(wide[0], mask):
             split += _mask_results(mask, wide[0]) or _mask_gradients(mask, wide[0])
     return split
-
-
-def _is_alike(x: fx.Node, mask: fx.Node) -> bool:
-    return shape(x) == shape(mask) and val(x).dtype == val(mask).dtype
 
 
 def _is_expert(node: fx.Node) -> bool:
@@ -41,7 +37,7 @@ def _mask_part(emit: Emitter, mask: fx.Node, whole: fx.Node, part: fx.Node) -> f
 
 
 def _mask_results(mask: fx.Node, whole: fx.Node) -> bool:
-    if not _is_expert(routing.under_copies(whole)):
+    if not _is_expert(routing.strip_noops(whole)):
         return False
     mask.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
     split, *others = mask.users or [mask]
@@ -68,8 +64,7 @@ def _mask_gradients(mask: fx.Node, whole: fx.Node) -> bool:
     if len(whole.users) > 1 or not is_even or not any(map(_is_expert, readers)):
         return False
     with graphs.emit_before(mask) as emit:
-        joined = emit(
-            aten.cat.default, [_mask_part(emit, mask, whole, x) for x in arg(whole, 0)], 1
-        )
+        parts = [_mask_part(emit, mask, whole, x) for x in arg(whole, 0)]
+        joined = emit(aten.cat.default, parts, 1)
     graphs.replace(mask, joined)
     return True

@@ -1,4 +1,4 @@
-"""Saves an activation's inputs in FP8, under the option `fp8_activations`.
+"""Save an activation's inputs in FP8, under the option `fp8_activations`.
 
     h = silu(gate) * up; backward(gate, up, h)
         ->  h = silu(gate) * up; gate8, up8 = quantize(gate), quantize(up)
@@ -12,7 +12,6 @@ Backward casts `h` with the amaxes that the forward pass found. A recomputed val
 amax saturates, which only takes it closer to the true one.
 """
 
-import operator
 from typing import Any
 
 from torch import fx
@@ -28,13 +27,11 @@ from ..ir.graphs import arg, aten, val
 from ..ir.nodes import Gemm, ScaledMm
 
 _DONE = "fp8_saved"
-"""In a value's metadata. A nested compile region comes here twice."""
+"""A `meta` key of values already saved in FP8. A nested compile region is passed through twice."""
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.neg.default, graphs.CONVERT, *producers.VIEWS)
-_SLICES = (
-    *(aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, operator.getitem),
-    aten.as_strided.default,  # drops the padding behind a data-dependent number of rows
-)
+# `as_strided` drops the padding behind a data-dependent number of rows.
+_SLICES = (*graphs.SLICES, aten.as_strided.default)
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
@@ -42,36 +39,37 @@ def save_activations_in_fp8(graph: fx.Graph, context: Context) -> int:
     if not any(site.saving.result for site in context.sites.values()):
         return 0
     forward = inductor.forward_nodes(graph)
+    pointwise = set(filter(producers.is_pointwise_or_view, forward))
     inputs: dict[fx.Node, Format] = {}
     computed: set[fx.Node] = set()
     for x, to in _activation_inputs(graph, forward, context).items():
-        steps, readers = graphs.downstream(x, lambda node: node in forward and _is_step(node))
+        steps, readers = graphs.downstream(x, pointwise.__contains__)
         is_needed = any(_reads_values(node) for node in readers if node not in forward)
         feeds_gemms = all(_is_gemm_input(node) for node in readers if node in forward)
         if is_needed and feeds_gemms and not any(map(_is_recomputed, steps)):
             inputs[x] = to
             computed.update(steps)
 
-    twins: dict[fx.Node, fx.Node] = {}
+    in_backward: dict[fx.Node, fx.Node] = {}
     for node in sorted(computed):
         readers = [x for x in node.users if x not in forward and _reads_values(x)]
         with graph.inserting_before(node.next):
             if node in inputs:
                 node.meta[_DONE] = True
-                twins[node] = snapshots.in_fp8(node, inputs[node], Operand.INPUT)
+                in_backward[node] = snapshots.save_in_fp8(node, inputs[node], Operand.INPUT)
             else:
-                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: twins.get(x, x))
-                twins[node] = snapshots.recomputing(node)(node.target, *args, **kwargs)  # type: ignore[arg-type]
+                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: in_backward.get(x, x))
+                in_backward[node] = snapshots.recompute_emitter(node)(node.target, *args, **kwargs)  # type: ignore[arg-type]
         for reader in readers:
-            reader.replace_input_with(node, twins[node])
-    graphs.erase_unused(*twins.values())
+            reader.replace_input_with(node, in_backward[node])
+    graphs.erase_unused(*in_backward.values())
     return len(inputs)
 
 
 def _activation_inputs(
     graph: fx.Graph, forward: set[fx.Node], context: Context
 ) -> dict[fx.Node, Format]:
-    """Each GEMM's result, or part of it, once its bias and its adapters are added."""
+    """Return the GEMM results, after bias and adapters, that feed an activation, with formats."""
     linear: dict[fx.Node, Format | None] = {}
     found = {}
     for node in filter(forward.__contains__, graph.nodes):
@@ -88,7 +86,7 @@ def _activation_inputs(
 
 
 def _format_of(gemm: fx.Node, context: Context) -> Format | None:
-    """None unless its site is converted, and no checkpoint computes it again."""
+    """Return the format to save a GEMM's result in, or None if unconverted or checkpointed."""
     is_ours = ScaledMm(gemm).role or gemm.target in (ops.grouped_scaled_mm, ops.scaled_addmm)
     return context.site(gemm).saving.result if is_ours and not _is_recomputed(gemm) else None
 
@@ -103,7 +101,7 @@ def _full_size_inputs(node: fx.Node) -> list[fx.Node]:
 
 
 def _is_scaling(node: fx.Node) -> bool:
-    """Whether it only rearranges one tensor, or multiplies it by a smaller one."""
+    """Return whether the node only rearranges one tensor, or scales it by a smaller one."""
     if node.target not in _SCALINGS or len(large := _full_size_inputs(node)) != 1:
         return False
     return node.target is not aten.div.Tensor or large[0] is arg(node, 0)
@@ -117,7 +115,7 @@ def _is_linear(node: fx.Node, linear: dict[fx.Node, Format | None]) -> bool:
 
 
 def _unscaled(x: fx.Node) -> fx.Node:
-    """SiLU reads both ``x`` and ``-x``, which are one tensor to save."""
+    """Return the tensor under any scaling: SiLU reads ``x`` and ``-x``, but one is saved."""
     while _is_scaling(x) or (x.target in _SUMS and len(x.all_input_nodes) == 1):
         x = _full_size_inputs(x)[0]
     return x
@@ -127,10 +125,6 @@ def _can_cast(x: fx.Node) -> bool:
     strides = [*map(symbolic.hint, val(x).stride())]
     is_row_major = len(strides) > 1 and strides == sorted(strides, reverse=True)
     return is_row_major and val(x).is_floating_point() and _DONE not in x.meta
-
-
-def _is_step(node: fx.Node) -> bool:
-    return node.target in producers.VIEWS or producers.is_pointwise(node)
 
 
 def _reads_values(node: fx.Node) -> bool:

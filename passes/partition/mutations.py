@@ -1,8 +1,9 @@
-"""Keeps the backward pass from reading an input that may have changed since forward.
+"""Keep the backward pass from reading an input that may have changed since forward.
 
     f(buffer); buffer.copy_(...)  ->  f(snapshot(buffer)); buffer.copy_(...)
     quantize(convert(weight))     ->  quantize(convert(snapshot(weight)))
 
+The first works around the partitioner, which recomputes from mutated inputs (pytorch#197039).
 The second is autocast. Eager saves the 16-bit copy, so a program may step its optimiser before the
 backward pass, by a write that no version counter sees. Any other operand that is computed from an
 input is alike. An input that eager's backward reads too needs no snapshot.
@@ -29,20 +30,17 @@ def save_mutated_inputs(graph: fx.Graph, context: Context) -> int:
 
 def save_copied_inputs(graph: fx.Graph, context: Context) -> int:
     forward, cached = inductor.forward_nodes(graph), weight_casts.cached_inputs(graph, context)
-    copied = [
-        x
-        for x in graph.find_nodes(op="placeholder")
-        if _is_wide_float(x) and x in forward and x not in cached and _is_only_copied(x, forward)
-    ]
+    inputs = filter(graphs.is_high_precision, graph.find_nodes(op="placeholder"))
+    copied = [x for x in inputs if x in forward and x not in cached and _is_only_copied(x, forward)]
     for x in copied:
-        _, readers = graphs.downstream(x, lambda y: y in forward and _is_copy(y))
+        _, readers = graphs.downstream(x, lambda y: y in forward and _is_view_or_convert(y))
         for cast in filter(None, map(Quantize.of, readers)):
             if cast.node not in forward and cast.operand is Operand.WEIGHT:
                 _transpose_in_backward(cast)
     return sum(map(snapshots.take, copied))
 
 
-def _is_copy(node: fx.Node) -> bool:
+def _is_view_or_convert(node: fx.Node) -> bool:
     return graphs.is_view(node) or node.target is graphs.CONVERT
 
 
@@ -57,11 +55,7 @@ def _transpose_in_backward(cast: Quantize) -> None:
         return
     if all(size.is_number for size in graphs.shape(x)) and graphs.is_aligned(graphs.shape(x)[1]):
         with x.graph.inserting_before(x.next):
-            cast.x = snapshots.in_fp8(x, Format(to.dtype, to.block), Operand.WEIGHT)
-
-
-def _is_wide_float(x: fx.Node) -> bool:
-    return graphs.is_tensor(x) and val(x).is_floating_point() and val(x).itemsize > 1
+            cast.x = snapshots.save_in_fp8(x, Format(to.dtype, to.block), Operand.WEIGHT)
 
 
 def _is_only_copied(x: fx.Node, forward: set[fx.Node]) -> bool:
@@ -83,13 +77,13 @@ def _is_only_copied(x: fx.Node, forward: set[fx.Node]) -> bool:
 
 
 def _is_same_tensor(node: fx.Node) -> bool:
-    """Return whether it is a view, or a copy that only serves a converted matmul's layout."""
+    """Return whether the node is a view, or a clone that only serves a converted GEMM's layout."""
     is_layout = node.target is aten.clone.default and tags.get(node.meta, tags.MATMUL) is not None
     return is_layout or graphs.is_view(node)
 
 
 def _narrows(node: fx.Node) -> bool:
-    """Return whether it is a cast to fewer bytes, or a comparison."""
+    """Return whether the node is a downcast or a comparison."""
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     if not (node.target is graphs.CONVERT or is_pointwise) or not graphs.is_tensor(arg(node, 0)):
         return False

@@ -1,12 +1,12 @@
-"""Keeps FP8 copies out of what is saved for backward: the backward pass casts again.
+"""Recompute FP8 casts in the backward pass, rather than saving their results.
 
     quantize(x)  ->  quantize(clone(x)), both marked for recomputation
 
-The partitioner assumes that an op it does not know needs its input in memory, and would save a
+The partitioner assumes that an op it does not know materializes its input, and would save a
 SwiGLU's output next to its inputs. Our kernels fuse their producers, and the clone, which it does
 know to be fusible, tells it so. Inductor removes the clone after partitioning.
 
-All that lies between a weight and its cast is recomputed too. A saved copy of a whole weight would
+Every op between a weight and its cast is recomputed too. A saved copy of a whole weight would
 undo FSDP's resharding. A weight that comes from no parameter, such as a memory bank, is saved as
 Inductor would save it: its buffer may change before the backward pass. Where eager saves a copy of
 a weight, as it does under autocast, an FP8 one is saved in its place.
@@ -15,7 +15,7 @@ A very wide activation's column amaxes are left to the backward pass, because wi
 accumulators the forward pass can cast it in one read. The backward pass makes up that read, unless
 it reads the same matrices anyway, as behind a SwiGLU or GELU.
 
-Of a cached weight not even an amax is saved, so that backward too casts from the parameter alone.
+Not even a cached weight's amax is saved, so that backward too casts from the parameter alone.
 """
 
 from torch import fx
@@ -31,7 +31,7 @@ from ..ir.graphs import arg, aten
 from ..ir.inlining import is_fusible
 from ..ir.nodes import Quantize
 
-_COPIES = (graphs.CONVERT, aten.clone.default, aten.permute.default, *graphs.RESHAPES)
+_VALUE_PRESERVING = (graphs.CONVERT, aten.clone.default, *graphs.LAYOUT_OPS)
 
 
 def recompute_casts(graph: fx.Graph, context: Context) -> int:
@@ -48,20 +48,20 @@ def recompute_casts(graph: fx.Graph, context: Context) -> int:
             for node in weight_casts.ancestors([cast.node], lambda node: node not in forward):
                 node.meta.pop("recompute", None)
             continue
-        again = [cast.node, *cast.node.users]
+        recomputed = [cast.node, *cast.node.users]
         if not (is_weight and context.site(cast.node).saving.computed_weight):
             with graphs.emit_before(cast.node) as emit:
                 cast.x = emit(aten.clone.default, source)
-                again.append(cast.x)
-                if _has_crowding_amax(cast):
+                recomputed.append(cast.x)
+                if _should_defer_column_amax(cast):
                     shared, amaxes = cast.amax, emit(ops.amax, cast.x)
                     cast.amax = emit.item(amaxes, ops.PER_COLUMN)
-                    again += [amaxes, cast.amax]
+                    recomputed += [amaxes, cast.amax]
                     graphs.erase_unused(shared)
-            while is_weight and source.target in _COPIES:
-                again.append(source)
+            while is_weight and source.target in _VALUE_PRESERVING:
+                recomputed.append(source)
                 source = arg(source, 0)
-        for node in again:
+        for node in recomputed:
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
     weight_casts.mark_inputs(graph, context)
     for node in weight_casts.ancestors(weight_casts.find(graph)):
@@ -76,8 +76,8 @@ def _reads_a_snapshot(cast: Quantize) -> bool:
     return any(map(snapshots.is_snapshot, steps))
 
 
-def _has_crowding_amax(cast: Quantize) -> bool:
-    """Whether its column amaxes would keep the forward pass from casting a row in one read."""
+def _should_defer_column_amax(cast: Quantize) -> bool:
+    """Return whether its column amaxes would keep the forward from casting a row in one read."""
     amaxes = cast.amaxes
     if cast.operand is not Operand.INPUT or not amaxes or amaxes.is_grouped:
         return False

@@ -1,9 +1,9 @@
-"""Turns each GEMM of a converted site into casts and a scaled matmul.
+"""Turn each GEMM of a converted site into casts and a scaled matmul.
 
     mm(a, b)  ->  _scaled_mm(quantize(a, amax(a)), quantize(b.T, amax(b.T)).T)
 
-CUDA wants both operands contiguous along the contraction, so `b` is cast as its transpose. A cast
-pads with zeros, which add nothing to a product; padded columns are cut off the result.
+CUDA needs both operands K-major, so `b` is cast as its transpose. A cast pads with zeros, which add
+nothing to a product. Padded columns are sliced off the result.
 """
 
 import torch
@@ -37,7 +37,7 @@ def _rewrite(gemm: Gemm, context: Context) -> fx.Node:
         result = scaled_mm(emit, gemm.role, a, b, bias, out_dtype, fast_accum)
         for dim, operand in enumerate(gemm.factors):
             if shape(result)[dim] != shape(node)[dim]:
-                result = emit.contiguous(emit.leading(result, dim, operand))
+                result = emit.contiguous(emit.narrow_like(result, dim, operand))
         result = emit.convert(result, dtype)
         return result if bias else graphs.add_bias(emit, result, node)
 

@@ -1,8 +1,8 @@
-"""Turns a converted site's batched GEMMs into plain or grouped ones, since FP8 has no batched GEMM.
+"""Turn a converted site's batched GEMMs into plain or grouped ones, since FP8 has no batched GEMM.
 
 bmm(x, expand(w))           ->  view(mm(view(x), w))
 sum(bmm(x.mT, grad), dim=0) ->  mm(view(x).T, view(grad))
-bmm(x, stacked_w)           ->  view(_grouped_mm(view(x), stacked_w, ends))
+bmm(x, stacked_w)           ->  view(_grouped_mm(view(x), stacked_w, offs))
 
 Where the plan has no grouped GEMM, the last is ``cat([mm(x[0], stacked_w[0]), ...])``.
 """
@@ -10,13 +10,13 @@ Where the plan has no grouped GEMM, the last is ``cat([mm(x[0], stacked_w[0]), .
 import torch
 from torch import fx
 
-from ..ir import graphs
-from ..ir.casts import under_transposes
+from ..ir import graphs, routing
+from ..ir.casts import strip_transposes
 from ..ir.context import Context
 from ..ir.graphs import Emitter, arg, aten, shape, val
 from ..ir.nodes import Gemm
 
-_COPIES = (*graphs.RESHAPES, graphs.CONVERT, aten.expand.default)
+_VALUE_PRESERVING = (*graphs.RESHAPES, graphs.CONVERT, aten.expand.default)
 
 
 def fold_batches(graph: fx.Graph, context: Context) -> int:
@@ -27,52 +27,51 @@ def fold_batches(graph: fx.Graph, context: Context) -> int:
         if gemm.weight is None and (total := _batch_sum(node)):
             with graphs.emit_before(total) as emit:
                 emit.meta = Emitter(node).meta
-                product = _mm(
-                    emit, gemm, emit.transpose(_fold(emit, emit.transpose(a))), _fold(emit, b)
-                )
-                product = emit.convert(product, val(total).dtype)
-                graphs.replace(total, emit.view(product, _sum_sizes(emit, total, product)))
+                left = emit.transpose(_fold(emit, emit.transpose(a)))
+                product = emit.convert(_mm(emit, gemm, left, _fold(emit, b)), val(total).dtype)
+                sizes = [*[1] * (val(total).dim() - 2), *emit.sizes(product)]
+                graphs.replace(total, emit.view(product, sizes))
             continue
         with graphs.emit_before(node) as emit:
             in_groups = context.site(node).batch_as_groups and shape(a)[0] != 1
-            stacked = _grouped if in_groups else _unrolled
-            product = _shared_weight(emit, gemm, a, b) or stacked(emit, gemm, a, b)
+            stacked = _to_grouped_mm if in_groups else _unroll
+            product = _fold_shared_weight(emit, gemm, a, b) or stacked(emit, gemm, a, b)
             result = graphs.add_bias(emit, emit.convert(product, val(node).dtype), node)
         graphs.replace(node, result)
     return len(batched)
 
 
 def _mm(emit: Emitter, like: Gemm, a: fx.Node, b: fx.Node, swapped: bool = False) -> fx.Node:
-    return _labelled(emit(aten.mm.default, a, b), like, swapped)
+    return _label_like(emit(aten.mm.default, a, b), like, swapped)
 
 
-def _labelled(node: fx.Node, like: Gemm, swapped: bool) -> fx.Node:
+def _label_like(node: fx.Node, like: Gemm, swapped: bool) -> fx.Node:
     sides = (side if side is None else side ^ swapped for side in (like.weight, like.gradient))
     Gemm(node).label(like.role, *sides)
     return node
 
 
 def _fold(emit: Emitter, x: fx.Node) -> fx.Node:
-    """(batch, rows, columns) as (batch * rows, columns). The cast reads through the copy."""
+    """Flatten (batch, rows, columns) to (batch * rows, columns). The cast fuses the clone."""
     return emit.view(emit.contiguous(x), [-1, emit.size(x, 2)])
 
 
-def _is_one_matrix(x: fx.Node) -> bool:
-    """Whether all members of the batch are the same, perhaps since copied by autocast."""
+def _is_expanded(x: fx.Node) -> bool:
+    """Return whether the batch is one matrix expanded, perhaps since copied by autocast."""
     while shape(x)[0] != 1 and graphs.strides(x)[0] != 0:
         transposes = x.target is aten.permute.default and arg(x, 1)[0] == 0
-        copies = x.target in _COPIES and shape(arg(x, 0)) == shape(x)
-        if not (transposes or copies):
+        keeps_values = x.target in _VALUE_PRESERVING and shape(arg(x, 0)) == shape(x)
+        if not (transposes or keeps_values):
             return False
         x = arg(x, 0)
     return True
 
 
-def _shared_weight(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node | None:
+def _fold_shared_weight(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node | None:
     if gemm.weight is None:
         return None
     weight = (a, b)[gemm.weight]
-    if not _is_one_matrix(weight):
+    if not _is_expanded(weight):
         return None
     weight_first = gemm.weight == 0
     x, weight = (emit.transpose(b), emit.transpose(a)) if weight_first else (a, b)
@@ -81,10 +80,10 @@ def _shared_weight(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node
     return emit.contiguous(emit.transpose(product)) if weight_first else product
 
 
-def _grouped(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node:
+def _to_grouped_mm(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node:
     def rows(x: fx.Node, transpose: bool) -> fx.Node:
-        """Spelled alike in all three GEMMs, so that they share its amaxes."""
-        x, flipped = under_transposes(x)
+        """Flatten `x` the same way in all three GEMMs, so that CSE shares its amaxes."""
+        x, flipped = strip_transposes(x)
         return _fold(emit, emit.transpose(x) if flipped != transpose else x)
 
     groups = int(val(a).shape[0])
@@ -103,16 +102,16 @@ def _grouped_mm(
     emit: Emitter, like: Gemm, a: fx.Node, b: fx.Node, groups: int, tokens: int | fx.Node
 ) -> fx.Node:
     settings = {"start": 1, "step": 1, "dtype": torch.int32, "requires_grad": False}
-    counts = emit(torch.ops.prims.iota.default, groups, device=val(a).device, **settings)
-    ends = emit(aten.mul.Tensor, counts, tokens)
-    # torch's own rule for the result refuses dtypes and sizes that our GEMM, put here next, takes.
+    counts = emit(routing.IOTA, groups, device=val(a).device, **settings)
+    offs = emit(aten.mul.Tensor, counts, tokens)
+    # torch's meta function rejects dtypes and sizes that our GEMM, which replaces this one, takes.
     sizes = (*[groups] * (like.weight is None), val(a).shape[0], val(b).shape[-1])
-    node = emit.graph.call_function(aten._grouped_mm.default, (a, b, ends))
+    node = emit.graph.call_function(aten._grouped_mm.default, (a, b, offs))
     node.meta = emit.meta | {"val": val(like.node).new_empty(sizes)}
-    return _labelled(node, like, swapped=like.weight == 0)
+    return _label_like(node, like, swapped=like.weight == 0)
 
 
-def _unrolled(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node:
+def _unroll(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node:
     products = (
         _mm(emit, gemm, emit(aten.select.int, a, 0, i), emit(aten.select.int, b, 0, i))
         for i in range(int(val(a).shape[0]))
@@ -121,7 +120,7 @@ def _unrolled(emit: Emitter, gemm: Gemm, a: fx.Node, b: fx.Node) -> fx.Node:
 
 
 def _batch_sum(bmm: fx.Node) -> fx.Node | None:
-    """The sum over all of the batch that is the only use of `bmm`: the backward of an expand."""
+    """Return the sum over the batch that is the only use of `bmm`: the backward of an expand."""
     node = bmm
     while len(node.users) == 1:
         (user,) = node.users
@@ -135,7 +134,3 @@ def _batch_sum(bmm: fx.Node) -> fx.Node | None:
             break
         node = user
     return None
-
-
-def _sum_sizes(emit: Emitter, total: fx.Node, product: fx.Node) -> list[int | fx.Node]:
-    return [*[1] * (val(total).dim() - 2), emit.size(product, 0), emit.size(product, 1)]

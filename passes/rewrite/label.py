@@ -1,7 +1,7 @@
-"""Finds the GEMMs of converted sites, and notes on each which of the three it is.
+"""Find the GEMMs of converted sites, and label each as forward, dgrad or wgrad.
 
-A forward GEMM has a tagged weight for a factor. A backward GEMM has a forward one's autograd
-sequence number: with the weight for a factor it is grad-input, and otherwise grad-weight.
+A forward GEMM has a tagged weight as a factor. A backward GEMM has a forward one's autograd
+`seq_nr`: it is dgrad if the weight is a factor, and otherwise wgrad.
 """
 
 import torch
@@ -64,9 +64,8 @@ def label_gemms(graph: fx.Graph, context: Context) -> int:
                 )
 
     for gemm, label in found.items():
-        if label[0] in context.site(gemm.node).recipe.roles and not any(
-            map(_is_empty, gemm.factors)
-        ):
+        is_empty = any(map(_is_empty, gemm.factors))
+        if label[0] in context.site(gemm.node).recipe.roles and not is_empty:
             gemm.label(*label)
     return len(Gemm.all(graph))
 
@@ -74,7 +73,7 @@ def label_gemms(graph: fx.Graph, context: Context) -> int:
 def _products_of(
     factor: fx.Node, weights: dict[fx.Node, str], gradients: set[fx.Node]
 ) -> list[fx.Node]:
-    """What multiplies it by a gradient and, if it is a weight, by data."""
+    """Return the ops that multiply `factor` by a gradient or, if it is a weight, by data."""
 
     def passes_on(node: fx.Node) -> bool:
         is_copy = len(_tensor_inputs(node)) == 1 and _holds_tensors(node) and _is_backward(node)
@@ -86,7 +85,7 @@ def _products_of(
         if (reader in gradients if _is_backward(reader) else factor in weights)
         and graphs.is_tensor(reader)
         and not (_is_empty(factor) or _is_empty(reader))
-        # A nested compile region comes here a second time, and already rewritten.
+        # A nested compile region is passed through twice, and is already rewritten the second time.
         and getattr(reader.target, "namespace", "") != "fp8inductor"
     ]
 
@@ -104,5 +103,5 @@ def _is_backward(node: fx.Node) -> bool:
 
 
 def _is_empty(node: fx.Node) -> bool:
-    """A rank's shard can be empty although the site is not."""
+    """Return whether a size is 0. A rank's shard can be empty although the site is not."""
     return any(isinstance(size, int) and size == 0 for size in val(node).shape)

@@ -1,11 +1,11 @@
-"""Runs the GEMMs of sites that share an input (q, k, v; gate, up) as one.
+"""Fuse the GEMMs of sites that share an input (q, k, v; gate, up) horizontally.
 
-forward      x @ w1.T, x @ w2.T    ->  split(x @ concat(w1, w2).T)
-grad-input   g1 @ w1 + g2 @ w2     ->  concat(g1, g2) @ concat(w1, w2)
-grad-weight  g1.T @ x, g2.T @ x    ->  split(concat(g1, g2).T @ x)
+forward  x @ w1.T, x @ w2.T    ->  split(x @ concat(w1, w2).T)
+dgrad    g1 @ w1 + g2 @ w2     ->  concat(g1, g2) @ concat(w1, w2)
+wgrad    g1.T @ x, g2.T @ x    ->  split(concat(g1, g2).T @ x)
 
-Each sibling's values are rounded as they would be alone. That rules out operands with one scale for
-the whole tensor, which the siblings would have to share.
+Each sibling's values are rounded as they would be alone. That rules out tensorwise operands, whose
+scale the siblings would have to share.
 """
 
 import functools
@@ -22,20 +22,19 @@ from ..ir.context import Context
 from ..ir.graphs import Emitter, aten, shape
 from ..ir.nodes import Quantize, ScaledMm
 
-_VIEWS = (*graphs.RESHAPES, aten.permute.default)
 _MAX_SIBLINGS = 4
 _MAX_GEMMS_APART = 3
 """Merging distant GEMMs would keep the operands of the first alive until the last."""
 _LARGE_RESULT = 4 * 132 * 128 * 128
 """Four waves of tiles on an H100. Weight gradients this large only get slower when merged, unless
 they are scaled by block, for which cuBLAS picks the same kernel either way."""
-_SMALLEST_WEIGHT, _WIDEST_GAP = 2.0**-100, 48
+_MIN_WEIGHT_AMAX, _MAX_EXPONENT_GAP = 2.0**-100, 48
 """The least amax, and the largest difference in exponents, for which all scales stay normal."""
 
 
 def merge_forward_gemms(graph: fx.Graph, context: Context) -> int:
     def worthwhile(gemms: Sequence[fx.Node]) -> bool:
-        """A part that goes straight to an attention kernel has to be copied out first."""
+        # A part that goes straight to an attention kernel has to be made contiguous first.
         copied = sum(graphs.numel(gemm) for gemm in gemms if _feeds_attention(gemm))
         return 2 * copied <= sum(map(graphs.numel, gemms))
 
@@ -54,7 +53,7 @@ def merge_grad_input_gemms(graph: fx.Graph, context: Context) -> int:
     for gemms in groups:
         with graphs.emit_before(gemms[-1]) as emit:
             a, b = _join_contractions(cast_emitter(emit), _casts(gemms, 0), _casts(gemms, 1))
-            graphs.replace(gemms[-1], _like(ScaledMm(gemms[-1]), emit, a, b, None))
+            graphs.replace(gemms[-1], _mm_like(ScaledMm(gemms[-1]), emit, a, b, None))
         for gemm in gemms[:-1]:
             sums.drop(sums.term(gemm))
     return len(groups)
@@ -67,7 +66,7 @@ def _groups(
     groups: list[list[fx.Node]] = []
     for position, node in enumerate([x for x in graph.nodes if x.target in ops.FP8_GEMMS]):
         gemm = ScaledMm.of(node)
-        # A nested compile region comes here a second time, with its casts already joined.
+        # A nested compile region is passed through twice, and its casts are then already joined.
         if not gemm or gemm.role is not role or not (casts := gemm.casts):
             continue
         if any(_needs_its_own_scale(cast) or _is_in_fp8(cast) for cast in casts):
@@ -90,7 +89,7 @@ def _casts(gemms: Sequence[fx.Node], side: int) -> list[Quantize]:
 
 
 def _needs_its_own_scale(cast: Quantize) -> bool:
-    """Along the contraction, parts can share a row's scale only if it is a power of two."""
+    """Return whether the scale cannot be shared: along K, only power-of-two row scales can."""
     to = cast.format
     return to.per_tensor or (
         to.per_row and cast.role is GemmRole.GRAD_INPUT and not to.power_of_two
@@ -98,7 +97,7 @@ def _needs_its_own_scale(cast: Quantize) -> bool:
 
 
 def _is_in_fp8(cast: Quantize) -> bool:
-    """Whether a GEMM could take it as it came in FP8. Merging would copy it, or round it again."""
+    """Return whether a GEMM could reuse the weight's FP8 data, which merging would requantize."""
     return (
         cast.operand is Operand.WEIGHT
         and not cast.format.in_blocks
@@ -108,7 +107,7 @@ def _is_in_fp8(cast: Quantize) -> bool:
 
 
 def _feeds_attention(node: fx.Node) -> bool:
-    _, readers = graphs.downstream(node, graphs.one_of(*_VIEWS))
+    _, readers = graphs.downstream(node, graphs.LAYOUT_OPS)
     return any("attention" in str(user.target) for user in readers)
 
 
@@ -124,7 +123,7 @@ def _merge_on_shared_operand(
     merged = 0
     for gemms in filter(worthwhile, _groups(graph, role, relation)):
         last = gemms[-1]
-        if not graphs.bring_together(gemms):
+        if not graphs.sink_users(gemms):
             continue
         with graphs.emit_before(last) as emit:
             common = ScaledMm(last).casts[shared]
@@ -132,7 +131,7 @@ def _merge_on_shared_operand(
             casts[dim] = join(cast_emitter(emit), _casts(gemms, dim), 0)
             biases = [ScaledMm(gemm).bias for gemm in gemms]
             bias = biases[0] and emit(aten.cat.default, biases)
-            whole, start = _like(ScaledMm(last), emit, casts[0], casts[1], bias), 0
+            whole, start = _mm_like(ScaledMm(last), emit, casts[0], casts[1], bias), 0
             parts = []
             for gemm in gemms:
                 end = start + int(shape(gemm)[dim])
@@ -141,27 +140,27 @@ def _merge_on_shared_operand(
                 start = end
         for gemm, part in zip(gemms, parts, strict=True):
             graphs.replace(gemm, part)
-            _keep_broadcasts_unsaved(part)
+            _recompute_broadcasts(part)
         merged += 1
     return merged
 
 
-def _keep_broadcasts_unsaved(node: fx.Node) -> None:
-    """The partitioner would sooner save a broadcast of a copied part than the part itself.
+def _recompute_broadcasts(node: fx.Node) -> None:
+    """Recompute broadcasts of a cloned part, which the partitioner would save in its place.
 
-    Offloading then gives it other strides than the backward graph was compiled for.
+    Offloading would then restore them with other strides than backward was compiled for.
     """
-    for view in graphs.downstream(node, graphs.one_of(*_VIEWS, aten.expand.default))[0]:
+    for view in graphs.downstream(node, (*graphs.LAYOUT_OPS, aten.expand.default))[0]:
         if 0 in graphs.strides(view):
             view.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
-def _like(gemm: ScaledMm, emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None) -> fx.Node:
+def _mm_like(gemm: ScaledMm, emit: Emitter, a: Cast, b: Cast, bias: fx.Node | None) -> fx.Node:
     return scaled_mm(emit, gemm.role, a, b, bias, gemm.out_dtype, gemm.fast_accum)
 
 
 def _join_contractions(emit: Emitter, a: list[Quantize], b: list[Quantize]) -> tuple[Cast, Cast]:
-    """Both operands of ``g1 @ w1 + g2 @ w2``, given their parts' casts.
+    """Return both operands of ``g1 @ w1 + g2 @ w2``, given their parts' casts.
 
     The terms must share their scales, and a small weight would underflow beside a large one. So
     each weight is scaled up to the largest, and its gradient down by the same power of two. The
@@ -170,20 +169,20 @@ def _join_contractions(emit: Emitter, a: list[Quantize], b: list[Quantize]) -> t
     if a[0].format.in_blocks:
         return join(emit, a, 1), join(emit, b, 1)
     weight_is_first = a[0].operand is Operand.WEIGHT
-    again = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
+    recomputed = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
     exponents = []
     for cast in a if weight_is_first else b:
         assert cast.amaxes is not None
         amaxes = cast.amaxes.node
         with emit.graph.inserting_after(amaxes):
             amax = Emitter(amaxes).item(amaxes, ops.PER_TENSOR)
-        amax = again(aten.clamp_min.default, amax, _SMALLEST_WEIGHT)
-        exponents.append(again(aten.round.default, again(aten.log2.default, amax)))
-    largest = functools.reduce(functools.partial(again, aten.maximum.default), exponents)
-    gaps = [again(aten.sub.Tensor, largest, exponent) for exponent in exponents]
-    gaps = [again(aten.clamp_max.default, gap, _WIDEST_GAP) for gap in gaps]
-    ups = [again(aten.exp2.default, gap) for gap in gaps]
-    downs = [again(aten.exp2.default, again(aten.neg.default, gap)) for gap in gaps]
+        amax = recomputed(aten.clamp_min.default, amax, _MIN_WEIGHT_AMAX)
+        exponents.append(recomputed(aten.round.default, recomputed(aten.log2.default, amax)))
+    largest = functools.reduce(functools.partial(recomputed, aten.maximum.default), exponents)
+    gaps = [recomputed(aten.sub.Tensor, largest, exponent) for exponent in exponents]
+    gaps = [recomputed(aten.clamp_max.default, gap, _MAX_EXPONENT_GAP) for gap in gaps]
+    ups = [recomputed(aten.exp2.default, gap) for gap in gaps]
+    downs = [recomputed(aten.exp2.default, recomputed(aten.neg.default, gap)) for gap in gaps]
     factors = [*zip(ups, downs, strict=True)], [*zip(downs, ups, strict=True)]
     of_a, of_b = factors if weight_is_first else factors[::-1]
     return join(emit, a, 1, of_a), join(emit, b, 1, of_b)

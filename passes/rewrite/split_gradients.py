@@ -1,4 +1,4 @@
-"""Casts a gradient that is a concatenation part by part, so that it is never written in 16 bits.
+"""Cast a concatenated gradient part by part, so that it is never materialized in 16 bits.
 
     quantize(cat(d_gate, d_up))  ->  concat(quantize(d_gate), quantize(d_up))
 
@@ -30,7 +30,7 @@ def split_gradients(graph: fx.Graph, context: Context) -> int:
                 sizes = [emit.size(cast.x, 0), int(shape(part)[-1])]
                 matrix, amax = emit.view(emit.contiguous(part), sizes), None
                 if cast.amaxes:
-                    amaxes = emit(ops.amax, matrix, cast.amaxes.ends)
+                    amaxes = emit(ops.amax, matrix, cast.amaxes.offs)
                     amax = emit.item(amaxes, ops.amax_for(cast.format, cast.transpose))
                 casts.append(recast(emit, cast, matrix, amax))
             whole = join(emit, casts, dim=0 if cast.transpose else 1)
@@ -42,21 +42,18 @@ def split_gradients(graph: fx.Graph, context: Context) -> int:
 
 
 def _parts(cast: Quantize) -> list[fx.Node]:
-    """What lies side by side in the matrix, if nothing but casts reads the whole."""
+    """Return the inputs of the column-wise `cat` that is cast, if only casts read it."""
     node, width = cast.x, shape(cast.x)[1]
     while node.target in graphs.RESHAPES and shape(arg(node, 0))[-1:] == (width,):
         node = arg(node, 0)
-    if node.target is not aten.cat.default or not _is_only_cast(node):
+    if node.target is not aten.cat.default:
+        return []
+    _, readers = graphs.downstream(node, graphs.LAYOUT_OPS)
+    if not all(user.target in (ops.amax, ops.quantize, aten.sym_size.int) for user in readers):
         return []
     parts, multiple = arg(node, 0), cast.format.multiples[not cast.transpose]
     widths = [shape(part)[-1] for part in parts]
     is_even = all(x.is_number and x > 0 and divides(multiple, x) for x in widths)
     is_alike = all(val(part).dtype == val(node).dtype for part in parts)
-    return (
-        parts if is_even and is_alike and sum(widths) == width and len(parts) <= _MAX_PARTS else []
-    )
-
-
-def _is_only_cast(node: fx.Node) -> bool:
-    _, readers = graphs.downstream(node, graphs.one_of(*graphs.RESHAPES, aten.permute.default))
-    return all(user.target in (ops.amax, ops.quantize, aten.sym_size.int) for user in readers)
+    can_split = is_even and is_alike and sum(widths) == width and len(parts) <= _MAX_PARTS
+    return parts if can_split else []

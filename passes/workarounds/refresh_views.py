@@ -1,9 +1,9 @@
-"""Makes the fake value of a returned view share the storage of the node that it now views.
+"""Make the fake value of a returned view share the storage of the node that it now views.
 
     return view(mm)  ->  return view(scaled_mm), whose fake value still views the mm's
 
-Inductor reads storages to tell which nodes the caller gets. Misled, it merges two equal GEMMs, or
-drops a clone, and two results become one buffer.
+In torch 2.11 to 2.13, `fx_graph_cse` and `remove_noop_ops` read storages to tell which nodes are
+outputs. With stale ones they merge two equal GEMMs, or drop a clone, and two results alias.
 """
 
 from torch import fx
@@ -27,10 +27,10 @@ def refresh_views(graph: fx.Graph, context: Context) -> int:
 
 
 def refresh_views_again(graph: fx.Graph, context: Context) -> int:
-    """Inductor has since removed some of our clones, and left their views as they were."""
+    """Refresh again, because Inductor has since removed some clones and left their views stale."""
     return refresh_views(graph, context)
 
 
 def _makes_symbols(view: fx.Node) -> bool:
-    """Tracing a data-dependent slice again would give its size another symbol."""
+    """Return whether the view binds unbacked symbols, which retracing it would replace."""
     return bool(view.meta.get("unbacked_bindings"))

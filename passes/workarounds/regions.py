@@ -1,10 +1,11 @@
-"""Copies a view that leaves a nested compile region, where Inductor would mishandle it.
+"""Clone a view that leaves a nested compile region, where Inductor would mishandle it.
 
     region: return slice(gemm), x  ->  region: return clone(slice(gemm)), clone(x)
 
 Merged GEMMs make such slices. If the outer graph computes with one, Inductor adds its offset a
 second time, and reads past the end of the tensor. A region returns an input in order to save it for
-backward. Inductor does not know that the two are one buffer, and gives it to a later result.
+backward. Inductor does not know that the two are one buffer, and reuses it for a later result.
+Both come from `InvokeSubgraph` in torch 2.11 to 2.13.
 """
 
 from typing import Any
@@ -21,7 +22,7 @@ _REGION = torch.ops.higher_order.invoke_subgraph
 
 
 def copy_region_slices(graph: fx.Graph, context: Context) -> int:
-    """This edits the regions from outside, after their own passes have run."""
+    """Edit each region from the outer graph, after the region's own passes have run."""
     copied = 0
     for call in graphs.find(graph, _REGION):
         region = getattr(graph.owning_module, arg(call, 0).target)
@@ -33,7 +34,8 @@ def copy_region_slices(graph: fx.Graph, context: Context) -> int:
             if not graphs.is_tensor(value := values[position]):
                 continue
             is_offset = symbolic.expression(val(value).storage_offset()) != 0
-            if (is_offset and not _is_only_handed_on(result)) or graphs.base(value) in reusable:
+            is_read = any(x.op != "output" and x.target is not _REGION for x in result.users)
+            if (is_offset and is_read) or graphs.base(value) in reusable:
                 with region.graph.inserting_before(output):
                     values[position] = graphs.Emitter(value)(aten.clone.default, value)
                 copied += 1
@@ -48,7 +50,3 @@ def _may_be_overwritten(operand: Any) -> bool:
         return False
     base = graphs.base(operand)
     return base.op != "placeholder" or any(schemas.mutates(user.target) for user in base.users)
-
-
-def _is_only_handed_on(node: fx.Node) -> bool:
-    return all(user.op == "output" or user.target is _REGION for user in node.users)
