@@ -1,4 +1,4 @@
-"""Builds FP8 GEMMs node by node, for graphs that tracing on a CPU cannot give."""
+"""Build FP8 GEMMs node by node, for graphs that tracing on a CPU cannot give."""
 
 import contextlib
 
@@ -26,7 +26,7 @@ def fake_mode():
 
 
 def gemm_on(graph, device="cpu", k=64):
-    """A grad-weight GEMM of a new input with itself."""
+    """Emit a wgrad GEMM of a new input with itself."""
     with graph.inserting_before(None):
         x = graph.placeholder(f"x{len(graph.nodes)}")
     with V.fake_mode:

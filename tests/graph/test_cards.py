@@ -1,4 +1,4 @@
-"""Cards that are not at hand: their plans, their GEMMs' rules, and whether our kernels fit them."""
+"""GPUs that are not at hand: their plans, their GEMMs' rules, and whether our kernels fit them."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""One graph whose linears lie on two GPUs, which fake tensors can show without any."""
+"""One graph whose linears are on two GPUs, which fake tensors can show without any."""
 
 import operator
 from dataclasses import replace

@@ -165,12 +165,12 @@ def test_kernels_compile_for_sm90(model, recipe, dynamic):
 
 
 def spills(compiled):
-    """How many instructions store registers in local memory."""
+    """Count the instructions that spill registers to local memory."""
     return len(re.findall(r"\bSTL\b", compiled.asm["sass"]))
 
 
 def test_the_largest_kernels_stay_in_registers():
-    """The gradients of a SwiGLU and of a wide norm. tests/kernels/test_spills.py has all others."""
+    """Check the backward of a SwiGLU and a wide norm. tests/kernels/test_spills.py has the rest."""
     kernels = dict(trace(*BLOCKS["llama-70b"], policy="always", target="h100").kernels())
     largest = [kernel for kernel in kernels.items() if len(kernel[0].matrix_loads) > 2]
     assert len(largest) >= 2
@@ -178,7 +178,7 @@ def test_the_largest_kernels_stay_in_registers():
 
 
 def test_a_stack_of_experts_is_transposed_with_wide_loads():
-    """Its columns are those of all experts, side by side."""
+    """The cast's columns are those of all experts, concatenated."""
     kernels = dict(trace(*BLOCKS["fine-grained"], policy="always", target="h100").kernels())
     stacks = [x for x in kernels.items() if x[0].transposes and x[1][0].dim() == 3]
     assert len(stacks) == 2
@@ -187,7 +187,7 @@ def test_a_stack_of_experts_is_transposed_with_wide_loads():
 
 @pytest.mark.timeout(120, method="thread")
 def test_a_row_sum_of_one_hot_labels_is_spread_over_the_threads():
-    """It reads no matrix. With the whole row in each thread, it does not finish compiling."""
+    """The kernel reads no matrix. With the whole row in each thread, it never compiles."""
 
     def build():
         def loss(s, x):

@@ -13,7 +13,7 @@ from tools.tracing import trace
 
 
 def after(name, build, shape=(32, 64), graph=0, **options):
-    """The listing after a pass. Once partitioned, graph 0 is the forward and 1 the backward."""
+    """Return the listing after a pass. Once partitioned, graph 0 is forward and 1 backward."""
     return trace(build, shape, policy="always", **options).listings[name][graph]
 
 
@@ -84,7 +84,7 @@ def test_rewrite_gemms_pads():
 
 
 def test_long_contractions_are_padded_to_cache_lines():
-    """Tokens always, and features unless they are a multiple of 32."""
+    """Tokens are always padded, and features unless they are a multiple of 32."""
     build = model(lambda s, x: s.a(x), a=(1040, 2080))
     assert_expected_inline(
         after("share_casts", build, (8200, 1040)),
@@ -250,7 +250,7 @@ def test_casts_inherit_checkpointing():
 
 
 def test_defer_scales():
-    """Grad-input feeds a pointwise op. Grad-weight would need a pass of its own."""
+    """The dgrad feeds a pointwise op. The wgrad would need a kernel of its own."""
     build = model(lambda s, x: s.a(x.sin()), a=(64, 48))
     assert_expected_inline(
         after("defer_scales", build, graph=1),

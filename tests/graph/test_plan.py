@@ -20,7 +20,7 @@ from tools.tracing import trace
 
 @pytest.fixture
 def plan(monkeypatch):
-    """Plans a model and runs it eagerly. Returns its sites."""
+    """Return a function that plans a model, runs it eagerly and returns its sites."""
     monkeypatch.setattr(inductor, "run", lambda module, *_, **__: module)
 
     def run(model, *inputs, **options):

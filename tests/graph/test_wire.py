@@ -1,4 +1,4 @@
-"""What goes over the wire at full size, seen from single ranks of the fake process group."""
+"""Collectives and their bytes at full size, seen from single ranks of the fake process group."""
 
 import math
 
