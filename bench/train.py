@@ -57,7 +57,7 @@ def read_text(path: Path | None) -> bytes:
 
 
 def batches(text: Tensor, setup: Setup, count: int) -> list[Tensor]:
-    """Windows in a fixed random order, none twice until all have been seen."""
+    """Yield windows in a fixed random order, none twice until all have been seen."""
     windows = text.unfold(0, setup.context + 1, setup.context)
     generator = torch.Generator().manual_seed(0)
     epochs = math.ceil(count * setup.batch / len(windows))

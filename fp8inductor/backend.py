@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from .cache import copies as weight_copies
-from .cache import weights
+from .cache import store
 from .compat import hooks, inductor, monkeypatches
 from .core import diagnostics, tags
 from .core.options import Options, parse
@@ -24,7 +24,7 @@ from .reporting import capture, messages
 
 
 class Backend:
-    """What the name "fp8" stands for."""
+    """The backend that is registered as "fp8"."""
 
     __name__ = "fp8"
 
@@ -39,7 +39,7 @@ class Backend:
         return Compiler(*parse({"mode": mode} if mode else options))(module, inputs)
 
     def reset(self) -> None:
-        """Called by ``torch.compiler.reset()``."""
+        """Drop all process-wide state, as ``torch.compiler.reset()`` asks."""
         diagnostics.forget_warnings()
         messages.dropped_checkpoints.any_new()
         inductor.reset_cuda_graphs()
@@ -47,7 +47,7 @@ class Backend:
 
 
 class _Runs:
-    """How many of the backend's graphs have run. Counting starts when someone needs it."""
+    """Counts the runs of the backend's graphs. Counting starts when someone needs it."""
 
     count, _started = 0, False
     _listener: Callable[[Any, Finding], None] | None = None
@@ -87,7 +87,7 @@ class Compiler:
 
     options: Options
     patches: dict[str, Any]
-    """Of Inductor's config."""
+    """Overrides of Inductor's config."""
     stamped: bool = False
     """Whether `prepare` has stamped its verdict on each module."""
     without: frozenset[str] = frozenset()
@@ -119,7 +119,7 @@ class Compiler:
             return self.compile(module, inputs, decisions)
 
     def decide(self, module: fx.GraphModule, copies: Copies | None = None) -> list[plan.Decision]:
-        """The first half of a compile, and all that `explain` runs of it."""
+        """Plan each site. This is the first half of a compile, and all that `explain` runs."""
         setting = plan.Setting(
             cuda_graphs=inductor.setting("triton.cudagraphs", self.patches),
             freezing=inductor.freezes_weights(self.patches),
@@ -149,7 +149,7 @@ class Compiler:
 
         @functools.wraps(compiled)
         def run(*inputs: Any) -> Any:
-            weights.watch([inputs[at] for at in cached])
+            store.track([inputs[at] for at in cached])
             return compiled(*inputs)
 
         return run
@@ -172,7 +172,7 @@ def _findings_by_input(
 
 
 def _cached_inputs(module: fx.GraphModule, decisions: Sequence[plan.Decision]) -> list[int]:
-    """The positions of the parameters whose FP8 copies are kept."""
+    """Return the positions of the parameters whose FP8 copies are kept."""
     sites = [decision.site for decision in decisions if decision.is_cached]
     if not sites:
         return []

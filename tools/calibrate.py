@@ -111,7 +111,7 @@ _LAUNCHES = {
 
 
 def _launch_seconds(name: str) -> Iterator[dict[str, float]]:
-    """The slope between a short step and a long one, and what is left for every step."""
+    """Return the slope between a short step and a long one, and the constant of every step."""
     steps = {"short": _LAUNCHES[name](1), "long": _LAUNCHES[name](3)}
     for step in steps.values():
         step()

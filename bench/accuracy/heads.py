@@ -16,7 +16,7 @@ CASES = (("backward", False), ("all", False), ("high", True), ("backward", True)
 
 
 def logits_and_gradient(model: nn.Module, windows: Tensor) -> tuple[list[Tensor], Tensor]:
-    """The gradient of all parameters is one vector."""
+    """Return the logits, and the gradient of all parameters as one vector."""
     logits = []
     for x in windows.split(1):
         output = model(x, labels=x, use_cache=False)

@@ -31,7 +31,7 @@ def language_reference() -> str:
 
 
 def tokenize(name: str, text: str, windows: int) -> Tensor:
-    """The start of `text` in model `name`'s tokens, as rows of `CONTEXT`."""
+    """Return the start of `text` in model `name`'s tokens, as rows of `CONTEXT`."""
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text).input_ids)
     return tokens.unfold(0, CONTEXT, CONTEXT)[:windows]
 
@@ -46,7 +46,7 @@ def divergence(logits: Tensor, reference: Tensor) -> float:
 def compare(
     plain: nn.Module, models: Mapping[str, nn.Module], windows: Tensor
 ) -> dict[str, Tensor]:
-    """A row for each window: the divergence from `plain`, and the rise in loss."""
+    """Return a row for each window: the divergence from `plain`, and the rise in loss."""
     rows: dict[str, list[tuple[float, float]]] = {label: [] for label in models}
     for x in windows.split(1):
         exact = plain(x, labels=x, use_cache=False)
@@ -58,7 +58,7 @@ def compare(
 
 
 def under_torchao(model: nn.Module, recipe: str, emulate: bool) -> nn.Module:
-    """It takes only `nn.Linear`s, so GPT-2's Conv1D layers become those first."""
+    """Convert with torchao. It takes only `nn.Linear`s, so GPT-2's Conv1Ds become those first."""
     for name, module in list(model.named_modules()):
         if isinstance(module, transformers.pytorch_utils.Conv1D):
             linear = nn.Linear(*module.weight.shape)

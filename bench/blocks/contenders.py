@@ -41,7 +41,7 @@ def _parse(name: str) -> _Name:
 
 
 def check(name: str) -> str:
-    """Returns the name, unless it is misspelt. torchao's switches are left for it to judge."""
+    """Return the name, unless it is misspelt. torchao's switches are left for it to judge."""
     base, switches, skipped = _parse(name)
     if name in te.RECIPES:
         te.check_installed()

@@ -56,7 +56,7 @@ def precompile(job: Job) -> float:
 
 
 def run_block(job: Job) -> Iterator[Results]:
-    """The stages that `processes.run` takes. A contender that fails gets only an `error`."""
+    """Yield the stages that `processes.run` takes. A contender that fails gets only an `error`."""
     if job.cached:
         processes.share_cache()
     build = workloads.build(job.workload)
@@ -98,7 +98,7 @@ def run_block(job: Job) -> Iterator[Results]:
 
 
 def speeds(results: Results) -> dict[str, float]:
-    """Of the contenders that were timed: over bf16, or without it over the first."""
+    """Return each timed contender's speed over bf16, or without it over the first."""
     times = {name: row["ms"] for name, row in results.items() if "ms" in row}
     return {name: times.get("bf16", next(iter(times.values()))) / ms for name, ms in times.items()}
 
@@ -129,7 +129,7 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
 
 
 def _fill_cache(jobs: list[Job], cache: Path) -> None:
-    """A failure here comes up again, and is recorded, when the block is timed."""
+    """Compile side by side. A failure comes up again, and is recorded, when the block is timed."""
     parts = [job._replace(contenders=[name]) for job in jobs for name in job.contenders]
     parts = [job for job in parts if job.contenders[0] not in te.RECIPES]
     # The slowest start first.
@@ -146,7 +146,7 @@ def _fill_cache(jobs: list[Job], cache: Path) -> None:
 def run_jobs(
     jobs: list[Job], report: dict[str, Any], out: Path, at_once: int, cache: Path | None
 ) -> None:
-    """Adds `blocks` and `errors` to the report, and writes it whenever there is news."""
+    """Add `blocks` and `errors` to the report, and write it whenever there is news."""
     report |= {"blocks": {job.workload.name: {} for job in jobs}, "errors": {}}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if any(job.cached for job in jobs):

@@ -13,7 +13,7 @@ def training_step(model: nn.Module, x: Tensor, grad: Tensor) -> Step:
 
 
 def held_bytes(model: nn.Module, x: Tensor) -> int:
-    """What a forward pass leaves allocated on the GPU, in whatever way it is kept.
+    """Return the bytes that a forward pass leaves allocated on the GPU, however they are kept.
 
     That has a block's output in place of its input, which is as large.
     """
@@ -23,7 +23,7 @@ def held_bytes(model: nn.Module, x: Tensor) -> int:
 
 
 def saved_bytes(model: nn.Module, x: Tensor) -> int:
-    """The memory that one forward pass keeps alive for backward, without the model's own."""
+    """Return the bytes that one forward pass saves for backward, without the model's own."""
     storages = {}
 
     def pack(tensor: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ def _compile(cell: Cell, recipe: str) -> tuple[dict[str, measure.Step], Row]:
 
 
 def _time(steps: dict[str, measure.Step], seconds: float) -> Row:
-    """The host's speed drifts, so small cells get many short rounds."""
+    """Time the steps. The host's speed drifts, so small cells get many short rounds."""
     once = sum(measure.interleaved_ms(steps, rounds=1, repeats=1).values())
     repeats = max(round(_ROUND_MS * len(steps) / once), 1)
     rounds = max(round(1000 * seconds / (once * (repeats + 1))), _MIN_ROUNDS)
@@ -79,7 +79,7 @@ def ratios(ms: dict[str, float]) -> dict[str, float]:
 
 
 def run_cells(job: Job) -> Iterator[dict[Cell, Row]]:
-    """The stages that `processes.run` takes."""
+    """Yield the stages that `processes.run` takes."""
     processes.compile_serially()
     steps, rows = {}, {}
     for cell in job.cells:

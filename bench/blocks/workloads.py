@@ -39,7 +39,7 @@ class Workload(NamedTuple):
         return self.name.split(":")[1:]
 
     def _numbers(self, pattern: str) -> list[int]:
-        """Those in the variant of this form, if there is one."""
+        """Return the numbers in the variant of this form, if there is one."""
         matches = (re.fullmatch(pattern, variant) for variant in self.variants)
         return next(([*map(int, match.groups())] for match in matches if match), [])
 
@@ -103,7 +103,7 @@ class Contender(NamedTuple):
 
 
 def build(workload: Workload) -> Callable[[str], Contender]:
-    """Returns a function from a contender's name. All share the data, parameters and optimiser."""
+    """Return a function from a contender's name. All share the data, parameters and optimiser."""
     torch.manual_seed(0)
     is_whole = workload.model in WHOLE_MODELS
     with torch.device(measure.device()):
@@ -140,7 +140,7 @@ def build(workload: Workload) -> Callable[[str], Contender]:
 
 
 def _marking_steps(model: nn.Module) -> nn.Module:
-    """Tells CUDA graphs that the results of earlier calls are no longer needed."""
+    """Tell CUDA graphs that the results of earlier calls are no longer needed."""
     outer = nn.Sequential(model)
     outer.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin())
     return outer

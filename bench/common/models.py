@@ -136,7 +136,7 @@ class ExpertLayer(nn.Module):
 
 
 class RankOfExperts(nn.Module):
-    """What one rank computes under expert parallelism: tokens arrive sorted, in uneven groups."""
+    """One expert-parallel rank's experts: tokens arrive sorted, in uneven groups."""
 
     shares: Tensor
 

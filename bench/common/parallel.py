@@ -29,7 +29,7 @@ _libraries: list[torch.library.Library] = []
 
 
 def shard_block(block: nn.Module, mesh: DeviceMesh) -> nn.Module:
-    """A `LlamaBlock` then takes and returns this rank's part of the sequence."""
+    """Shard a `LlamaBlock`, which then takes and returns this rank's part of the sequence."""
     plan: dict[str, Any] = {
         **dict.fromkeys(("attention_norm", "mlp_norm"), SequenceParallel()),
         **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), ColwiseParallel()),
@@ -43,7 +43,7 @@ def shard_block(block: nn.Module, mesh: DeviceMesh) -> nn.Module:
 
 
 def apply_tp(model: ByteLlama, mesh: DeviceMesh) -> None:
-    """The logits are then sharded by vocabulary, for ``loss_parallel``."""
+    """Shard the model, and its logits by vocabulary for ``loss_parallel``."""
     plan: dict[str, Any] = {
         "embed": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
         "norm": SequenceParallel(),
@@ -67,7 +67,7 @@ def override_collective(name: str, function: Any, device: str) -> None:
 
 @functools.cache
 def fake_mesh(ranks: int, device: str) -> DeviceMesh:
-    """This process as one of `ranks`, whose collectives are local copies of real data."""
+    """Make this process one of `ranks`, whose collectives are local copies of real data."""
     distributed.join_fake_process_group(0, ranks)
     # The fake group's own reduce-scatter leaves its result uninitialised.
     override_collective("reduce_scatter_tensor", lambda x, _, n, __: x.chunk(n)[0].clone(), device)
@@ -75,7 +75,7 @@ def fake_mesh(ranks: int, device: str) -> DeviceMesh:
 
 
 class _LocalReduceScatter(DefaultReduceScatter):
-    """The fake group's own leaves gradients uninitialised, and the weights would turn to NaN."""
+    """Reduce by copying: the fake group leaves gradients uninitialised, which gives NaN."""
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, *_: Any, **__: Any) -> Any:
         output_tensor.copy_(input_tensor[: len(output_tensor)])

@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 
 
 def describe(error: BaseException) -> str:
-    """Prints the traceback, and returns a line for the report."""
+    """Print the traceback, and return a line for the report."""
     traceback.print_exception(error)
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
 
@@ -83,7 +83,7 @@ class _Worker:
             self.pipe.send(None)
 
     def receive(self, patience: float) -> Iterator[Outcome]:
-        """Waits for the end of the stage. Yields the outcome if there is news."""
+        """Wait for the end of the stage. Yield the outcome if there is news."""
         try:
             message = self.pipe.recv() if self.pipe.poll(patience) else None
         except (EOFError, OSError):
@@ -127,7 +127,7 @@ def _probe() -> tuple[str, str, float]:
 
 
 def machine() -> dict[str, Any]:
-    """What every report starts with. Without a GPU, the card is "cpu"."""
+    """Return the header of every report. Without a GPU, the card is "cpu"."""
     return {"card": _probe()[1], "torch": torch.__version__, "triton": triton.__version__}
 
 
@@ -148,14 +148,14 @@ class _CompiledError(Exception):
 
 @contextlib.contextmanager
 def compiling_only() -> Iterator[None]:
-    """Ends its body ahead of the first compiled kernel, so no activations take memory."""
+    """End its body ahead of the first compiled kernel, so no activations take memory."""
     stopping = mock.patch.object(CompiledFxGraph, "__call__", side_effect=_CompiledError)
     with stopping, contextlib.suppress(_CompiledError):
         yield
 
 
 def taking_turns() -> Any:
-    """Jobs that share a cache run their compiled graphs one at a time, in this context.
+    """Make jobs that share a cache run their compiled graphs one at a time.
 
     Inductor tunes a kernel when it first runs, and would choose badly on a busy card.
     """
@@ -180,7 +180,7 @@ def run(
     cache: Path | None = None,
     patience: float = 300,
 ) -> Iterator[Outcome]:
-    """Yields a job's outcome whenever it changes. A failure ends only the job that it is in.
+    """Yield a job's outcome whenever it changes. A failure ends only the job that it is in.
 
     Jobs start as soon as the GPU has their `gib` of memory free. Without a `cache` to share, each
     starts from an empty one. Jobs are given up after `patience` seconds in which none reports.

@@ -85,7 +85,7 @@ def random_windows(setup: Setup) -> Tensor:
 
 
 def compiled(arm: str, plain: Llama, setup: Setup) -> Llama:
-    """A model with `plain`'s parameters, which has run once. All its blocks share one graph."""
+    """Return a compiled model with `plain`'s parameters, whose blocks share one graph."""
     model = copy.deepcopy(plain, {id(t): t for t in (*plain.parameters(), *plain.buffers())})
     converted = _convert_with_torchao(model.layers) if arm == TORCHAO else 0
     settings: dict[str, Any] = {"fullgraph": True, "dynamic": False}  # so it never runs eagerly

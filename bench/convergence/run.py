@@ -72,7 +72,7 @@ class Experiment:
             convergence_runs.save(tokens, self.folder.tokens)
 
     def jobs(self, arms: Sequence[str], seeds: int) -> list[Job]:
-        """What is left to train. A trunk that is trained again differs in its rounding, so the
+        """Return what is left to train. A trunk that is trained again rounds differently, so the
         branches of a lost one are trained again too.
         """
         runs = self.report["runs"]

@@ -32,7 +32,7 @@ def estimate(values: Sequence[float]) -> Estimate:
         return Estimate(values[0], None, values)
 
     def excess(t: Any) -> Any:
-        """Of both tails of Student's distribution, over 5%."""
+        """Return the mass of both tails of Student's distribution, over 5%."""
         x = freedom / (freedom + t * t)
         return mpmath.betainc(freedom / 2, 0.5, 0, x, regularized=True) - 0.05
 
@@ -45,7 +45,7 @@ def _losses(runs: Runs, arm: str, key: str = "held_out") -> dict[str, float]:
 
 
 def summarize(setup: Setup, runs: Runs, ms: Mapping[str, Mapping[str, float]]) -> Summary:
-    """Compares each run with bf16's of the same seed.
+    """Compare each run with bf16's of the same seed.
 
     The line through bf16's two branches says in how many steps bf16 would reach an arm's loss. What
     the arm took beyond those are its extra steps.

@@ -38,12 +38,12 @@ class Folder(NamedTuple):
 
 class Job(NamedTuple):
     arm: str
-    """Or `TRUNK`."""
+    """An arm's name, or `TRUNK`."""
     seeds: Sequence[int]
 
 
 def save(value: Any, path: Path) -> None:
-    """A run that is cut off leaves no half of a file."""
+    """Save atomically, so that a run that is cut off leaves no half of a file."""
     partial = path.with_suffix(".partial")
     torch.save(value, partial)
     partial.replace(path)
@@ -62,7 +62,7 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(self.plain.parameters(), betas=(0.9, 0.95), fused=True)
 
     def gradients(self, windows: Tensor) -> Tensor:
-        """Returns the loss."""
+        """Return the loss."""
         self.optimizer.zero_grad()
         loss = self.model(windows)
         loss.backward()
@@ -92,7 +92,7 @@ class Trainer:
 
 
 def split(tokens: Tensor, setup: Setup, seed: int) -> tuple[Tensor, ...]:
-    """The held-out batches, which all seeds share, and those of this seed's trunk and branches."""
+    """Return the held-out batches, which all seeds share, and this seed's training batches."""
     windows = tokens.unfold(0, setup.context + 1, setup.context).long()
     held_out = setup.held_out_batches * setup.batch
     order = torch.randperm(len(windows) - held_out, generator=torch.Generator().manual_seed(seed))
@@ -143,7 +143,7 @@ def precompile(setup: Setup, arm: str) -> None:
 
 
 def _graphed(trainer: Trainer, windows: Tensor, stream: torch.cuda.Stream) -> measure.Step:
-    """The step with all but the optimiser's few launches in one CUDA graph."""
+    """Return the step with all but the optimiser's few launches in one CUDA graph."""
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         trainer.gradients(windows)
@@ -161,7 +161,7 @@ def _graphed(trainer: Trainer, windows: Tensor, stream: torch.cuda.Stream) -> me
 
 
 def time_steps(setup: Setup, arms: Sequence[str]) -> Iterator[dict[str, dict[str, float]]]:
-    """Yields each arm's milliseconds: as it trains, and then also without waiting for the CPU."""
+    """Yield each arm's milliseconds: as it trains, and then also without waiting for the CPU."""
     trainers = {arm: Trainer(arm, setup) for arm in arms}
     windows = random_windows(setup)
     rate = setup.learning_rate / setup.warm_up_steps

@@ -87,7 +87,7 @@ def _step_on_cpu(step: measure.Step) -> int | None:
 
 
 def _peak(contender: job_steps.Contender, length: int) -> int | None:
-    """A step that compiles also tunes kernels, which takes memory. So it is run again."""
+    """Measure a step, again if it compiled: autotuning takes memory."""
     contender.batches = [build_batch(contender.spec, 1, length)]
     for _ in range(2):
         contender.optimizer.zero_grad()
@@ -109,7 +109,7 @@ def _room() -> int:
 
 
 def _one_graph_for_all_lengths() -> None:
-    """What ``dynamic=True`` does, which `prepare` has no argument for."""
+    """Do what ``dynamic=True`` does, which `prepare` has no argument for."""
     torch._dynamo.config.assume_static_by_default = False
     torch._dynamo.config.specialize_float = True  # or a norm's epsilon would become an input
 
@@ -120,7 +120,7 @@ def _precompile(spec: Spec, name: str) -> float:
 
 
 def _search_each(spec: Spec, lengths: Lengths, names: list[str]) -> Iterator[dict[str, Any]]:
-    """Contenders share one process and one model, so that each has the same room."""
+    """Search for every contender in one process, so that each has the same free memory."""
     _one_graph_for_all_lengths()
     processes.share_cache()
     shared = job_steps.Shared(spec)

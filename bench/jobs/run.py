@@ -34,7 +34,7 @@ _COLUMNS = {
 
 
 def _fill_cache(jobs: list[Job], cache: Path) -> None:
-    """A failure here comes up again, and is recorded, when the job is timed."""
+    """Compile side by side. A failure comes up again, and is recorded, when the job is timed."""
     parts = [job._replace(contenders=[name]) for job in jobs for name in job.contenders]
     # The slowest start first: whole models, blocks with a second graph, and then the FP8 ones.
     parts.sort(
@@ -52,7 +52,7 @@ def _fill_cache(jobs: list[Job], cache: Path) -> None:
 
 
 def run_jobs(jobs: list[Job], cache: Path) -> Iterator[tuple[str, Results]]:
-    """Yields each job's new rows. A job in which a contender fails runs again without it."""
+    """Yield each job's new rows. A job in which a contender fails runs again without it."""
     while jobs:
         # `full` needs nearly the whole card, so it waits until the other processes have ended.
         current, jobs = sorted(jobs, key=lambda job: job.name == "full"), []

@@ -70,7 +70,7 @@ class Spec(NamedTuple):
     micro_batches: list[tuple[int, int]]
     """The batch size and sequence length of each."""
     dtype: torch.dtype = torch.bfloat16
-    """Of the parameters. Computation is in bf16, through FSDP2's policy or else autocast."""
+    """The parameters' dtype. Computation is in bf16, through FSDP2's policy or else autocast."""
     checkpointed: bool = False
     lora_rank: int = 0
     ranks: int = 1
@@ -97,7 +97,7 @@ class Spec(NamedTuple):
         return self._replace(config=config, micro_batches=[(16, 5)] if self.is_vit else shapes)
 
     def two_layers(self) -> "Spec":
-        """It has the same graphs. One layer would not be a repeated block, and under LoRA the
+        """Keep the same graphs. One layer would not be a repeated block, and under LoRA the
         first layer differs from the others, because its input needs no gradient.
         """
         config = self.config | {"num_hidden_layers": 2}
@@ -105,7 +105,7 @@ class Spec(NamedTuple):
 
 
 def _cut(config: dict[str, Any], layers: int) -> dict[str, Any]:
-    """The vocabulary shrinks with the layers, so that the head keeps its share of the work."""
+    """Cut the vocabulary with the layers, so that the head keeps its share of the work."""
     vocabulary = config["vocab_size"] * layers // config["num_hidden_layers"]
     return config | {"num_hidden_layers": layers, "vocab_size": vocabulary}
 

@@ -24,14 +24,14 @@ WHOLE = "whole-"
 
 
 def check(name: str) -> str:
-    """Returns the name, unless it is misspelt."""
+    """Return the name, unless it is misspelt."""
     if name not in (*RIVALS, f"{WHOLE}bf16"):
         options.parse(_options(name))
     return name
 
 
 def _options(name: str) -> dict[str, Any]:
-    """Those of a name such as ``fp8+strict+head=all``."""
+    """Return the options in a name such as ``fp8+strict+head=all``."""
     base, *switches = name.split("+")
     if base.removeprefix(WHOLE) != "fp8":
         raise ValueError(f"no such contender: {name}")
@@ -71,7 +71,7 @@ class _Rival(nn.Module):
 
 
 def _convert_with_torchao(blocks: nn.Module, spec: Spec) -> int:
-    """Returns how many linears it converted. LoRA's adapters are too thin to gain from FP8."""
+    """Return how many linears it converted. LoRA's adapters are too skinny to gain from FP8."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     from torchao.float8.float8_linear import Float8Linear
 

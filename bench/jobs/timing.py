@@ -27,12 +27,12 @@ class Job(NamedTuple):
     rounds: int
 
     def suspect_file(self, cache: Path) -> Path:
-        """Names the contender that is being set up, in case it crashes or hangs the process."""
+        """Name the contender that is being set up, in case it crashes or hangs the process."""
         return cache / f"{self.name}.suspect"
 
 
 class _ContenderError(Exception):
-    """Its arguments are the contender's name and a line for the report."""
+    """Carries the contender's name and a line for the report."""
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ def _setting_up(job: Job, contender: str) -> Iterator[None]:
 
 
 def _compile(spec: Spec, name: str) -> dict[str, bool]:
-    """Fills dynamo's and Inductor's caches from the forward pass of a two-layer model, which takes
+    """Fill dynamo's and Inductor's caches from the forward pass of a two-layer model, which takes
     little memory. Returns whether each of its sites was converted.
 
     A model that is compiled whole needs all its layers, and so is not run.
@@ -77,7 +77,7 @@ def _compile(spec: Spec, name: str) -> dict[str, bool]:
 
 
 def precompile(job: Job) -> float:
-    """Returns the seconds that it took."""
+    """Return the seconds that it took."""
     processes.share_cache()
     start = time.perf_counter()
     _compile(job.spec, *job.contenders)

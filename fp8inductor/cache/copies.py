@@ -1,6 +1,6 @@
-"""Keeps what a cast made of some weights until one of them changes, as far as memory allows.
+"""Caches the FP8 copies of weights until one of them changes, as far as memory allows.
 
-A copy is found by the cast and by its weights' addresses, so forward, recomputation, evaluation and
+A copy is keyed by the cast and by its weights' addresses, so forward, recomputation, evaluation and
 the graphs of other batch sizes all share it.
 """
 
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ..core.diagnostics import warn_once
-from . import memory, weights
+from . import memory, store
 
 _FIRST_CALL_SHARE = 1 / 32
-"""Of the limit. During a weight's first call, the job has not yet shown what memory it needs."""
+"""The share of the limit during a weight's first call, when the job's peak is still unknown."""
 
 _NO_ROOM = (
     "cache_weights has no memory for every FP8 copy. It keeps those that fit, and casts the other "
@@ -41,7 +41,9 @@ class Cast:
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         key = (self.key, *[x.data_ptr() for x in inputs])
-        copy, device = _copies.get(key), inputs[0].device
+        owner, device = store.by_address.get(key[1]), inputs[0].device
+        copies = owner.store.copies if owner else {}
+        copy = copies.get(key)
         if memory.is_capturing(device):
             if not (self.is_inference and copy and copy.is_current):
                 return self.compute(inputs)  # so that the replay casts too
@@ -50,18 +52,18 @@ class Cast:
             return copy.tensors
         if copy is None or not copy.is_current:
             with _lock:
-                copy = _copies.get(key) or self._admit(key, inputs)
+                copy = copies.get(key) or self._admit(key, inputs)
                 if copy is None:
-                    return self._unkept(inputs)
-                copy.tensors = _written(copy.tensors, self.compute(inputs))
+                    return self._uncached(inputs)
+                copy.tensors = _copy_into(copy.tensors, self.compute(inputs))
                 copy.is_current = True
                 for weight in copy.sources:
-                    weight.used()
+                    weight.mark_used()
         copy.is_fixed |= self.in_cuda_graph
         return copy.tensors
 
     def _admit(self, key: Hashable, inputs: list[Tensor]) -> "_Copy | None":
-        sources = [weights.by_address.get(x.data_ptr()) for x in inputs]
+        sources = [store.by_address.get(x.data_ptr()) for x in inputs]
         known = [weight for weight in sources if weight]
         if len(known) < len(sources):  # offloading, for one, hands backward another tensor
             return None
@@ -73,16 +75,16 @@ class Cast:
             return None
         return _Copy(key, known, budget, self.nbytes)
 
-    def _unkept(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+    def _uncached(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Under CUDA graphs all blocks share one buffer, or each call would record a new graph."""
         if not self.in_cuda_graph:
             return self.compute(inputs)
-        self._scratch = _written(self._scratch, self.compute(inputs))
+        self._scratch = _copy_into(self._scratch, self.compute(inputs))
         return self._scratch
 
 
-def _written(old: Sequence[Tensor], new: Sequence[Tensor]) -> Sequence[Tensor]:
-    """`new`, at the addresses of `old` if there is one."""
+def _copy_into(old: Sequence[Tensor], new: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return the values of `new`, at the addresses of `old` if there is one."""
     with torch.inference_mode():  # which `old` may be from
         for target, source in zip(old, new, strict=False):
             target.copy_(source)
@@ -91,7 +93,7 @@ def _written(old: Sequence[Tensor], new: Sequence[Tensor]) -> Sequence[Tensor]:
 
 class _Copy:
     def __init__(
-        self, key: Hashable, sources: list[weights.Weight], budget: memory.Budget, nbytes: int
+        self, key: Hashable, sources: list[store.Weight], budget: memory.Budget, nbytes: int
     ) -> None:
         self.key, self.sources, self.budget, self.nbytes = key, sources, budget, nbytes
         self.tensors: Sequence[Tensor] = ()
@@ -100,37 +102,41 @@ class _Copy:
         """A CUDA graph has its addresses, so it is written again where it is."""
         self.is_pinned = False
         """That graph is the user's, which would not notice if the addresses were freed."""
-        _copies[key] = self
+        self._copies = sources[0].store.copies
+        self._copies[key] = self
         budget.held += nbytes
         for weight in sources:
-            weight.listeners.add(self.outdate)
+            weight.listeners.add(self.invalidate)
 
-    def outdate(self, release: bool) -> None:
+    def invalidate(self, release: bool) -> None:
         self.is_current = False
-        if (release or not self.is_fixed) and _copies.get(self.key) is self:
-            del _copies[self.key]
+        if (release or not self.is_fixed) and self._copies.get(self.key) is self:
+            del self._copies[self.key]
             self.budget.held -= self.nbytes
             for weight in self.sources:
-                weight.listeners.discard(self.outdate)
+                weight.listeners.discard(self.invalidate)
 
 
-_copies: dict[Hashable, _Copy] = {}
 _lock = threading.RLock()
 
 
+def _all_copies() -> list[_Copy]:
+    return [copy for owner in list(store.stores) for copy in list(owner.copies.values())]
+
+
 def make_room(device: torch.device) -> None:
-    """Gives memory back if the job has grown. The latest copies go first: those of backward."""
+    """Evict copies if the job has grown. A store's latest go first: those of backward."""
     budget = memory.of(device)
     if not budget.held or memory.is_capturing(device) or budget.held <= budget.limit():
         return
     with _lock:
-        for copy in reversed(list(_copies.values())):
+        for copy in reversed(_all_copies()):
             if copy.budget is budget and not copy.is_pinned and budget.held > budget.limit():
-                copy.outdate(release=True)
+                copy.invalidate(release=True)
 
 
 def clear() -> None:
-    for copy in list(_copies.values()):
+    for copy in _all_copies():
         if not copy.is_pinned:
-            copy.outdate(release=True)
-    weights.start_over()
+            copy.invalidate(release=True)
+    store.reset_measurements()

@@ -10,21 +10,21 @@ import time
 import torch
 
 _MARGIN = 1 / 16
-"""Of the card, for fragmentation and for batches larger than those so far."""
+"""The share of the card that is left for fragmentation and for batches larger than those so far."""
 _MOMENT_BYTES = 8
 _SECONDS_BETWEEN_READINGS = 0.01
 
 
 class Budget:
-    """Of one device. Only CUDA's memory is limited."""
+    """The memory that one device's FP8 copies may take. Only CUDA's is limited."""
 
     def __init__(self, device: torch.device) -> None:
         self.held = 0
-        """By the copies."""
+        """The bytes that the copies take now."""
         self._device = device
-        self.start_over()
+        self.reset()
 
-    def start_over(self) -> None:
+    def reset(self) -> None:
         self._limit = self._read_at = 0.0
         self._peak = self._job_peak = self._expected = self._steps_left = 0
 
@@ -41,7 +41,7 @@ class Budget:
         self._expected *= bool(self._steps_left)
 
     def limit(self) -> float:
-        """The bytes that all copies together may take."""
+        """Return the bytes that all copies together may take."""
         if time.monotonic() - self._read_at > _SECONDS_BETWEEN_READINGS:
             self.read()
         return self._limit - self._expected
@@ -55,7 +55,7 @@ class Budget:
 
 
 def reading(device: torch.device) -> tuple[int, float]:
-    """The most bytes that were allocated, and the most that this process could allocate."""
+    """Return the most bytes that were allocated, and the most that this process could allocate."""
     if device.type != "cuda":
         return 0, float("inf")
     stats = torch.cuda.memory_stats_as_nested_dict(device)
@@ -66,7 +66,7 @@ def reading(device: torch.device) -> tuple[int, float]:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether the caller is recording a CUDA graph of its own."""
+    """Return whether the caller is recording a CUDA graph of its own."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
@@ -83,7 +83,7 @@ def count_step() -> None:
 
 
 def before_release() -> None:
-    """Reads each peak while the copies that it includes are still held."""
+    """Read each peak while the copies that it includes are still held."""
     for device, budget in budgets.items():
         if budget.held and not is_capturing(device):
             budget.read()

@@ -1,6 +1,7 @@
 """Dynamo's frames and graph breaks, and how a module is compiled in place."""
 
 import functools
+import inspect
 import re
 import sys
 import types
@@ -20,17 +21,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def graph_breaks() -> list[Any]:
-    """Where dynamo ended a graph early since its last reset: each has a reason and a user_stack."""
+    """Return the graph breaks since dynamo's last reset, each with a reason and a user_stack."""
     return list(dynamo_utils.graph_break_reasons)
 
 
 def untraceable_counts() -> Counter[str]:
-    """How often dynamo gave each message, which it also does when it gives up a whole frame."""
+    """Count each graph-break message, also those of the frames that dynamo skipped whole."""
     return dynamo_utils.counters["graph_break"] + dynamo_utils.counters["unimplemented"]
 
 
 def given_up_frames() -> list[Any]:
-    """Of the latest compiles, those that failed at a known line of the traced code."""
+    """Return the recent compiles that failed at a known line of the traced code."""
     return [x for x in dynamo_utils.get_compilation_metrics() if x.fail_user_frame_filename]
 
 
@@ -38,12 +39,12 @@ _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 
 
 def original_module(module: nn.Module) -> nn.Module:
-    """The module inside ``torch.compile``'s wrapper. Any other module is returned as it is."""
+    """Return the module inside an OptimizedModule, or any other module as it is."""
     return getattr(module, "_orig_mod", module)
 
 
 def callee(frame: FrameType) -> Any:
-    """The module or compiled function that this frame of torch's is calling, if it is one."""
+    """Return the module or compiled function that this frame of torch's is calling, or None."""
     if frame.f_code is _MODULE_CALL:
         return original_module(frame.f_locals["self"])
     if frame.f_code.co_name == "compile_wrapper" and "fn" in frame.f_code.co_freevars:
@@ -56,18 +57,18 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def untraced(function: _Function) -> _Function:
-    """Dynamo will start no graph in this function, but may in those that it calls."""
+    """Make dynamo skip this function's frame, though not the frames that it calls."""
     eval_frame.skip_code(function.__code__)
     return function
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Whether its `forward` is one of torch.nn's own, in which dynamo never starts a graph."""
+    """Return whether `forward` is one of torch.nn's, in which dynamo never starts a graph."""
     return type(module).forward.__module__.startswith("torch.nn.")
 
 
 def in_own_frame(method: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
-    """Binds `method` to a module, to give dynamo a frame that it will compile."""
+    """Bind `method` to a module, to give dynamo a frame that it will compile."""
     return types.MethodType(_copy(method, repr(module)), module)
 
 
@@ -78,12 +79,12 @@ def is_in_own_frame(bound: Any, method: Callable[..., Any]) -> bool:
 
 @functools.cache
 def _copy(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
-    """Each kind of module gets a code object of its own, and with it its own recompile limit."""
+    """Give each kind of module its own code object, and with it its own recompile limit."""
     return types.FunctionType(function.__code__.replace(), function.__globals__)
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:
-    """What calling a module runs, hooks included, if it is not compiled."""
+    """Return what calling a module runs, hooks included, if it is not compiled."""
     return module._call_impl
 
 
@@ -105,13 +106,13 @@ set_tracer = torch._C._dynamo.eval_frame.set_eval_frame
 
 @untraced
 def is_called_for_replica() -> bool:
-    """Inside a function given to `replace_call`, whether nn.DataParallel copied its module."""
+    """Return whether the calling `replace_call` function runs for a DataParallel replica."""
     frame = sys._getframe(2)
     return frame.f_code is _MODULE_CALL and "_is_replica" in vars(frame.f_locals["self"])
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling it does more than its class's `forward`."""
+    """Return whether calling a module does more than its class's `forward`."""
     kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
     own = (getattr(module, f"_{kind}") for kind in kinds)
     return any(own) or "forward" in vars(module) or bool(nn.modules.module._has_any_global_hook())
@@ -119,7 +120,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 @untraced
 def has_only_hooks_of(module: nn.Module, packages: tuple[str, ...]) -> bool:
-    """Whether each of its forward hooks is defined in one of these packages."""
+    """Return whether each of a module's forward hooks is defined in one of these packages."""
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
         if not str(getattr(hook, "__module__", None)).startswith(packages):
             return False
@@ -127,19 +128,18 @@ def has_only_hooks_of(module: nn.Module, packages: tuple[str, ...]) -> bool:
 
 
 def is_forced_eager() -> bool:
-    """Under ``torch.compiler.set_stance("force_eager")``."""
     return eval_frame._stance.stance == "force_eager"
 
 
 @untraced
 def has_saved_tensor_hooks() -> bool:
-    """True inside an activation checkpoint that is not compiled, for example."""
+    """Return True inside an eager activation checkpoint, for example."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 @untraced
 def open_contexts() -> tuple[Any, ...]:
-    """Compares unequal once a torch function mode or a checkpoint has been entered."""
+    """Return a value that changes once a torch function mode or a checkpoint is entered."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return torch._C._len_torch_function_stack(), hooks
 
@@ -151,7 +151,7 @@ def innermost_function_mode() -> Any:
 
 @untraced
 def is_read_from_attribute(name: str, value: Any) -> bool:
-    """Whether dynamo is tracing, and `value` is the attribute `name` of the module or a submodule.
+    """Return whether dynamo is tracing, and `value` is a (sub)module's attribute `name`.
 
     This adds no guard on the value, as a test of it would, or even passing it as a first argument.
     """
@@ -178,15 +178,24 @@ class DroppedCheckpoints:
         self.any_new()
 
     def any_new(self) -> bool:
-        """Whether it has since the last call. Dynamo records only messages, which name a flag."""
+        """Return whether it has since the last call. Dynamo records only messages."""
         flag = "skip_fwd_side_effects_in_bwd_under_checkpoint"
         before = self._count
         self._count = sum(n for text, n in untraceable_counts().items() if flag in text)
         return self._count > before and not getattr(config, flag)
 
 
+def is_tracing_for(tx: InstructionTranslator, package: str) -> bool:
+    """Return whether the frame's backend is defined in this package, also under DDP's splitter."""
+    backend: Any = inspect.unwrap(tx.output.compiler_fn or print)
+    splitter = getattr(backend, "__self__", None)
+    backend = inspect.unwrap(getattr(splitter, "backend_compile_fn", backend))
+    backend = getattr(backend, "compiler_fn", backend)
+    return str(getattr(backend, "__module__", None)).startswith(package)
+
+
 def whole_graph(piece: fx.GraphModule) -> fx.GraphModule | None:
-    """The graph that dynamo cut `piece` out of, as it does under DDP."""
+    """Return the graph that dynamo cut `piece` out of, as it does under DDP."""
     if DistributedDataParallel._get_active_ddp_module() is None:
         return None
     whole = InstructionTranslator.current_tx().output.graph.owning_module

@@ -1,4 +1,4 @@
-"""Every patch of torch, each with its reason. All but three end with their scope."""
+"""Every patch of torch, each with its reason. All but two end with their scope."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ _PYTHON_KEY = torch._C.DispatchKey.Python
 
 @contextlib.contextmanager
 def keeping_gemms(keep: Callable[[Mapping[str, Any]], bool]) -> Iterator[None]:
-    """Stop Inductor from decomposing thin GEMMs into reductions, which it does ahead of any pass.
+    """Stop Inductor from decomposing skinny GEMMs into reductions, which it does ahead of any pass.
 
     `keep` is given the metadata of the forward node being traced. A backward GEMM has none yet, and
     is known by its autograd node. The tables are patched in place, because passing our own to
@@ -56,7 +56,7 @@ def keeping_gemms(keep: Callable[[Mapping[str, Any]], bool]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stopping_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> Iterator[None]:
-    """Inductor runs its graph passes, and hands over each result instead of generating code.
+    """Run Inductor's graph passes, and hand over each result instead of generating code.
 
     `receive` is also told which graph it is: "forward", "backward" or "inference".
     """
@@ -107,7 +107,7 @@ def configure_dynamo_for_blocks(count: int) -> Iterator[None]:
 
 
 def _keep_graphs_in_order() -> None:
-    """A checkpoint must recompute with its forward pass's graph (pytorch#166926).
+    """Make a checkpoint recompute with its forward pass's graph (pytorch#166926).
 
     Dynamo tries its newest graph first, and the one for a later block, with its hooks or dynamic
     sizes, may fit an earlier block too. Torch cannot say whether this was set, so it stays set.
@@ -128,7 +128,7 @@ def _patcher(
 
 
 Compiler = Callable[[fx.GraphModule, Any, Mapping[str, Any]], Any]
-"""Given a graph, its example inputs and Inductor's config patches."""
+"""Takes a graph, its example inputs and Inductor's config patches."""
 
 _Inductor = torch._TorchCompileInductorWrapper
 _INDUCTORS_INIT, _INDUCTORS_CALL = _Inductor.__init__, _Inductor.__call__
@@ -157,7 +157,7 @@ class _Diversion:
 
 
 _diversions: list[_Diversion] = []
-"""The open ones. The last is in force."""
+"""The open diversions, of which the last is in force."""
 
 _patches = contextlib.ExitStack()
 _lock = threading.Lock()
@@ -214,30 +214,31 @@ def _call(self: Any, module: Any, inputs: Any, **kwargs: Any) -> Any:
 
 
 def trace_parameter_types() -> None:
-    """Lets dynamo trace ``type(weight).__module__.startswith``, which torch 2.13's cannot.
+    """Let dynamo trace ``type(weight).__module__.startswith``, which torch 2.13's cannot.
 
     PEFT asks that of a base weight, in a loop over its adapters. A break in a loop makes dynamo
     give up the whole function, and with it the call of the base linear.
 
-    This one lasts for the process: torch has no hook that runs for a backend before dynamo traces.
-    It changes no result, and acts only on that expression.
+    Torch has no hook that runs for a backend before dynamo traces. So the patch stays in place, and
+    acts only in frames that are traced for one of our backends.
     """
     original = GetAttrVariable.call_method
 
-    def call_method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.name == "__module__" and getattr(self.obj, "value", None) is nn.Parameter:
-            return ConstantVariable.create(nn.Parameter.__module__).call_method(*args, **kwargs)
-        return original(self, *args, **kwargs)
+    def call_method(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        is_match = self.name == "__module__" and getattr(self.obj, "value", None) is nn.Parameter
+        if is_match and (_diversions or dynamo.is_tracing_for(tx, "fp8inductor.")):
+            return ConstantVariable.create(nn.Parameter.__module__).call_method(tx, *args, **kwargs)
+        return original(self, tx, *args, **kwargs)
 
     GetAttrVariable.call_method = call_method  # type: ignore[method-assign]
 
 
-@functools.cache
-def observe_data(kind: type, observer: Callable[[torch.Tensor], None]) -> None:
-    """Reports each use of ``.data`` on this class of parameters.
+def observe_data(
+    kind: type, observer: Callable[[torch.Tensor], None]
+) -> contextlib.AbstractContextManager[Any]:
+    """Report each use of ``.data`` on this class of parameters. No result changes.
 
-    A write through it, which is how PEFT merges an adapter, moves no version counter. The patch
-    lasts for the process, as such a write may come at any time. It changes no result.
+    A write through it, which is how PEFT merges an adapter, moves no version counter.
     """
     original: Any = kind.data  # type: ignore[attr-defined]
 
@@ -254,23 +255,23 @@ def observe_data(kind: type, observer: Callable[[torch.Tensor], None]) -> None:
         original.__set__(self, value)
 
     observe = torch.compiler.disable(observer)
-    kind.data = property(read, write)  # type: ignore[attr-defined]
+    return mock.patch.object(kind, "data", property(read, write))
 
 
 def without_inductor() -> contextlib.AbstractContextManager[Any]:
-    """A graph that is given to Inductor runs as it is, so that fake tensors can pass through."""
+    """Run the graphs that are given to Inductor as they are, so that FakeTensors can pass."""
     return mock.patch.object(compile_fx, "compile_fx", lambda module, *_, **__: module.forward)
 
 
 def flex_attention_anywhere() -> contextlib.AbstractContextManager[Any]:
-    """FlexAttention refuses gradients on a CPU, for which it has no backward kernel."""
+    """Let FlexAttention be traced with gradients on a CPU, where it has no backward kernel."""
     return mock.patch.object(flex_attention, "_validate_device", lambda *_: None)
 
 
 def reading_fakes(
     mode: dispatch.FakeTensorMode, read: Callable[[torch.Tensor], Any]
 ) -> contextlib.AbstractContextManager[Any]:
-    """``torch.tensor([x])`` reads a scalar tensor's memory, past `mode`. `read` stands in there."""
+    """Call `read` where ``torch.tensor([x])`` would read a fake scalar's memory, past `mode`."""
 
     def conversion(name: str, kind: type) -> Callable[[FakeTensor], Any]:
         def convert(x: FakeTensor) -> Any:

@@ -64,7 +64,7 @@ def install(prepared: PreparedModel) -> None:
 
 @contextlib.contextmanager
 def expect_graphs(message: str, strict: bool, _: Call) -> Iterator[None]:
-    """A block's linear gets here only from outside a graph, so this costs FP8 nothing."""
+    """Warn if the call ran no FP8 graph. A linear inside a graph never gets here."""
     before = backend.runs.count
     yield
     if backend.runs.count == before and not dynamo.is_forced_eager():
@@ -104,7 +104,7 @@ def _check_included_weights(prepared: PreparedModel) -> None:
 
 
 def _check_head(prepared: PreparedModel) -> None:
-    """A head may be a bare parameter, or an embedding that `forward` multiplies by."""
+    """Warn if `head` finds no linear: a head may be a bare parameter, or an embedding."""
     if prepared.options.head == "high" or prepared.model in prepared.compiled:
         return
     linears = (*prepared.inner_linears, *prepared.outer_linears)
@@ -179,7 +179,7 @@ class _UncalledLinears:
         self._waiting = {x: prepared.names[x] for x in outer if x in prepared.compiled}
         heads = [x for x in outer if prepared.rule_of(x).is_head]
         self._only_head = heads[0] if len(heads) == 1 else None
-        """Every loss needs it, whereas other linears may idle."""
+        """The head that every loss needs, whereas other linears may idle."""
         self._strict, self._runs, self._head_has_run = prepared.options.strict, 0, False
         if self._waiting:
             prepared.add_hook(prepared.model, self._in_model)

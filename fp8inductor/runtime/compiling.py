@@ -44,7 +44,7 @@ def compile_function(
 
 
 def _configure_dynamo(count: int, _: Call) -> contextlib.AbstractContextManager[None]:
-    """Blocks share their code, and with it one recompile limit. Yet each may need graphs of its
+    """Raise the recompile limit, which blocks share with their code. Each may need graphs of its
     own: for its patterns, its hooks, or an index that it reads.
     """
     return monkeypatches.configure_dynamo_for_blocks(count)

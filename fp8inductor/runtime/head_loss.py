@@ -22,7 +22,7 @@ from ..core.diagnostics import warn_once
 from . import audit, compiling
 from .adapters import losses
 from .labels import CheckingLabels
-from .logits import Bypassed, Follower, Step, replay
+from .logits import Bypassed, LogitsTracer, Step, replay
 from .prepared import PreparedModel
 from .region import Call
 
@@ -50,10 +50,10 @@ class _HeadCall:
 
 
 class _ModelCall(threading.local):
-    """What is known during a call of the model."""
+    """The state of one call of the model."""
 
     contexts: Any = None
-    follower: Follower | None = None
+    tracer: LogitsTracer | None = None
     head_call: _HeadCall | None = None
 
 
@@ -110,14 +110,14 @@ class HeadLoss:
         self._after_head(head, call.args, call.result, fuses)
 
     def in_block(self, _: Call) -> contextlib.AbstractContextManager[None]:
-        """Dynamo guards on the follower, which a checkpoint's recomputation would not have."""
+        """Stop tracing: dynamo guards on the mode, which a recomputation would not have."""
         self._leave_if_innermost()
         return contextlib.nullcontext()
 
     def _after_head(self, head: nn.Module, args: tuple[Any, ...], logits: Any, fuses: bool) -> None:
-        """The follower outlives this call, so it cannot start inside a mode or a checkpoint."""
+        """Start tracing the logits, unless in a mode or a checkpoint that ends before the loss."""
         now = self._now
-        if type(logits) is not Tensor or not logits.requires_grad or now.follower:
+        if type(logits) is not Tensor or not logits.requires_grad or now.tracer:
             return
         if now.contexts != dynamo.open_contexts():
             return
@@ -125,25 +125,25 @@ class HeadLoss:
         fuses &= type(head) is nn.Linear and not dynamo.has_hooks(head) and len(args) == 1
         now.head_call = _HeadCall(head, args[0], logits) if fuses else None
         if fuses or self._takes_cross_entropy:
-            now.follower = Follower(self._cross_entropy if self._takes_cross_entropy else None)
-            now.follower.follow(logits, from_head=fuses)
-            now.follower.__enter__()
+            now.tracer = LogitsTracer(self._cross_entropy if self._takes_cross_entropy else None)
+            now.tracer.trace(logits, from_head=fuses)
+            now.tracer.__enter__()
 
     @dynamo.untraced
     def _leave(self) -> None:
-        follower, self._now.follower = self._now.follower, None
-        if follower:
-            follower.__exit__(None, None, None)
-            follower.forget()
+        tracer, self._now.tracer = self._now.tracer, None
+        if tracer:
+            tracer.__exit__(None, None, None)
+            tracer.forget()
 
     @dynamo.untraced
     def _leave_if_innermost(self) -> None:
-        if self._now.follower and dynamo.innermost_function_mode() is self._now.follower:
+        if self._now.tracer and dynamo.innermost_function_mode() is self._now.tracer:
             self._leave()
 
     @dynamo.untraced
     def loss(self, loss: Callable[..., Any], logits: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        """``loss(logits, ...)``, compiled from as early in the logits' path as is safe."""
+        """Return ``loss(logits, ...)``, compiled from as early in the logits' path as is safe."""
         call, start, steps, bypassed = self._start_of(logits)
         self._leave_if_innermost()
 
@@ -170,7 +170,7 @@ class HeadLoss:
 
     @dynamo.untraced
     def _cross_entropy(self, *args: Any, **kwargs: Any) -> Any:
-        """A checkpoint that opened after the head would recompute it without the follower."""
+        """Compile the loss, unless a checkpoint would recompute it without the tracer."""
         if self._now.contexts != dynamo.open_contexts() or not torch.is_grad_enabled():
             return F.cross_entropy(*args, **kwargs)
         return self.loss(F.cross_entropy, *args, **kwargs)
@@ -179,17 +179,17 @@ class HeadLoss:
     def _start_of(
         self, logits: Tensor
     ) -> tuple[_HeadCall | None, Tensor, tuple[Step, ...], Bypassed | None]:
-        follower, call = self._now.follower, self._now.head_call
-        path = follower.path_to(logits) if follower else None
-        if follower is None or path is None:
+        tracer, call = self._now.tracer, self._now.head_call
+        path = tracer.path_to(logits) if tracer else None
+        if tracer is None or path is None:
             return None, logits, (), None
         if call and call.logits is path.start and call.is_repeatable():
-            return call, path.values, path.steps, follower.bypassed()
+            return call, path.values, path.steps, tracer.bypassed()
         return None, path.values if path.steps else logits, path.steps, None
 
 
 class _WithValues(torch.autograd.Function):
-    """The values of its second argument, whose gradient goes to its first."""
+    """Returns the values of its second argument, and passes their gradient to its first."""
 
     @staticmethod
     def forward(ctx: Any, computed: Tensor, values: Tensor) -> Tensor:
@@ -217,7 +217,7 @@ def _through_head(
 def _through_logits(
     logits: Tensor, loss: Any, start: Tensor, steps: tuple[Step, ...], /, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Backward keeps `start`, which is narrower than the logits that take the gradient."""
+    """Compute the loss so that backward saves `start`, and not the upcast logits."""
     return loss(_WithValues.apply(logits, replay(start, steps)), *args, **kwargs)
 
 
@@ -232,6 +232,6 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _plain_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Without the user's options: CUDA graphs would copy the logits into a buffer of their own."""
+    """Compile without the user's options: CUDA graphs would copy the logits."""
     with inductor.without_donated_buffers():
         return inductor.run(module, inputs, {})

@@ -1,4 +1,4 @@
-"""Follows a head's logits through the model's eager code, on their way to its loss.
+"""Traces a head's logits through the model's eager code, on their way to its loss.
 
 That code runs as it is, on real tensors. The steps are only written down, so that a compiled loss
 can start from the logits as the head wrote them, and take the steps again in its own kernels.
@@ -66,8 +66,8 @@ class Bypassed:
         return any(self._hooks) or any(x is not None and x.retains_grad for x in alive)
 
 
-class Follower(TorchFunctionMode):
-    """A use of the logits that may change them or hook them ends every path. A read does not."""
+class LogitsTracer(TorchFunctionMode):
+    """Records ops on the logits. A use that may mutate or hook them ends every path."""
 
     def __init__(self, cross_entropy: Callable[..., Tensor] | None) -> None:
         super().__init__()
@@ -77,8 +77,8 @@ class Follower(TorchFunctionMode):
         """Tensors outside any path that share memory with one on a path."""
         self._from_head = False
 
-    def follow(self, logits: Tensor, *, from_head: bool) -> None:
-        """Unless `from_head`, a path has only the steps since the logits were widened."""
+    def trace(self, logits: Tensor, *, from_head: bool) -> None:
+        """Start a path. Unless `from_head`, it keeps only the steps since the upcast."""
         self._from_head = from_head
         self._paths[logits] = Path(logits, logits.detach(), logits._version, (), logits._version)
 
@@ -124,10 +124,10 @@ class Follower(TorchFunctionMode):
             steps = (*path.steps, (_STEPS[func], args[1:], kwargs))
             self._paths[result] = path._replace(steps=steps, version=result._version)
         else:
-            self.follow(result, from_head=False)
+            self.trace(result, from_head=False)
 
     def _note_other_use(self, func: Any, inputs: list[Tensor], result: Any) -> None:
-        """An op that returns only tensors is a read. If it also writes, a version counter moves."""
+        """End the paths unless the op is a read. A write shows in the version counter."""
         results = list(result) if isinstance(result, tuple) else [result]
         returns_tensors = all(type(x) is Tensor for x in results) and bool(results)
         # `.data` has a version counter of its own, and an in-place op may only set a flag.

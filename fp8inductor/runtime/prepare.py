@@ -17,7 +17,7 @@ from .prepared import PreparedModel, owners
 _Model = TypeVar("_Model", bound=nn.Module)
 
 FEATURES = (
-    head_loss.install,  # outermost: it follows the logits, and the audit's look at them is no use
+    head_loss.install,  # outermost: it traces the logits, and the audit's look at them is no use
     audit.install,
     weights.install_all_gather,
     weights.install_cache,
@@ -56,7 +56,7 @@ def unprepare(model: _Model) -> _Model:
 
 
 def _remove_owners(model: nn.Module) -> None:
-    """An owner's own root may be gone, as a PEFT model is after `merge_and_unload`."""
+    """Remove the owners of these blocks, whose root may be gone, as after `merge_and_unload`."""
     modules = set(model.modules())
     for owner in list(owners(model)):
         if modules.issuperset(owner.blocks):

@@ -37,7 +37,7 @@ class Region:
         """The `PreparedModel`."""
 
     def __deepcopy__(self, memo: Any) -> None:
-        """A copy is a plain module. Torch sees to that itself, except in a parametrized one."""
+        """Leave a copy plain. Torch sees to that itself, except in a parametrized module."""
 
     @dynamo.untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

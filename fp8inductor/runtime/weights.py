@@ -7,19 +7,23 @@ from collections.abc import Iterator
 
 from torch.distributed.fsdp import FSDPModule
 
-from ..cache import weights as cache
+from ..cache.store import WeightStore
 from ..distributed import all_gather
 from .prepared import PreparedModel
 from .region import Call
 
 
 def install_cache(prepared: PreparedModel) -> None:
-    if prepared.options.cache_weights:
-        prepared.undo.callback(cache.watch_state_dicts(prepared.model))
+    if not prepared.options.cache_weights:
+        return
+    store = WeightStore(prepared.model)
+    prepared.undo.callback(store.close)
+    for module in {prepared.model, *prepared.compiled}:
+        prepared.add_hook(module, lambda _: store.activate())
 
 
 def install_all_gather(prepared: PreparedModel) -> None:
-    """A trainer may shard the model after `prepare`, so the first call looks again."""
+    """Enable it now or at the first call, because a trainer may shard after `prepare`."""
     if not prepared.options.fp8_all_gather or _enable_if_sharded(prepared):
         return
     is_first = True

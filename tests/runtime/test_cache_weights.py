@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
-from fp8inductor.cache import copies, memory, weights
+from fp8inductor.cache import copies, memory, store
 from fp8inductor.compat import inductor
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir.nodes import Quantize
@@ -18,6 +19,8 @@ from tests.helpers import Lambda, fp8, our_warnings
 from tests.interpreter import inductor_launches_triton
 
 pytestmark = pytest.mark.interpreted
+
+optimizers = importlib.import_module("torch.optim.optimizer")
 
 WIDTH, BLOCKS = 64, 2
 LAYOUT_BYTES = BLOCKS * 3 * 2 * WIDTH**2
@@ -291,13 +294,38 @@ def test_copies_are_freed_with_their_weights():
     assert held() == 0
 
 
+def test_each_model_owns_its_copies_and_the_last_one_removes_the_observers():
+    for leftover in list(store.stores):
+        leftover.close()
+
+    def observers():
+        return "data" in vars(nn.Parameter), len(optimizers._global_optimizer_pre_hooks)
+
+    before, x = observers(), batch()
+    first, second = (pair(Model().bfloat16()) for _ in range(2))
+    assert_same(*first, x)
+    one = held()
+    assert_same(*second, x)
+    assert held() == 2 * one > 0 and observers() == (True, before[1] + 1)
+    fp8inductor.unprepare(first[0])
+    assert held() == one
+    _edit_data(second[0])
+    assert_same(*second, x)
+    fp8inductor.unprepare(second[0])
+    assert held() == 0 and observers() == before and not before[0]
+    again = pair(first[0])
+    assert_same(*again, x)
+    _edit_data(again[0])
+    assert_same(*again, x)
+
+
 def test_swapping_averaged_weights_in_and_out_leaves_nothing_behind():
     model, x = pair(Model().bfloat16())[0], batch()
     weight, counts = model.layers[0].down.weight, []
     for data in 2 * [weight.detach().clone(), weight.detach()]:
         weight.data = data
         model(x)
-        counts.append(sum(type(found) is weights.Weight for found in gc.get_objects()))
+        counts.append(sum(type(found) is store.Weight for found in gc.get_objects()))
     assert counts[-1] <= counts[0]
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import sys
 import traceback
+import types
 import weakref
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import fp8inductor
-from fp8inductor.compat import inductor
+from fp8inductor.compat import inductor, monkeypatches
 from fp8inductor.core.diagnostics import Fp8DidNotRunError
 from fp8inductor.distributed.shards import Shard
 from tests.distributed import ranks
@@ -203,6 +204,20 @@ def test_the_base_linears_of_other_adapters_run_in_fp8(no_inductor, config):
     with our_warnings() as said:
         names = in_fp8(train, fp8inductor.prepare(model), tokens())
     assert names >= linears(model, "layers"), said
+
+
+def test_only_our_backend_traces_a_parameters_type_differently(no_inductor, monkeypatch):
+    def scaled(x):
+        return x * (2 if type(weight).__module__.startswith("torch.") else 3)
+
+    weight, folded = nn.Parameter(torch.ones(1)), []
+    create = monkeypatches.ConstantVariable.create
+    counting = types.SimpleNamespace(create=lambda x: folded.append(x) or create(x))
+    monkeypatch.setattr(monkeypatches, "ConstantVariable", counting)
+    assert torch.compile(scaled, backend="eager")(weight) == 2 and not folded
+    torch.compiler.reset()
+    assert torch.compile(scaled, backend="fp8", fullgraph=True)(weight) == 2
+    assert folded or torch.__version__ < "2.13"  # 2.11 traces it by itself
 
 
 def test_reading_the_logits_keeps_the_loss_fused(monkeypatch):

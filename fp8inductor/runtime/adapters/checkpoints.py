@@ -84,7 +84,7 @@ def _checkpoint(
 
 @dynamo.untraced
 def _run_repeatably(apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Nothing collects in the recomputation, which must run the same graphs as forward did."""
+    """Run without output capturing, so that the recomputation runs forward's graphs."""
     with _collecting(traceably=False):
         return apply(*args, **kwargs)
 
@@ -128,12 +128,12 @@ def _has_its_own_call(block: nn.Module) -> bool:
 
 
 def _is_plain(found: functools.partial[Any]) -> bool:
-    """A compiler would ignore or refuse other settings, such as offloading."""
+    """Return False for settings that a compiler would ignore or refuse, such as offloading."""
     return found.func is checkpoint and found.keywords == {"use_reentrant": False}
 
 
 class _AroundForward:
-    """Stands in for a block's checkpoint, and applies it to `forward` when given the whole call."""
+    """Replaces a block's checkpoint, and applies it to `forward` when given the whole call."""
 
     def __init__(self, original: Callable[..., Any], block: nn.Module) -> None:
         self.original, self._block = original, block

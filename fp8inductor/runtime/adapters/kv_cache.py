@@ -37,7 +37,7 @@ def _bind_layer(owners: list[Any], base: Any, call: Call) -> Iterator[None]:
 
 
 def _own_layer(owners: list[Any], cache: Any, base: Any) -> Any:
-    """None unless the block has one index, and `update` does nothing but pass on to that layer."""
+    """Return the block's cache layer, if it has one index and `update` only forwards to it."""
     if type(cache).update is not base.update or "update" in vars(cache):
         return None
     index, layers = owners[0].layer_idx, getattr(cache, "layers", ())

@@ -23,7 +23,7 @@ _ARGUMENTS = {"labels", "vocab_size", "num_items_in_batch", "ignore_index", "shi
 
 
 def owners(model: nn.Module) -> list[nn.Module]:
-    """The models of transformers, within `model`, that compute a loss."""
+    """Return the transformers models within `model` that compute a loss."""
     found = [x for x in model.modules() if hasattr(type(x), "loss_function")]
     return [x for x in found if getattr(x, "loss_type", None)]
 
