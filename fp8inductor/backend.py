@@ -18,7 +18,7 @@ from .passes import runner
 from .passes.ir.context import Context
 from .passes.lowering.cached_casts import CachingCompiler
 from .planning import marks, plan, routes
-from .planning.host_time import Copies
+from .planning.host_time import RepeatCounts
 from .planning.provenance import Provenance
 from .reporting import capture, messages
 
@@ -108,7 +108,7 @@ class Compiler:
         if not self.reports:
             return runs.counted(compiler._compile_region(module, inputs, decisions), findings)
         messages.log_plan(module, decisions, self.options)
-        watch = capture.compiling(module, decisions, self.options)
+        watch = capture.record_compile(module, decisions, self.options)
         messages.warn(module, decisions, self.options, is_prepared=self.stamped)
         return runs.counted(watch(compiler._compile_region(module, inputs, decisions)), findings)
 
@@ -118,13 +118,15 @@ class Compiler:
         with inductor.without_donated_buffers() if self.stamped else contextlib.nullcontext():
             return self.compile(module, inputs, decisions)
 
-    def decide(self, module: fx.GraphModule, copies: Copies | None = None) -> list[plan.Decision]:
+    def decide(
+        self, module: fx.GraphModule, repeats: RepeatCounts | None = None
+    ) -> list[plan.Decision]:
         """Plan each site. This is the first half of a compile, and all that `explain` runs."""
         setting = plan.Setting(
             cuda_graphs=inductor.setting("triton.cudagraphs", self.patches),
             freezing=inductor.freezes_weights(self.patches),
             stamped=self.stamped,
-            copies=copies or {},
+            repeats=repeats or {},
         )
         return plan.decide(module, self.options, setting)
 
@@ -141,11 +143,11 @@ class Compiler:
         on_cpu = any(x.type == "cpu" for x in used)
         patches |= inductor.workarounds(self.patches, on_cpu, any(x.may_be_empty for x in experts))
         if experts:
-            patches = inductor.unrolling_sums(routes.MAX_COPIES) | patches
-        with monkeypatches.keeping_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
+            patches = inductor.unroll_sums_patch(routes.MAX_TOP_K) | patches
+        with monkeypatches.keep_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
             if not cached:
                 return inductor.run(module, inputs, patches)
-            compiled = inductor.run_through(CachingCompiler(), module, inputs, patches)
+            compiled = inductor.run_with_inner_compile(CachingCompiler(), module, inputs, patches)
 
         @functools.wraps(compiled)
         def run(*inputs: Any) -> Any:

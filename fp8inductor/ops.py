@@ -29,18 +29,18 @@ def _define(schema: str, fake: Any) -> Any:
     return getattr(torch.ops.fp8inductor, name).default
 
 
-def _fake_amax(x: Tensor, ends: Tensor | None = None, stack: int = 1) -> tuple[Tensor, ...]:
-    groups = stack if ends is None else ends.shape[0]
+def _fake_amax(x: Tensor, offs: Tensor | None = None, stack: int = 1) -> tuple[Tensor, ...]:
+    groups = stack if offs is None else offs.shape[0]
     shapes: list[tuple[int, ...]] = [(x.shape[0], 1), (groups, x.shape[1]), ()]
     return tuple(x.new_empty(shape, dtype=torch.float32) for shape in shapes)
 
 
 amax = _define(
-    "amax(Tensor x, Tensor? ends=None, int stack=1) -> (Tensor, Tensor, Tensor)", _fake_amax
+    "amax(Tensor x, Tensor? offs=None, int stack=1) -> (Tensor, Tensor, Tensor)", _fake_amax
 )
 """The largest magnitude of each row, of each column and of the whole matrix.
 
-Column amaxes are per row group if `ends` (a grouped GEMM's `offs`) is given or `x` is a `stack` of
+Column amaxes are per row group if `offs` is given or `x` is a `stack` of
 several matrices. The rows after the last group count towards no column amax.
 """
 
@@ -67,7 +67,7 @@ def _fake_quantize(
         scales = (*amax.shape, 1)
     elif to.is_mx:
         scales = shape_of(casts.swizzled((rows, cols), ROW, COL))
-    elif to.in_blocks:
+    elif to.is_blockwise:
         scale_rows = block_count(rows, to.block[1]) * (to.block[1] // to.block[0])
         scales = (scale_rows if to.pads_rows(pad_rows) else rows, block_count(cols, to.block[1]))
         scales = scales[::-1] if to.transposed_scales else scales
@@ -105,10 +105,10 @@ def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
         return launch.run(program, inputs)
 
 
-def _run_amax(x: Tensor, ends: Tensor | None = None, stack: int = 1) -> list[Tensor]:
-    if ends is None:
+def _run_amax(x: Tensor, offs: Tensor | None = None, stack: int = 1) -> list[Tensor]:
+    if offs is None:
         return run(casts.amax(x.shape, stack=stack), [x])
-    return run(casts.amax(x.shape, len(ends)), [x, ends])
+    return run(casts.amax(x.shape, len(offs)), [x, offs])
 
 
 def _run_quantize(
@@ -161,11 +161,11 @@ def _fake_grouped(a: Tensor, b: Tensor, scale_a: Tensor, *rest: Any) -> Tensor:
 
 
 grouped_scaled_mm = _define(
-    "grouped_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor ends,"
+    "grouped_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor offs,"
     " str accumulation, Tensor? sources=None) -> Tensor",
     _fake_grouped,
 )
-"""``_grouped_mm(a, b.mT, ends)`` with a scale for each row of `a` and of `b`.
+"""``_grouped_mm(a, b.mT, offs)`` with a scale for each row of `a` and of `b`.
 
 It is M-grouped if `b` is 3D, and otherwise K-grouped, with separate scales for each group.
 An M-grouped one may take row indices, and then multiplies ``scaled.gather_rows(a, sources)``.
@@ -188,7 +188,7 @@ def _run_gemm_kernel(*args: Any) -> list[Tensor]:
 
 
 gemm_kernel = _define(
-    "gemm_kernel(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? ends,"
+    "gemm_kernel(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? offs,"
     " str program, Tensor[] inputs, int parts, bool keeps_result) -> Tensor[]",
     _fake_gemm_kernel,
 )
@@ -224,7 +224,7 @@ _library.impl("weight_gradient", accumulating.weight_gradient, _ANY_DEVICE)
 
 grouped_weight_gradient = _define(
     "grouped_weight_gradient(int[] place, ScalarType dtype, Tensor a, Tensor b, Tensor scale_a,"
-    " Tensor scale_b, Tensor ends, str accumulation) -> Tensor",
+    " Tensor scale_b, Tensor offs, str accumulation) -> Tensor",
     lambda _, dtype, *gemm: _fake_grouped(*gemm).to(dtype),
 )
 """`weight_gradient` for a K-grouped `grouped_scaled_mm`."""

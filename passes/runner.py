@@ -12,7 +12,7 @@ from torch import fx
 
 from .. import ops
 from ..compat import inductor
-from ..core.diagnostics import log, logs
+from ..core.diagnostics import log, should_log
 from . import pipeline
 from .comms import async_tp
 from .ir.context import Context
@@ -30,7 +30,7 @@ always_verify = False
 
 
 @contextlib.contextmanager
-def observing(observer: Observer) -> Iterator[None]:
+def observe_passes(observer: Observer) -> Iterator[None]:
     _observers.append(observer)
     try:
         yield
@@ -47,7 +47,7 @@ def _show(name: str, matches: int | None, graph: fx.Graph) -> None:
         heading = f"{name}: input graph" if matches is None else f"{name}: {matches} matches"
         return heading if matches == 0 else f"{heading}\n{full_listing(graph)}"
 
-    if logs(logging.DEBUG):
+    if should_log(logging.DEBUG):
         log.debug("%s", text())
     inductor.trace_artifact(f"fp8inductor_{name}", text)
 
@@ -82,7 +82,7 @@ class Stage(inductor.InferenceAwarePass):
         keys = [
             p.uuid() if isinstance(p, inductor.CustomGraphPass) else None for p in self.user_passes
         ]
-        if logs(logging.DEBUG) or not all(keys):
+        if should_log(logging.DEBUG) or not all(keys):
             return None
         return hashlib.sha256(repr((self.key, keys)).encode()).hexdigest()
 
@@ -96,7 +96,7 @@ def check(patches: Mapping[str, Any]) -> None:
             )
 
 
-def check_left_out(without: Collection[str]) -> None:
+def check_skipped(without: Collection[str]) -> None:
     if unknown := set(without) - {x.name for x in pipeline.PASSES}:
         raise ValueError(f"no such pass: {', '.join(sorted(unknown))}")
     for graph_pass in pipeline.PASSES:
@@ -109,7 +109,7 @@ def install(
 ) -> dict[str, Any]:
     """Return `patches` with the pipeline added, except for the passes in `without`."""
     check(patches)
-    check_left_out(without)
+    check_skipped(without)
     async_tp.warn_of_missing_steps(patches, context)
     inductor_lowerings.register()
     return dict(patches) | {

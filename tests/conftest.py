@@ -55,7 +55,7 @@ def _codegen(request, monkeypatch):
         yield
         return
     monkeypatch.setattr(ranks, "codegen", False)
-    with monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()):
+    with monkeypatches.stop_before_codegen(lambda module, _: module.recompile()):
         yield
 
 

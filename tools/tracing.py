@@ -57,11 +57,9 @@ def trace(
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
         enter(
-            monkeypatches.stopping_before_codegen(
-                lambda module, _: result.graphs.append(module.graph)
-            )
+            monkeypatches.stop_before_codegen(lambda module, _: result.graphs.append(module.graph))
         )
-        enter(runner.observing(passed))
+        enter(runner.observe_passes(passed))
         enter(dispatch.FakeTensorMode(allow_non_fake_inputs=True))
         enter(torch.set_grad_enabled(train))
         _make_fake(model)

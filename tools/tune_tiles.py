@@ -72,7 +72,7 @@ def candidates(program: Program, inputs: list[torch.Tensor]) -> list[Tiling]:
         sizes += [(64, 128, 8), (128, 64, 8), (128, 128, 8), (32, 64, 4)]
         others = [Tiling(r, c, warps=w, vector=v) for r, c, w in sizes for v in (4, 8)]
         others.append(chosen._replace(vector=0))
-        others += [tiles._replace(down_first=True) for tiles in others]
+        others += [tiles._replace(column_major=True) for tiles in others]
     else:
         sizes = [(8, 256, 4), (16, 128, 4), (4, 512, 4), (2, 1024, 4), (16, 256, 4)]
         reduces = any(value.op == "amax" for value in program.values)

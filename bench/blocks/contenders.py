@@ -91,7 +91,7 @@ def _backend(
             ours[switch] = True
         else:
             ours["policy"] = switch
-    runner.check_left_out(skipped)
+    runner.check_skipped(skipped)
 
     def backend(module: fx.GraphModule, inputs: list[Any], options: Any = None) -> Any:
         return Compiler(*parse(ours | (options or {})), without=frozenset(skipped))(module, inputs)

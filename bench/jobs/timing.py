@@ -134,6 +134,6 @@ def _measure(job: Job, two_layer_sites: dict[str, dict[str, bool]]) -> Results:
         steps[name] = _blaming(name)(contender.step)
         own_bytes[name] = measure.allocated() - before
 
-    for name, row in measure.in_turns(steps, job.rounds, own_bytes, left_over).items():
+    for name, row in measure.benchmark_interleaved(steps, job.rounds, own_bytes, left_over).items():
         results[name] |= row | {"tokens_per_s": 1000 * job.spec.tokens / row["ms"]}
     return results

@@ -41,7 +41,7 @@ class Cast:
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         key = (self.key, *[x.data_ptr() for x in inputs])
-        owner, device = store.by_address.get(key[1]), inputs[0].device
+        owner, device = store.by_address.get(inputs[0].data_ptr()), inputs[0].device
         copies = owner.store.copies if owner else {}
         copy = copies.get(key)
         if memory.is_capturing(device):

@@ -176,7 +176,7 @@ class _ForceMeta(TorchFunctionMode):
         if func in (Tensor.cuda, Tensor.cpu):
             return args[0]
         if func is Tensor.to:
-            return args[0].to(dtype=dispatch.dtype_asked_of_to(*args[1:], **kwargs))
+            return args[0].to(dtype=dispatch.parse_to_dtype(*args[1:], **kwargs))
         if kwargs.get("device") is not None:
             kwargs = kwargs | {"device": "meta"}
         return func(*args, **kwargs)

@@ -67,18 +67,18 @@ def fake_rule(op: Any) -> Callable[..., Any] | None:
     return op.python_key_table.get(FakeTensorMode)
 
 
-def last_autograd_number() -> int:
+def last_sequence_nr() -> int:
     """Return the `sequence_nr` of the most recently created autograd node."""
     return torch.autograd._get_sequence_nr() - 1
 
 
-def running_autograd_number() -> int | None:
+def current_sequence_nr() -> int | None:
     """Return the `sequence_nr` of the autograd node whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 
-def dtype_asked_of_to(*args: Any, **kwargs: Any) -> torch.dtype | None:
+def parse_to_dtype(*args: Any, **kwargs: Any) -> torch.dtype | None:
     """Return the dtype that ``Tensor.to`` would convert to, given these arguments."""
     kwargs.pop("copy", None)
     return torch._C._nn._parse_to(*args, **kwargs)[1]

@@ -44,7 +44,7 @@ def setting(name: str, patches: Mapping[str, Any] | None = None) -> Any:
     return (patches or {}).get(name, operator.attrgetter(name)(config))
 
 
-def unrolling_sums(terms: int) -> dict[str, Any]:
+def unroll_sums_patch(terms: int) -> dict[str, Any]:
     """Return the patch that unrolls sums of `terms`. As a reduction, MoE combine is 3x slower."""
     return {"unroll_reductions_threshold": max(terms + 1, config.unroll_reductions_threshold)}
 
@@ -92,7 +92,7 @@ def without_donated_buffers() -> Iterator[None]:
         yield
 
 
-def run_through(
+def run_with_inner_compile(
     compiler: Callable[..., Any],
     module: fx.GraphModule,
     inputs: Sequence[Any],
@@ -113,7 +113,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any
     return compile_fx.compile_fx_inner(module, inputs, **settings)
 
 
-def compile_aside(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+def compile_auxiliary(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     """Compile an extra graph during another graph's compile, never as a CUDA graph."""
     output: Any = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = [*range(len(output.args[0]))]  # keeps their strides

@@ -26,7 +26,7 @@ _PYTHON_KEY = torch._C.DispatchKey.Python
 
 
 @contextlib.contextmanager
-def keeping_gemms(keep: Callable[[Mapping[str, Any]], bool]) -> Iterator[None]:
+def keep_gemms(keep: Callable[[Mapping[str, Any]], bool]) -> Iterator[None]:
     """Stop Inductor from decomposing skinny GEMMs into reductions, which it does ahead of any pass.
 
     `keep` is given the metadata of the forward node being traced. A backward GEMM has none yet, and
@@ -37,8 +37,8 @@ def keeping_gemms(keep: Callable[[Mapping[str, Any]], bool]) -> Iterator[None]:
 
     def is_kept() -> bool:
         if not keep(fx.traceback.get_current_meta()):
-            return dispatch.running_autograd_number() in kept
-        kept.add(dispatch.last_autograd_number())
+            return dispatch.current_sequence_nr() in kept
+        kept.add(dispatch.last_sequence_nr())
         return True
 
     def unless_kept(decompose: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +55,7 @@ def keeping_gemms(keep: Callable[[Mapping[str, Any]], bool]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stopping_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> Iterator[None]:
+def stop_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> Iterator[None]:
     """Run Inductor's graph passes, and hand over each result instead of generating code.
 
     `receive` is also told which graph it is: "forward", "backward" or "inference".

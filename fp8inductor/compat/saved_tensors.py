@@ -16,7 +16,7 @@ def call_with_snapshot(function: Callable[[Tensor], Tensor], x: Tensor) -> Tenso
         return function(x)
     if not _can_copy_on_write(x):
         return function(x.clone())
-    before = dispatch.last_autograd_number()
+    before = dispatch.last_sequence_nr()
     result = function(x)
     _snapshot(x, result, before)
     return result

@@ -125,7 +125,7 @@ def why_not(
         return (
             f"recipe={recipe.name!r} needs a Blackwell GPU and torch built with CUDA 12.8 or later"
         )
-    blocks = {x.block for x in formats if x.in_blocks and not x.is_mx}
+    blocks = {x.block for x in formats if x.is_blockwise and not x.is_mx}
     if device.type == "cuda" and not blocks <= {(1, 128), (128, 128)}:
         return f"torch has no GEMM for the blocks of recipe={recipe.name!r}"
     if blocks and not supported.blockwise:

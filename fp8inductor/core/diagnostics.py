@@ -23,7 +23,7 @@ class Fp8DidNotRunError(RuntimeError):
     """Raised instead of a warning under ``strict``."""
 
 
-def logs(level: int) -> bool:
+def should_log(level: int) -> bool:
     """Return whether to log at this level. All ranks plan the same, so only rank 0 logs."""
     distributed = dist.is_available() and dist.is_initialized()
     return log.isEnabledFor(level) and not (distributed and dist.get_rank())

@@ -60,7 +60,7 @@ class Format:
         return self.block == (1, ALL)
 
     @property
-    def in_blocks(self) -> bool:
+    def is_blockwise(self) -> bool:
         """True for block scaling, where a kernel finds each amax in the tile that it casts."""
         return ALL not in self.block
 
@@ -73,7 +73,7 @@ class Format:
         """The multiples that the rows, if they are padded, and K are padded to."""
         if self.is_mx:
             return SWIZZLE_TILE, SWIZZLE_TILE
-        return (self.block[1],) * 2 if self.in_blocks else (ALIGNMENT, self.row_alignment)
+        return (self.block[1],) * 2 if self.is_blockwise else (ALIGNMENT, self.row_alignment)
 
     def pads_rows(self, asked: bool) -> bool:
         """Return whether rows are padded. Square blocks and swizzled scales always need it."""

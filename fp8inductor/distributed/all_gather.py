@@ -11,10 +11,10 @@ from torch.distributed.fsdp import FSDPModule
 
 from ..compat import dynamo
 from ..core import devices
-from ..core.diagnostics import fp8_did_not_run, log, logs
+from ..core.diagnostics import fp8_did_not_run, log, should_log
 from ..core.options import Options, parse
 from ..core.recipes import RECIPES
-from ..model.names import join, of_modules
+from ..model.names import join, module_fqns
 from ..model.rules import Rule
 from ..model.structure import Structure
 from .shards import Shard
@@ -45,7 +45,7 @@ def enable(model: nn.Module, settings: Options) -> None:
             "fp8inductor: FSDP2 has already gathered this model's weights. "
             "Call enable_fp8_all_gather before the first forward pass"
         )
-    names = of_modules(model)
+    names = module_fqns(model)
     structure = Structure.of(model)
     rules = {x: Rule.of(n or "weight", settings, structure.finding(n)) for x, n in names.items()}
     reasons = {shard: _why_not(shard, rules, settings) for shard in shards}
@@ -65,7 +65,7 @@ def enable(model: nn.Module, settings: Options) -> None:
         if wire.per_row and any(rules.get(x, Rule()).finding for x, _ in shard.owners):
             wire = replace(wire, power_of_two=True)  # see `Recipe.for_heads`
         shard.set_wire_format(None if reason else wire)
-        if shard.parameter.dim() == 2 and logs(logging.INFO):
+        if shard.parameter.dim() == 2 and should_log(logging.INFO):
             module, attribute = shard.owners[0]
             name = join(names.get(module, ""), attribute)
             log.info("weight=%s gathered=%s", name, f"no reason={reason}" if reason else "fp8")

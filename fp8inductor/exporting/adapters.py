@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..model.names import is_within, join, moved, parent
+from ..model.names import is_within, join, parent, replace_prefix
 from .errors import CannotExportError, listed
 
 
@@ -36,7 +36,7 @@ def base_name(name: str, wrappers: Mapping[str, str]) -> str | None:
         if ancestor in wrappers:
             if not is_within(name, wrappers[ancestor]):
                 return None
-            name = moved(name, wrappers[ancestor], ancestor)
+            name = replace_prefix(name, wrappers[ancestor], ancestor)
     return name
 
 

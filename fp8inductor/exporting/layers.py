@@ -11,7 +11,7 @@ from ..core.formats import Format
 from ..core.options import Options
 from ..core.recipes import RECIPES
 from ..model.layers import MIN_WEIGHT, is_large
-from ..model.names import matching, parent
+from ..model.names import first_match, parent
 from ..model.rules import Rule
 from . import servers
 from .errors import CannotExportError, listed
@@ -40,7 +40,7 @@ def choose(state: State, groups: list[Group], options: Options) -> Choice:
     wanted = [key for key, rule in weights.items() if _is_wanted(key, rule, state, kinds, options)]
     layout = Layout(recipe.weight_format, any(kinds.is_conv1d(parent(key)) for key in wanted))
 
-    if layout.per_tensor and not layout.to.in_blocks and is_pretrained(state.model):
+    if layout.per_tensor and not layout.to.is_blockwise and is_pretrained(state.model):
         _check_conv1d_support([parent(key) for key in wanted if kinds.is_conv1d(parent(key))])
 
     left: dict[str, str] = {}
@@ -48,7 +48,9 @@ def choose(state: State, groups: list[Group], options: Options) -> Choice:
     for key in wanted:
         if reason := _why_high_precision(key, weights[key], group_of[key], state, kinds, layout):
             left[key] = reason
-        elif layout.to.in_blocks and (problem := _why_no_blocks(key, group_of[key], state, kinds)):
+        elif layout.to.is_blockwise and (
+            problem := _why_no_blocks(key, group_of[key], state, kinds)
+        ):
             refused[key] = problem
     for problem, names in _by_reason(refused).items():
         raise CannotExportError(
@@ -125,7 +127,7 @@ def _why_high_precision(
     in_fp32 = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
     if any(f".{part}." in f".{name}." for part in in_fp32):
         return "transformers loads it in float32"
-    if layout.to.in_blocks and not (kinds.is_expert_stack(key) or kinds.is_head(name)):
+    if layout.to.is_blockwise and not (kinds.is_expert_stack(key) or kinds.is_head(name)):
         sides = zip(state.tensors[key].shape, layout.to.block, strict=True)
         if any(size % side for size, side in sides):
             return "loaders need whole blocks of {} by {}".format(*layout.to.block)
@@ -185,5 +187,5 @@ def _by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
 def _warn_of_unmatched_patterns(state: State, options: Options) -> None:
     sites = [parent(key) for key, tensor in state.tensors.items() if tensor.dim() > 1]
     for pattern in (*options.include, *options.exclude):
-        if not any(matching(name, [pattern]) for name in sites):
+        if not any(first_match(name, [pattern]) for name in sites):
             warn_once(f"the pattern {pattern!r} matches no layer of the exported model")

@@ -16,7 +16,7 @@ _BLOCK = (128, 128)
 
 
 def check(to: Format, recipe: str) -> None:
-    if to.dtype != E4M3 or (to.in_blocks and to.block != _BLOCK):
+    if to.dtype != E4M3 or (to.is_blockwise and to.block != _BLOCK):
         raise CannotExportError(f"under the recipe {recipe!r}, for which there is no layout")
 
 
@@ -30,10 +30,10 @@ def cast(weight: Tensor, to: Format) -> tuple[Tensor, Tensor]:
         data, scales = zip(*(cast(expert, to) for expert in weight), strict=True)
         return torch.stack(data), torch.stack(scales)
     weight, (rows, cols) = weight.contiguous(), weight.shape
-    amax = None if to.in_blocks else ops.amax(weight)[ops.amax_for(to)]
+    amax = None if to.is_blockwise else ops.amax(weight)[ops.amax_for(to)]
     to = replace(to, transposed_scales=False)
     padded, scale = ops.quantize(weight, amax, to.encode(), False, False)
-    scale = scale if to.in_blocks else scale.expand(rows, 1)
+    scale = scale if to.is_blockwise else scale.expand(rows, 1)
     return padded[:rows, :cols].view(torch.uint8), scale.float()
 
 
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
 
     def scale(self, key: str, scale: Tensor) -> tuple[str, Tensor]:
         """Return the key and the tensor under which a weight's scales are stored."""
-        if self.to.in_blocks:  # despite its name, `scale_inv` is the dequantization scale too
+        if self.to.is_blockwise:  # despite its name, `scale_inv` is the dequantization scale too
             return f"{key}_scale_inv", scale
         return f"{key}_scale", scale[0] if self.per_tensor else scale
 
@@ -60,7 +60,7 @@ class Layout(NamedTuple):
         `kept` are the layers in high precision, and `towers` the modules that are so throughout,
         whatever a server calls their layers. `heads` are the LM heads in FP8.
         """
-        if self.to.in_blocks:
+        if self.to.is_blockwise:
             return {
                 "quant_method": "fp8",
                 "activation_scheme": "dynamic",

@@ -65,7 +65,7 @@ def groups(state: State, to: Format) -> list[Group]:
         fresh._weight_conversions = None
         default = _groups(fresh, state.tensors)
         found = default if _count_stacks(default, state) < _count_stacks(found, state) else found
-    if to.in_blocks or not is_pretrained(model):
+    if to.is_blockwise or not is_pretrained(model):
         return found
     return [_as_mlps(group, state) or group for group in found]
 

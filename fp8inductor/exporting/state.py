@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed.precision import parameter_dtypes
-from ..model.names import join, parent, unwrapped
+from ..model.names import clean_fqn, join, parent
 from . import adapters, ranks, skeleton
 from .errors import CannotExportError, listed
 
@@ -38,11 +38,11 @@ def read(wrapped: nn.Module) -> State:
     model = _unwrap(wrapped)
     if getattr(getattr(model, "config", None), "quantization_config", None):
         raise CannotExportError("a model that is already quantised: it has a quantization_config")
-    modules = {unwrapped(name): x for name, x in model.named_modules(remove_duplicate=False)}
+    modules = {clean_fqn(name): x for name, x in model.named_modules(remove_duplicate=False)}
     wrappers = adapters.find_wrappers(modules)
 
     def plain(by_name: dict[str, Any]) -> dict[str, Any]:
-        names = {name: adapters.base_name(unwrapped(name), wrappers) for name in by_name}
+        names = {name: adapters.base_name(clean_fqn(name), wrappers) for name in by_name}
         return {new: by_name[old] for old, new in names.items() if new is not None}
 
     tensors = plain(model.state_dict(keep_vars=True))

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..compat import distributed
 from ..compat.dispatch import TorchDispatchMode, tensors_in
 from ..model import names
-from ..model.names import unwrapped
+from ..model.names import clean_fqn
 from ..ops import GEMMS
 
 
@@ -33,14 +33,14 @@ class OpObserver(TorchDispatchMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.names = names.of_modules(model)
+        self.names = names.module_fqns(model)
         self._stack = [model]
         # As in the planner, a weight is computed from parameters, buffers and constants alone.
         self._weights = WeakIdKeyDictionary()
         for buffer in model.buffers():
             self._weights[buffer] = frozenset()
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            aliases = self._weights.get(parameter, frozenset()) | {unwrapped(name)}
+            aliases = self._weights.get(parameter, frozenset()) | {clean_fqn(name)}
             self._weights[parameter] = self._weights[distributed.local_tensor(parameter)] = aliases
 
     def on_op(self, op: Any, inputs: Any, result: Any, gemm: WeightGemm | None) -> None:
@@ -62,7 +62,7 @@ class OpObserver(TorchDispatchMode):
 
     def site_of(self, weights: frozenset[str]) -> str:
         own = [name for name in weights if names.is_within(name, self.module)]
-        return names.of_site(self.module, min(own or weights))
+        return names.site_fqn(self.module, min(own or weights))
 
     @contextlib.contextmanager
     def observe(self) -> Iterator[None]:

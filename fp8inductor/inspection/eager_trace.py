@@ -90,7 +90,7 @@ class EagerTrace(OpObserver):
     def on_op(self, op: Any, inputs: Any, result: Any, gemm: WeightGemm | None) -> None:
         step = (op, tuple(map(tensor_meta, tensors_in(inputs))))
         for block in self._open:
-            block.ops.append((names.moved(self.module, block.name, ""), step))
+            block.ops.append((names.replace_prefix(self.module, block.name, ""), step))
             if gemm:
                 data = dispatch.storage_of(gemm.operands[1 - gemm.weight_side])
                 block.gemm_inputs |= {data} & {*map(dispatch.storage_of, tensors_in(block.inputs))}

@@ -99,7 +99,7 @@ def _logits(model: nn.Module, output: Any) -> Tensor | None:
     """Return the output named ``logits``, or else one as wide as a linear named like an LM head."""
     widths = {
         module.out_features
-        for module, name in names.of_modules(model).items()
+        for module, name in names.module_fqns(model).items()
         if isinstance(module, nn.Linear) and roles.is_head(roles.by_name(name))
     }
     found = [steps.named(output, "logits")]

@@ -13,7 +13,7 @@ from ..compat import dispatch, dynamo, monkeypatches
 from ..core.devices import TARGETS
 from ..core.diagnostics import Fp8DidNotRunError, fp8_did_not_run
 from ..core.options import parse
-from ..planning.host_time import Copies
+from ..planning.host_time import RepeatCounts
 from ..planning.plan import Decision
 from ..reporting import capture, messages, tables
 from ..reporting.breaks import BreakLog
@@ -72,7 +72,7 @@ class FakeRun:
         self._eager = EagerTrace(self._model)
         with self._fake_mode(), torch.compiler.set_stance("force_eager"), self._eager.observe():
             self._run(self._model)
-        self._multiplicities: Copies = {}
+        self._multiplicities: RepeatCounts = {}
         self.foldable = True
 
     def _run(self, model: Callable[..., Any]) -> None:
@@ -166,7 +166,7 @@ class FakeRun:
         graph_runs = GraphRuns(self._model)
         with (
             monkeypatches.without_inductor(),
-            capture.listening(functools.partial(self._track_graph, graph_runs)),
+            capture.add_listener(functools.partial(self._track_graph, graph_runs)),
         ):
             breaks = self._call(lambda: prepare(self._model))
         return self._explanation(graph_runs.entries, breaks)
@@ -178,7 +178,7 @@ class FakeRun:
         if self.options.target:
             speedups = estimate.speedups(decisions, self.options, TARGETS[self.options.target])
             graph = [x._replace(gain=gain) for x, gain in zip(graph, speedups, strict=True)]
-        return functools.partial(graph_runs.ran, graph)
+        return functools.partial(graph_runs.record_run, graph)
 
     def _explanation(self, entries: list[Entry], breaks: tuple[GraphBreak, ...]) -> Explanation:
         notes = [_GUESSED] if self._mode.guesses else []

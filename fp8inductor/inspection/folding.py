@@ -17,8 +17,8 @@ from ..compat import dispatch
 from ..compat.dispatch import tensors_in
 from ..core.options import Options
 from ..model import names
-from ..model.names import matching
-from ..planning.host_time import Copies
+from ..model.names import first_match
+from ..planning.host_time import RepeatCounts
 from ..reporting.graph_runs import Entry, GraphRuns
 from ..reporting.records import Unreached
 from .eager_trace import BlockCall, tensor_meta
@@ -64,7 +64,7 @@ def find_repeats(calls: Sequence[BlockCall], options: Options, keep_ends: bool) 
 def _signature(call: BlockCall, options: Options) -> Hashable:
     """Return a block's ops, inputs, matched patterns and flags. A flag may cause a graph break."""
     patterns = tuple(
-        matching(name, [pattern])
+        first_match(name, [pattern])
         for name in _member_names(call)
         for pattern in (*options.include, *options.exclude)
     )
@@ -76,7 +76,7 @@ def _signature(call: BlockCall, options: Options) -> Hashable:
 
 
 def _member_names(call: BlockCall) -> list[str]:
-    modules = [names.join(call.name, name) for name in names.of_modules(call.module).values()]
+    modules = [names.join(call.name, name) for name in names.module_fqns(call.module).values()]
     return modules + [names.join(call.name, name) for name, _ in call.module.named_parameters()]
 
 
@@ -144,12 +144,12 @@ def covers_all_matmuls(unreached: Sequence[Unreached], repeats: Sequence[Repeat]
     return not any(matmul.name in repeat.sites for matmul in unreached for repeat in repeats)
 
 
-def multiplicities(model: nn.Module, repeats: Sequence[Repeat]) -> Copies:
+def multiplicities(model: nn.Module, repeats: Sequence[Repeat]) -> RepeatCounts:
     """Return how many modules of the unfolded model each module represents."""
     counts = Counter(repeat.original for repeat in repeats)
     return {
         module: math.prod(1 + n for block, n in counts.items() if names.is_within(name, block))
-        for module, name in names.of_modules(model).items()
+        for module, name in names.module_fqns(model).items()
         if counts
     }
 

@@ -178,7 +178,7 @@ def part(kernel: str) -> str:
     return "casts" if kernel.startswith("fp8_") else kind
 
 
-def in_turns(
+def benchmark_interleaved(
     steps: Mapping[str, Step],
     rounds: int,
     own_bytes: Mapping[str, int],

@@ -136,9 +136,9 @@ class _ErrorObserver(OpObserver):
 
     def on_op(self, op: Any, inputs: Any, result: Any, gemm: WeightGemm | None) -> None:
         self.hook_last_gemm()
-        running = dispatch.running_autograd_number()
+        running = dispatch.current_sequence_nr()
         if running is None or torch.is_grad_enabled():  # checkpointing runs forward code again
-            self._modules.setdefault(dispatch.last_autograd_number(), self.module)
+            self._modules.setdefault(dispatch.last_sequence_nr(), self.module)
             if gemm and _is_measurable(gemm):
                 if running is None:
                     self._measure(gemm, GemmRole.FORWARD)

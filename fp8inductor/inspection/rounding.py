@@ -118,7 +118,7 @@ def _amaxes(parts: Sequence[Tensor], dim: int, to: Format) -> Tensor:
     if len(parts) > 1:
         return torch.cat([_amaxes([x], dim, to).expand_as(x) for x in parts if len(x)])
     (x,) = parts
-    if to.in_blocks:
+    if to.is_blockwise:
         return reference.block_maxima(x, to.block if dim == -1 else to.block[::-1])
     dims = (dim,) if to.per_row else (-2, -1)
     return torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))

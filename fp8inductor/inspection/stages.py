@@ -78,7 +78,7 @@ def record(fake_run: FakeRun) -> list[Compilation]:
                     for node in graphs.find(part.graph, op)
                 ]
 
-    with runner.observing(on_pass), monkeypatches.stopping_before_codegen(on_result):
+    with runner.observe_passes(on_pass), monkeypatches.stop_before_codegen(on_result):
         fake_run.trace(compile_graph, fake_run.repeats(keep_ends=False))
     return compilations
 

@@ -48,7 +48,7 @@ def run(
         own_bytes[name] = measure.allocated() - before
     while running:
         try:
-            found = measure.in_turns(running, rounds, own_bytes, progress=progress)
+            found = measure.benchmark_interleaved(running, rounds, own_bytes, progress=progress)
         except _OutOfMemoryError as error:
             del running[error.args[0]]
         else:

@@ -32,7 +32,7 @@ def amax(shape: Sequence[Size], num_offs: int = 0, stack: int = 1) -> Program:
 
 def quantize(shape: Sequence[Size], to: Format, transpose: bool, pad_rows: bool) -> Program:
     """Return the cast, which loads the matrix and, unless the format is in blocks, its amaxes."""
-    if to.in_blocks:
+    if to.is_blockwise:
         return _quantize_blocks(shape, to, transpose, pad_rows)
     builder = Builder(shape)
     rows, cols = matrix_index(shape)

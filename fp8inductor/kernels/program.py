@@ -285,7 +285,7 @@ class Builder:
         loaded = self.add("index", attr=(indices, index[:1], rows))
         return self.add(op, loaded, attr=(source, index))
 
-    def sigmoid_of_inverse(self, position: int) -> int | None:
+    def match_silu_denominator(self, position: int) -> int | None:
         """Add ``sigmoid(x)`` if the value is ``exp(-x) + 1``, as in torch's decomposed SiLU."""
         values = list(self._positions)
         op, args, _ = values[position]

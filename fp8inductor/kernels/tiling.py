@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
     """If not 0, a thread holds this many columns of four adjacent rows, to transpose them."""
     slabs: int = 0
     """If not 0, a tile is split into this many row slabs, and again into as many column slabs."""
-    down_first: bool = False
+    column_major: bool = False
     """If set, program ids run in column-major order, so that repeated rows stay in L2."""
 
     def slab(self, whole_axis: int) -> "Tiling":
@@ -95,7 +95,7 @@ def choose(
         tile, warps_per_sm = Tiling(64, 64, vector=8) if program.transposes else Tiling(8, 256), 16
     elif program.transposes:
         gathers = any(value.op == "gather" for value in program.values)
-        tile = Tiling(32 if len(itemsizes) > 1 else 64, 128, vector=8, down_first=gathers)
+        tile = Tiling(32 if len(itemsizes) > 1 else 64, 128, vector=8, column_major=gathers)
     else:
         width = min(width, 1024 if program.reduces_rows and not is_narrow else 256)
         tile = Tiling(2048 // width, width)

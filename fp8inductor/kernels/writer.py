@@ -168,7 +168,7 @@ class Writer(Addressing):
 
     def prologue(self) -> list[str]:
         """Return the lines that map the program id to a position in the matrix."""
-        if self.tiling.down_first:
+        if self.tiling.column_major:
             num_pid_m = self.size(self.grid[ROW])
             row, col = f"{self.pid} % {num_pid_m}", f"{self.pid} // {num_pid_m}"
         else:

@@ -9,24 +9,24 @@ from torch import nn
 WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
-def unwrapped(name: str) -> str:
+def clean_fqn(name: str) -> str:
     """Return a name from ``named_modules()`` without the levels that torch's wrappers add."""
     return ".".join(part for part in name.split(".") if part not in WRAPPERS)
 
 
-def of_modules(model: nn.Module) -> dict[nn.Module, str]:
-    return {module: unwrapped(name) for name, module in model.named_modules()}
+def module_fqns(model: nn.Module) -> dict[nn.Module, str]:
+    return {module: clean_fqn(name) for name, module in model.named_modules()}
 
 
-def of_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+def weight_fqns(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """Yield (site FQN, owning module, attribute name) for each parameter."""
     for path, module in model.named_modules():
         for attribute, _ in module.named_parameters(recurse=False, remove_duplicate=False):
-            owner, _, parametrized = f".{unwrapped(path)}".partition(".parametrizations.")
+            owner, _, parametrized = f".{clean_fqn(path)}".partition(".parametrizations.")
             yield owner[1:] or parametrized or attribute, module, attribute
 
 
-def of_site(caller: str, weight: str) -> str:
+def site_fqn(caller: str, weight: str) -> str:
     """Return a site's name: that of the calling module, or of the child that owns the weight."""
     owner = parent(weight.partition("parametrizations.")[0])
     return (owner if is_within(owner, caller) else caller) or weight
@@ -44,7 +44,7 @@ def is_within(name: str, module: str) -> bool:
     return not module or f"{name}.".startswith(f"{module}.")
 
 
-def moved(name: str, old: str, new: str) -> str:
+def replace_prefix(name: str, old: str, new: str) -> str:
     """Return `name` with its module prefix `old` replaced by `new`."""
     return new + name.removeprefix(old) if is_within(name, old) else name
 
@@ -60,7 +60,7 @@ def adapted_layer(name: str) -> str | None:
     return found[1] if found else None
 
 
-def matching(name: str, patterns: Sequence[str]) -> str | None:
+def first_match(name: str, patterns: Sequence[str]) -> str | None:
     """Return the first pattern that matches.
 
     The leading dot lets ``*.k_proj`` match when the attention module alone was compiled.

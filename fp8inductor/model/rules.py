@@ -18,7 +18,9 @@ class Rule(NamedTuple):
     @classmethod
     def of(cls, name: str, options: Options, finding: Finding | None = None) -> "Rule":
         """Return the rule for a name. Without a `finding`, the name alone gives the role."""
-        excluded, included = (names.matching(name, x) for x in (options.exclude, options.include))
+        excluded, included = (
+            names.first_match(name, x) for x in (options.exclude, options.include)
+        )
         return cls(excluded, included, finding or roles.by_name(name))
 
     @classmethod

@@ -29,7 +29,7 @@ class Structure:
     def of(cls, model: nn.Module) -> "Structure":
         modules = model.named_modules(remove_duplicate=False)
         # A wrapped module has the same FQN as its wrapper, and replaces it.
-        return cls({names.unwrapped(name): module for name, module in modules})
+        return cls({names.clean_fqn(name): module for name, module in modules})
 
     def finding(self, name: str) -> Finding | None:
         """Return why this module or top-level parameter is an LM head or a MoE router, or None."""

@@ -154,7 +154,7 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
     roles = set(work.roles)
     converted = roles & set(recipe.roles)
 
-    in_blocks = recipe.weight_format.in_blocks
+    is_blockwise = recipe.weight_format.is_blockwise
     first_cast = _CAST + _AMAX if recipe.weight_format.per_tensor else _CAST
     # Casting the tokens, or their gradients, replaces the permute that bf16 materializes.
     routed = site.input if site.is_grouped and GemmRole.GRAD_WEIGHT in converted else None
@@ -179,9 +179,9 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
     if backward := converted - {GemmRole.FORWARD}:
         if not combine:
             traffic += m * n * (_AMAX + len(backward))
-        casts += (1 if in_blocks else 2) * len(siblings)
+        casts += (1 if is_blockwise else 2) * len(siblings)
 
-    rates = _GROUPED_RATES if site.is_grouped else _BLOCK_RATES if in_blocks else {}
+    rates = _GROUPED_RATES if site.is_grouped else _BLOCK_RATES if is_blockwise else {}
     if recipe.weight_format.is_mx:  # tensor cores apply these scales, at the data sheet's full rate
         rates = {}
     in_bf16 = {role: _roofline(site, role, m, n, 2, gpu.bf16_flops, gpu) for role in work.roles}

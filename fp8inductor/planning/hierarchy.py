@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..compat import sources
-from ..model.names import join, unwrapped
+from ..model.names import clean_fqn, join
 from ..model.roles import Finding
 from ..model.structure import Structure
 
@@ -36,8 +36,8 @@ def locate(module: nn.Module) -> Location:
         found = _find_in_heap(module)
     location = Location("", {})
     if found:
-        structure, prefix = Structure.of(found[0]), unwrapped(found[1])
-        members = (unwrapped(name) for name, _ in module.named_modules())
+        structure, prefix = Structure.of(found[0]), clean_fqn(found[1])
+        members = (clean_fqn(name) for name, _ in module.named_modules())
         findings = {x: why for x in members if (why := structure.finding(join(prefix, x)))}
         location = Location(prefix, findings)
     _locations[module] = location
@@ -53,7 +53,7 @@ def _find_among_callers(module: nn.Module) -> tuple[nn.Module, str] | None:
     """Return the outermost running module that holds this one, and the path between them."""
     for model in reversed(sources.running_modules()):
         path = next((name for name, x in model.named_modules() if x is module), "")
-        if unwrapped(path):
+        if clean_fqn(path):
             return model, path
     return None
 
@@ -81,5 +81,5 @@ def _find_in_heap(module: nn.Module) -> tuple[nn.Module, str] | None:
             if id(parent) not in seen:
                 seen.add(id(parent))
                 found.append((parent, f"{name}.{path}".rstrip(".")))
-    named = [(model, path) for model, path in found if unwrapped(path)]
-    return max(named, key=lambda x: (unwrapped(x[1]).count("."), x[1]), default=None)
+    named = [(model, path) for model, path in found if clean_fqn(path)]
+    return max(named, key=lambda x: (clean_fqn(x[1]).count("."), x[1]), default=None)

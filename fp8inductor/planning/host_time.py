@@ -14,14 +14,16 @@ from .cost import HostShare
 from .provenance import Provenance
 from .sites import Site
 
-Copies = Mapping[nn.Module, int]
+RepeatCounts = Mapping[nn.Module, int]
 """The repeat count of each module, in a graph that omits repeated blocks."""
 
 
 class HostTime:
     """Counts DTensor sites separately: only their sizes are sure to match on every rank."""
 
-    def __init__(self, sites: Sequence[Site], provenance: Provenance, repeats: Copies) -> None:
+    def __init__(
+        self, sites: Sequence[Site], provenance: Provenance, repeats: RepeatCounts
+    ) -> None:
         self._multiply_adds: Counter[bool] = Counter()
         self._matmuls: Counter[bool] = Counter()
         for site in sites:
@@ -46,6 +48,6 @@ def _matmuls(site: Site) -> int:
     return 1 if site.is_grouped else max(site.stack, 1)
 
 
-def _repeat_count(site: Site, provenance: Provenance, repeats: Copies) -> int:
+def _repeat_count(site: Site, provenance: Provenance, repeats: RepeatCounts) -> int:
     owners = filter(None, map(sources.owner_of, provenance.parameters(site.weight)))
     return max((repeats.get(owner.module, 1) for owner in owners), default=1)

@@ -18,7 +18,7 @@ from ..model.layers import MIN_WEIGHT
 from ..model.rules import Rule
 from . import buckets, cost, rules, shards, sites, stored, torchao_layers
 from .heads import BackwardOnlySite, Heads, HeadSite
-from .host_time import Copies, HostTime
+from .host_time import HostTime, RepeatCounts
 from .provenance import Provenance, op_name, value_of
 from .sites import Site
 
@@ -49,7 +49,7 @@ class Setting(NamedTuple):
     """True if Inductor folds the weights into constants, and so casts them at compile time."""
     stamped: bool
     """True if `prepare` has stored on each module the rules that its FQN matches."""
-    copies: Copies
+    repeats: RepeatCounts
 
 
 def decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[Decision]:
@@ -92,7 +92,7 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
         by_rule.append(_decide_by_rule(site, rule, provenance, options))
         if by_rule[-1] is None:
             siblings[_sibling_key(site)].append(site)
-    host_time = HostTime(found, provenance, setting.copies)
+    host_time = HostTime(found, provenance, setting.repeats)
     decisions = []
     for site, decision in zip(found, by_rule, strict=True):
         if decision is None:
@@ -155,7 +155,9 @@ def _with_recipe_note(decision: Decision, options: Options) -> Decision:
     recipe = decision.site.recipe(options.recipe)
     if recipe.name != options.recipe:
         return decision._replace(reason=f"{decision.reason}; grouped GEMMs are {recipe.name}")
-    if recipe.weight_format.in_blocks and shards.cuts_blocks(decision.site, recipe.weight_format):
+    if recipe.weight_format.is_blockwise and shards.cuts_blocks(
+        decision.site, recipe.weight_format
+    ):
         return decision._replace(reason=f"{decision.reason}; blocks start anew at each shard")
     return decision
 

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from ..compat import symbolic
 from .provenance import op_name, value_of
 
-MAX_COPIES = 16
+MAX_TOP_K = 16
 """The largest top-k for which the combine of a token's expert outputs is optimized."""
 
 _GATHERS = {"getitem", "index_select"}

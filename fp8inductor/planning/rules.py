@@ -18,7 +18,7 @@ from torch import nn
 from ..compat import sources
 from ..core.options import Options
 from ..model import names, roles
-from ..model.names import unwrapped
+from ..model.names import clean_fqn
 from ..model.roles import Finding, Role
 from ..model.rules import Rule
 from ..model.structure import Structure
@@ -32,7 +32,7 @@ _STAMP = "_fp8inductor_rules"
 def of_model(model: nn.Module, structure: Structure, options: Options) -> dict[str, Rule]:
     """Return the rule of each site, by its FQN."""
     rules: dict[str, Rule] = {}
-    for name, module, attribute in names.of_weights(model):
+    for name, module, attribute in names.weight_fqns(model):
         is_tied = structure.is_tied(getattr(module, attribute))
         finding = structure.finding(name) or (roles.TIED_HEAD if is_tied else None)
         rules.setdefault(name, Rule.of(name, options, finding))
@@ -42,7 +42,7 @@ def of_model(model: nn.Module, structure: Structure, options: Options) -> dict[s
 def stamp(model: nn.Module, rules: Mapping[str, Rule]) -> Callable[[], None]:
     """Store on each module the rules of its parameters. Return a function that removes them."""
     stamps: dict[nn.Module, dict[str, Rule]] = {}
-    for name, module, attribute in names.of_weights(model):
+    for name, module, attribute in names.weight_fqns(model):
         stamps.setdefault(module, {})[attribute] = rules[name]
     for module, own in stamps.items():
         setattr(module, _STAMP, json.dumps(own))
@@ -120,7 +120,7 @@ class FqnRules:
             self._rules[root.module] = {
                 module: rules[name]
                 for path, module in root.module.named_modules()
-                if (name := unwrapped(path)) in rules
+                if (name := clean_fqn(path)) in rules
             }
         return self._rules[root.module]
 
@@ -138,7 +138,7 @@ def _rules_within(
     for path, member in module.named_modules():
         if next(member.parameters(recurse=False), None) is None:
             continue
-        name = f".{unwrapped(path)}".partition(".parametrizations.")[0][1:]
+        name = f".{clean_fqn(path)}".partition(".parametrizations.")[0][1:]
         aliases = [f"{'.'.join(outer[at:])}.{name}".rstrip(".") for at in range(len(outer))]
         found = [Rule.of(x, options) for x in aliases]
         finding = found[0].finding or location.findings.get(name)
@@ -146,7 +146,7 @@ def _rules_within(
         # What the relative name matches needs no guard: it is the same for every module.
         added: Any = zip(rule, Rule.of(name, options) if name else Rule(), strict=True)
         if any(rule := Rule(*(None if relative else full for full, relative in added))):
-            rules[unwrapped(path)] = rule
+            rules[clean_fqn(path)] = rule
     return rules
 
 

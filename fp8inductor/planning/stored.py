@@ -34,7 +34,7 @@ def is_in_fp8(site: Site, provenance: Provenance, recipe: Recipe) -> bool:
     tensors = [value_of(x) for x in set(_inputs(site.weight, provenance))]
     to = recipe.formats.get((GemmRole.FORWARD, Operand.WEIGHT))
     data = [x for x in tensors if x.dtype == E4M3]
-    if to is None or to.in_blocks or site.is_grouped or len(data) != 1 or len(tensors) > 2:
+    if to is None or to.is_blockwise or site.is_grouped or len(data) != 1 or len(tensors) > 2:
         return False
     max_scales = site.out_features if to.per_row else 1
     is_out_by_in = shape_hint(data[0]) == (site.out_features, site.in_features)

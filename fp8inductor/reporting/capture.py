@@ -42,7 +42,7 @@ def capture() -> Iterator[list[Report]]:
 
 
 @contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def add_listener(listener: Listener) -> Iterator[None]:
     _listeners.append(listener)
     try:
         yield
@@ -50,7 +50,7 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def compiling(
+def record_compile(
     module: fx.GraphModule, decisions: Sequence[Decision], options: Options
 ) -> Callable[[Any], Any]:
     """Return a decorator that records a compiled graph's runs, or a no-op if nothing listens."""
@@ -118,7 +118,7 @@ class _Collector:
 
     def on_run(self, graph: Sequence[PlannedSite], inputs: Sequence[Any]) -> None:
         call = self._current_call()
-        call.graph_runs.ran(graph, inputs)
+        call.graph_runs.record_run(graph, inputs)
         self._publish(call)
 
     def close(self) -> None:

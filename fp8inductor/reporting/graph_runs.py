@@ -36,9 +36,11 @@ class Entry(NamedTuple):
 
     def moved(self, old: str, new: str) -> "Entry":
         """Return the entry with the module prefix `old` replaced by `new` in its names."""
-        site = dataclasses.replace(self.site, name=names.moved(self.site.name, old, new))
-        weights = frozenset(names.moved(weight, old, new) for weight in self.weights)
-        return self._replace(site=site, label=names.moved(self.label, old, new), weights=weights)
+        site = dataclasses.replace(self.site, name=names.replace_prefix(self.site.name, old, new))
+        weights = frozenset(names.replace_prefix(weight, old, new) for weight in self.weights)
+        return self._replace(
+            site=site, label=names.replace_prefix(self.label, old, new), weights=weights
+        )
 
 
 def memory_notes(entries: Sequence[Entry]) -> tuple[str, ...]:
@@ -71,13 +73,13 @@ class GraphRuns:
         """The sites of each run of a graph."""
         self.frames: set[str] = set()
         """The modules from which a graph was called."""
-        self.module_names = names.of_modules(model) if model is not None else {}
+        self.module_names = names.module_fqns(model) if model is not None else {}
 
     @property
     def entries(self) -> list[Entry]:
         return [entry for graph in self.graphs for entry in graph]
 
-    def ran(self, graph: Sequence[PlannedSite], inputs: Sequence[Any]) -> None:
+    def record_run(self, graph: Sequence[PlannedSite], inputs: Sequence[Any]) -> None:
         modules = [x for _, x in active_calls() if isinstance(x, nn.Module)]
         stack = [module for module in modules if module in self.module_names]
         frame = self.module_names[stack[0]] if stack else ""
@@ -96,7 +98,7 @@ class GraphRuns:
             name = names.join(next(prefixes, frame), site.name)
             # The site's name and its weight's may be relative to different local variables.
             if not self._is_known(name, pairs):
-                name = names.of_site(frame, pairs[0][0]) if pairs else frame or site.name
+                name = names.site_fqn(frame, pairs[0][0]) if pairs else frame or site.name
             renamed = dataclasses.replace(site, name=name)
             fqns = frozenset(full for full, _ in pairs)
             # A single layer's graph keeps the FQN of the first layer that it was compiled for.
@@ -116,6 +118,6 @@ class GraphRuns:
                 break
             for name, parameter in module.named_parameters(remove_duplicate=False):
                 if id(parameter) in missing:
-                    fqn = names.join(self.module_names[module], names.unwrapped(name))
+                    fqn = names.join(self.module_names[module], names.clean_fqn(name))
                     found[id(parameter)].append(fqn)
         return found

@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from ..compat import dynamo, inductor, sources
-from ..core.diagnostics import converted_by_auto, fp8_did_not_run, log, logs, warn_once
+from ..core.diagnostics import converted_by_auto, fp8_did_not_run, log, should_log, warn_once
 from ..core.options import Options
 from ..planning import torchao_layers
 from ..planning.heads import HeadSite
@@ -49,7 +49,7 @@ def log_plan(module: fx.GraphModule, decisions: Sequence[Decision], options: Opt
 
 
 def log_sites(report: Callable[[], Report], scope: str) -> None:
-    if logs(logging.INFO):
+    if should_log(logging.INFO):
         for line in _lines(report(), scope):
             log.info("%s", line)
 

@@ -81,11 +81,11 @@ def _folded(name: str) -> str:
 
 
 def _check_patterns(prepared: PreparedModel) -> None:
-    weights = names.of_weights(prepared.model)
+    weights = names.weight_fqns(prepared.model)
     sites = [name for name, owner, x in weights if sources.may_be_a_matrix(getattr(owner, x))]
     for option in ("include", "exclude"):
         for pattern in getattr(prepared.options, option):
-            if not any(names.matching(name, [pattern]) for name in sites):
+            if not any(names.first_match(name, [pattern]) for name in sites):
                 example = f", such as {sites[len(sites) // 2]!r}" if sites else ""
                 warn_once(
                     f"the {option} pattern {pattern!r} matches no linear. "
@@ -95,7 +95,7 @@ def _check_patterns(prepared: PreparedModel) -> None:
 
 def _check_included_weights(prepared: PreparedModel) -> None:
     compiled = {module for region in prepared.compiled for module in region.modules()}
-    for name, module, attribute in names.of_weights(prepared.model):
+    for name, module, attribute in names.weight_fqns(prepared.model):
         # Of torch's own layers, only the linears have a matmul that could be converted.
         if module in compiled or (dynamo.is_stock(module) and not layers.is_linear(module)):
             continue

@@ -95,7 +95,7 @@ class _FindingsRecorder:
         return backend.runs.reporting_to(self._record) if is_first else contextlib.nullcontext()
 
     def _record(self, weight: Tensor, finding: Finding) -> None:
-        for name, owner, attribute in names.of_weights(self._module):
+        for name, owner, attribute in names.weight_fqns(self._module):
             if attribute != "bias" and getattr(owner, attribute) is weight:
                 own = name if owner is not self._module else ""
                 fqn = names.join(self._prepared.names[self._module], own) or name

@@ -34,7 +34,7 @@ class PreparedModel:
 
     def _describe(self) -> None:
         model, structure = self.model, Structure.of(self.model)
-        self.names = names.of_modules(model)
+        self.names = names.module_fqns(model)
         self.rules: dict[str, Rule] = rules.of_model(model, structure, self.options)
         """By the FQN of each site."""
         self.blocks = layers.repeated_blocks(model) or [model]

@@ -84,7 +84,7 @@ def _is_unshared(node: fx.Node) -> bool:
 
 def _accumulate(result: fx.Node, place: list[int], context: Context) -> bool:
     gemm = ScaledMm.of(graphs.base(result))
-    if not gemm or gemm.role is not GemmRole.GRAD_WEIGHT or gemm.in_blocks or gemm.bias:
+    if not gemm or gemm.role is not GemmRole.GRAD_WEIGHT or gemm.is_blockwise or gemm.bias:
         return False
     gpu, gemms = context.target(gemm.node)
     if not (gemms.accumulating and cost.should_fuse_accumulation(graphs.stored_bytes(result), gpu)):

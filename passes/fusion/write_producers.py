@@ -27,7 +27,7 @@ def _materialize(node: fx.Node) -> bool:
     if others or not (producers.is_pointwise(value) and val(value).dtype in producers.ROUNDING):
         return False
     readers = graphs.downstream(value, graphs.LAYOUT_OPS)[1]
-    if not (graphs.is_contiguous(value) and any(map(Gemm.is_one, readers))):
+    if not (graphs.is_contiguous(value) and any(map(Gemm.matches, readers))):
         return False
     builder = Builder(program_of(node).shape)
     index = indexing.reshape(indexing.matrix_index(builder.shape), graphs.shape(value))

@@ -67,7 +67,7 @@ def quantize(
 
 def operand_format(gemm: Gemm, side: int, contraction: Size, context: Context) -> Format:
     to = context.site(gemm.node).recipe.formats[gemm.role, gemm.operand(side)]
-    return to if to.in_blocks else replace(to, row_alignment=_row_alignment(gemm, contraction))
+    return to if to.is_blockwise else replace(to, row_alignment=_row_alignment(gemm, contraction))
 
 
 def cast_operand(gemm: Gemm, side: int, x: fx.Node, transpose: bool, context: Context) -> Cast:
@@ -76,7 +76,7 @@ def cast_operand(gemm: Gemm, side: int, x: fx.Node, transpose: bool, context: Co
     x, flipped = strip_transposes(x)
     transpose ^= flipped
     to = operand_format(gemm, side, shape(x)[not transpose], context)
-    if to.in_blocks:
+    if to.is_blockwise:
         return quantize(emit, x, None, to, use, transpose, pad_rows=True)
     amax = emit.item(emit(ops.amax, x), ops.amax_for(to, transpose))
     # The left operand may have any number of rows, but `_scaled_mm` must tell it from 1.
@@ -137,7 +137,7 @@ def scaled_mm(
     fast_accum: bool,
 ) -> fx.Node:
     """Emit ``a @ b.T``. The arguments are positional, as Inductor's async TP reads them."""
-    if a.format.in_blocks:  # each block's product is promoted to be scaled, so none is fast
+    if a.format.is_blockwise:  # each block's product is promoted to be scaled, so none is fast
         formats = (a.format.encode(), b.format.encode())
         node = emit(ops.block_scaled_mm, a.data, b.data, a.scale, b.scale, *formats, dtype)
     else:

@@ -75,10 +75,10 @@ class Gemm(View):
 
     @classmethod
     def all(cls, graph: fx.Graph) -> list["Gemm"]:
-        return [cls(node) for node in graph.nodes if cls.is_one(node) and cls(node).role]
+        return [cls(node) for node in graph.nodes if cls.matches(node) and cls(node).role]
 
     @staticmethod
-    def is_one(node: fx.Node) -> bool:
+    def matches(node: fx.Node) -> bool:
         return getattr(node.target, "overloadpacket", None) in (*ops.GEMMS, aten._grouped_mm)
 
     @property
@@ -102,7 +102,7 @@ class Gemm(View):
 
 class Amax(View):
     targets = (ops.amax,)
-    x, offs, stack = _Argument("x"), _Argument("ends"), _Argument("stack")
+    x, offs, stack = _Argument("x"), _Argument("offs"), _Argument("stack")
 
     @property
     def is_grouped(self) -> bool:
@@ -149,10 +149,10 @@ class ScaledMm(View):
     @classmethod
     def ours(cls, graph: fx.Graph) -> list["ScaledMm"]:
         """Return the rowwise and tensorwise GEMMs that we emitted, and not the model's own."""
-        return [gemm for gemm in cls.all(graph) if gemm.role and not gemm.in_blocks]
+        return [gemm for gemm in cls.all(graph) if gemm.role and not gemm.is_blockwise]
 
     @property
-    def in_blocks(self) -> bool:
+    def is_blockwise(self) -> bool:
         return self.node.target is ops.block_scaled_mm
 
     @property
@@ -181,6 +181,6 @@ class GroupedMm(View):
     """A grouped FP8 GEMM. `b` is a stack of matrices, except in wgrad, which is K-grouped."""
 
     targets = (ops.grouped_scaled_mm,)
-    a, b, offs = _Argument("a"), _Argument("b"), _Argument("ends")
+    a, b, offs = _Argument("a"), _Argument("b"), _Argument("offs")
     scale_a, scale_b = _Argument("scale_a"), _Argument("scale_b")
     accumulation, sources = _Argument("accumulation"), _Argument("sources")

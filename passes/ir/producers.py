@@ -195,7 +195,9 @@ class Translator:
         args = []
         for x in node.args:
             args.append((yield from operand(x)))
-        sigmoid = builder.sigmoid_of_inverse(args[-1]) if name in ("div", "reciprocal") else None
+        sigmoid = (
+            builder.match_silu_denominator(args[-1]) if name in ("div", "reciprocal") else None
+        )
         if sigmoid is not None:
             return sigmoid if name == "reciprocal" else builder.add("mul", args[0], sigmoid)
         if "alpha" in node.kwargs:

@@ -72,14 +72,14 @@ def save_in_fp8(x: fx.Node, to: Format, operand: Operand) -> fx.Node:
     del emit.meta["recompute"]
     sizes = emit.sizes(x)
     matrix = x if len(sizes) == 2 else emit.view(emit.contiguous(x), [-1, sizes[-1]])
-    in_blocks, amax = to.in_blocks and divides(to.block[1], shape(x)[-1]), None
-    if not in_blocks:
+    is_blockwise, amax = to.is_blockwise and divides(to.block[1], shape(x)[-1]), None
+    if not is_blockwise:
         to, amax = replace(to, block=(1, ALL)), emit.item(emit(ops.amax, matrix), ops.PER_ROW)
     data, scale, _ = quantize(emit, matrix, amax, to, (GemmRole.FORWARD, operand))
     # The partitioner doubles the size of a tensor that only fusible ops read, and would sooner save
     # `x`. This op is not fusible, and Inductor removes it afterwards.
     data = recomputed(torch.ops.prims.device_put.default, data, val(x).device)
-    if in_blocks:
+    if is_blockwise:
         data = recomputed.view(data, [emit.size(scale, 0), emit.size(scale, 1), to.block[1]])
         scale = recomputed(aten.unsqueeze.default, scale, 2)
     else:

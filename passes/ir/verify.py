@@ -22,7 +22,7 @@ def verify(graph: fx.Graph, done: Collection[str]) -> None:
 
 def _problems(node: fx.Node, done: Collection[str]) -> Iterator[str]:
     is_joint = "trace_fused_collectives" not in done
-    if Gemm.is_one(node) and Gemm(node).role and "rewrite_gemms" in done:
+    if Gemm.matches(node) and Gemm(node).role and "rewrite_gemms" in done:
         yield "is planned for FP8, but still in high precision"
     if (Amax.of(node) or Quantize.of(node)) and "outline_casts" in done:
         yield "is not a kernel yet"
@@ -42,13 +42,13 @@ def _problems(node: fx.Node, done: Collection[str]) -> Iterator[str]:
         (rows, cols), to = shape(cast.x), cast.format
         groups = shape(cast.amax)[0] if cast.group_ids else 1
         by_row = (groups, cols) if cast.transpose else (rows, 1)
-        expected = None if to.in_blocks else by_row if to.per_row else ()
+        expected = None if to.is_blockwise else by_row if to.per_row else ()
         if (cast.amax and shape(cast.amax)) != expected:
             yield f"needs an amax of shape {expected}"
         if is_joint and not (cast.role and cast.operand):
             yield "does not say which GEMM and operand it is for"
 
-    if gemm and not gemm.in_blocks:
+    if gemm and not gemm.is_blockwise:
         (m, k), (_, n) = shape(gemm.a), shape(gemm.b)
         if {val(gemm.a).dtype, val(gemm.b).dtype} not in ({E4M3}, {E4M3, E5M2}):
             yield "needs FP8 operands, of which one is e4m3"

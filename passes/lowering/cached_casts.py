@@ -65,7 +65,7 @@ class CachingCompiler:
         key = _key(nodes, results)
         if key not in self._compiled:
             own = [examples[at] for at in positions]
-            self._compiled[key] = inductor.compile_aside(_extract(nodes, results), own)
+            self._compiled[key] = inductor.compile_auxiliary(_extract(nodes, results), own)
         cast = copies.Cast(
             key,
             self._compiled[key],

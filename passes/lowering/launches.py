@@ -36,7 +36,9 @@ def lower(graph: fx.Graph, context: Context) -> int:
                 values = [_size_node(emit, size, known) for size in unknowns]
             node.target, node.args = ops.kernel, (text, inputs_of(node), values)
             lowered += 1
-        elif (gemm := ScaledMm.of(node)) and gemm.role and not gemm.in_blocks and val(node).is_cpu:
+        elif (
+            (gemm := ScaledMm.of(node)) and gemm.role and not gemm.is_blockwise and val(node).is_cpu
+        ):
             args = (gemm.a, gemm.b, gemm.scale_a, gemm.scale_b, gemm.bias, gemm.out_dtype)
             node.target, node.args = ops.emulated_scaled_mm, args
         elif node.target is aten._grouped_mm.default:

@@ -15,7 +15,7 @@ import operator
 import torch
 from torch import fx
 
-from ...planning.routes import MAX_COPIES
+from ...planning.routes import MAX_TOP_K
 from ..ir import graphs, routing
 from ..ir.casts import cast_emitter
 from ..ir.context import Context
@@ -88,7 +88,7 @@ def _is_skinny(product: fx.Node) -> bool:
     if not all(size.is_number for size in sizes):
         return False
     one, top_k, _ = sorted(sizes)
-    return bool(one == 1 and top_k <= MAX_COPIES) and val(product).dtype in routing.FLOATS
+    return bool(one == 1 and top_k <= MAX_TOP_K) and val(product).dtype in routing.FLOATS
 
 
 def _expand(emit: Emitter, a: fx.Node, b: fx.Node) -> fx.Node:

@@ -74,7 +74,7 @@ def _activation_inputs(
     found = {}
     for node in filter(forward.__contains__, graph.nodes):
         formats = [linear[x] for x in node.all_input_nodes if x in linear]
-        if node.target in ops.FP8_GEMMS or Gemm.is_one(node):
+        if node.target in ops.FP8_GEMMS or Gemm.matches(node):
             linear[node] = _format_of(node, context)
         elif formats and _is_linear(node, linear):
             linear[node] = next(filter(None, formats), None)
@@ -133,4 +133,4 @@ def _reads_values(node: fx.Node) -> bool:
 
 def _is_gemm_input(node: fx.Node) -> bool:
     is_cast = node.target in (ops.amax, ops.quantize)
-    return is_cast or Gemm.is_one(node) or not _reads_values(node)
+    return is_cast or Gemm.matches(node) or not _reads_values(node)

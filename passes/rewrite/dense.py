@@ -32,7 +32,9 @@ def _rewrite(gemm: Gemm, context: Context) -> fx.Node:
         if a.format.per_row and not context.target(node).gemms.rowwise_to_any_dtype:
             out_dtype = torch.bfloat16
         padded = shape(b.data)[0] != shape(node)[1]
-        bias = None if padded or a.format.in_blocks or out_dtype != dtype else _fusable_bias(node)
+        bias = (
+            None if padded or a.format.is_blockwise or out_dtype != dtype else _fusable_bias(node)
+        )
         fast_accum = uses_fast_accum(gemm.role, a, context)
         result = scaled_mm(emit, gemm.role, a, b, bias, out_dtype, fast_accum)
         for dim, operand in enumerate(gemm.factors):

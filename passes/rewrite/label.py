@@ -30,7 +30,7 @@ def label_gemms(graph: fx.Graph, context: Context) -> int:
             weights[node] = weight
         elif matmul is None:
             continue
-        elif not Gemm.is_one(node):
+        elif not Gemm.matches(node):
             if inputs and len({weights.get(x) for x in inputs}) == 1 and inputs[0] in weights:
                 weights[node] = weights[inputs[0]]
         else:

@@ -43,7 +43,7 @@ def merge_forward_gemms(graph: fx.Graph, context: Context) -> int:
 
 def merge_grad_weight_gemms(graph: fx.Graph, context: Context) -> int:
     def worthwhile(gemms: Sequence[fx.Node]) -> bool:
-        return ScaledMm(gemms[0]).in_blocks or min(map(graphs.numel, gemms)) < _LARGE_RESULT
+        return ScaledMm(gemms[0]).is_blockwise or min(map(graphs.numel, gemms)) < _LARGE_RESULT
 
     return _merge_on_shared_operand(graph, GemmRole.GRAD_WEIGHT, 1, worthwhile)
 
@@ -100,7 +100,7 @@ def _is_in_fp8(cast: Quantize) -> bool:
     """Return whether a GEMM could reuse the weight's FP8 data, which merging would requantize."""
     return (
         cast.operand is Operand.WEIGHT
-        and not cast.format.in_blocks
+        and not cast.format.is_blockwise
         and dequantized.match(cast.x) is not None
         and (cast.role is GemmRole.FORWARD or not cast.transpose)
     )
@@ -166,7 +166,7 @@ def _join_contractions(emit: Emitter, a: list[Quantize], b: list[Quantize]) -> t
     each weight is scaled up to the largest, and its gradient down by the same power of two. The
     terms keep their values, and only what is negligible in their sum can underflow.
     """
-    if a[0].format.in_blocks:
+    if a[0].format.is_blockwise:
         return join(emit, a, 1), join(emit, b, 1)
     weight_is_first = a[0].operand is Operand.WEIGHT
     recomputed = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)

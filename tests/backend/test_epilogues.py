@@ -44,7 +44,7 @@ def matches():
         counts[name] = counts.get(name, 0) + (found or 0)
 
     with (
-        runner.observing(count),
+        runner.observe_passes(count),
         torch._inductor.config.patch(fx_graph_cache=False),
     ):
         yield counts

@@ -287,7 +287,7 @@ def _gemms(model, x, **options):
         if name == "rewrite_gemms":
             found.update(node.target for node in graph.nodes if node.target in ops.FP8_GEMMS)
 
-    with runner.observing(count):
+    with runner.observe_passes(count):
         assert_close(model, x, **options)
     return found
 

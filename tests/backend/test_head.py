@@ -160,10 +160,10 @@ def test_under_prepare_the_loss_and_the_heads_backward_are_one_graph(name):
     def count(name, matches, graph):
         if name == "label_gemms":
             has_loss = bool(graphs.find(graph, torch.ops.aten.gather.default))
-            seen.append((has_loss, sum(map(Gemm.is_one, graph.nodes))))
+            seen.append((has_loss, sum(map(Gemm.matches, graph.nodes))))
 
     model, x = prepared(MODELS[name](), "backward"), tokens()
-    with runner.observing(count):
+    with runner.observe_passes(count):
         model(x, labels=x)
     assert seen == [(False, 3), (True, 2)]
 

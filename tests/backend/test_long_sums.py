@@ -53,7 +53,7 @@ def test_experts_accumulate_in_chunks_by_default(asked, expected):
         if name == "rewrite_grouped_gemms":
             found.extend(gemm.accumulation for gemm in GroupedMm.all(graph))
 
-    with runner.observing(note):
+    with runner.observe_passes(note):
         build = lambda: Lambda(_experts, w=torch.empty(64, 64))  # noqa: E731
         trace(build, (128, 64), policy="always", fast_accum=asked)
     assert found == expected

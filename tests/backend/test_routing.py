@@ -89,7 +89,7 @@ def _check(model, x, compiled=None):
     """Returns how often each pass matched."""
     matches = collections.Counter()
     expected, grad = step(model, x)
-    with runner.observing(lambda name, count, _: matches.update({name: count or 0})):
+    with runner.observe_passes(lambda name, count, _: matches.update({name: count or 0})):
         actual, _ = step(fp8(model) if compiled is None else compiled, x, grad)
     found = {name: error(actual[name], expected[name]) for name in expected}
     assert found["gate_up" if "gate_up" in found else "output"] > 0.01, found

@@ -143,7 +143,7 @@ def test_a_row_scaled_gemm_that_ignores_the_stream_is_never_called(
         if name == "defer_scales":
             scales.extend(graphs.shape(gemm.scale_a) for gemm in ScaledMm.ours(graph))
 
-    with runner.observing(note):
+    with runner.observe_passes(note):
         x = torch.randn(32, 64).to(device, torch.bfloat16)
         assert_close(model.to(x), x, limit=0.09)
     assert scales and any(scales) != is_avoided

@@ -45,7 +45,7 @@ def test_the_forward_gemm_takes_it_as_it_is(device, form, recipe):
             casts.extend((x.role.value, x.operand.value) for x in Quantize.all(graph))
 
     x = torch.randint(-2, 3, (32, 64), device=device).bfloat16()  # exact in FP8
-    with runner.observing(observe), torch._inductor.config.patch(force_disable_caches=True):
+    with runner.observe_passes(observe), torch._inductor.config.patch(force_disable_caches=True):
         actual, grad = step(fp8(model, recipe=recipe), x)
     expected, _ = step(model, x, grad)
     assert ("forward", "input") in casts and ("forward", "weight") not in casts

@@ -49,6 +49,6 @@ if __name__ == "__main__":
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     torch.manual_seed(0)
-    with monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()):
+    with monkeypatches.stop_before_codegen(lambda module, _: module.recompile()):
         check(lambda engine: engine.compile(backend="fp8"))
         check(lambda engine: fp8inductor.prepare(engine.module))

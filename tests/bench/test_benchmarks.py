@@ -22,7 +22,7 @@ from bench.common.models import DENSE, LlamaBlock
 from fp8inductor.core.formats import ALL, Format
 from fp8inductor.inspection import measure
 from fp8inductor.kernels import casts, indexing, writer
-from fp8inductor.kernels.gemm import contraction, epilogue, gathering, rows
+from fp8inductor.kernels.gemm import epilogue, k_grouped, m_grouped, m_grouped_gather
 from fp8inductor.kernels.tiling import Tiling
 
 
@@ -75,7 +75,7 @@ def test_failures_lose_no_results(forking):
 def test_a_name_sets_options_and_skips_passes():
     ran = set()
     compiled = contenders.compile_as("tensorwise+always-share_casts", torch.nn.Linear(2, 2))
-    with contenders.runner.observing(lambda name, *_: ran.add(name)):
+    with contenders.runner.observe_passes(lambda name, *_: ran.add(name)):
         found = measure.first_step(lambda: compiled(torch.ones(2)))[1]
     assert {"share_casts", "rewrite_gemms"} & ran == {"rewrite_gemms"}
     assert sum(found.values()) == 1
@@ -190,9 +190,9 @@ def test_gemms_with_an_epilogue_count_as_gemms():
 
 
 def test_grouped_kernels_count_as_gemms_if_they_multiply_matrices():
-    members = vars(rows) | vars(gathering) | vars(contraction)
+    members = vars(m_grouped) | vars(m_grouped_gather) | vars(k_grouped)
     kernels = [x.fn for name, x in members.items() if name[:4] == "fp8_"]
-    calls_template = re.compile(r"\bmultiply(_rows)?\(").search
+    calls_template = re.compile(r"mainloop\(").search
     sources = {x.__name__: inspect.getsource(x) for x in kernels}
     kinds = {(measure.category(name), bool(calls_template(text))) for name, text in sources.items()}
     assert kinds == {("gemm", True), ("other", False)}

@@ -89,7 +89,7 @@ def _compiled(reference, name, options, codegen):
         if getattr(program, "EXPERT_PARALLEL", False):
             enter(torch._dynamo.config.patch(capture_scalar_outputs=True))
         if not codegen:
-            enter(monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()))
+            enter(monkeypatches.stop_before_codegen(lambda module, _: module.recompile()))
         if getattr(program, "EPILOGUES", False):
             enter(mock.patch.object(cost, "should_fuse_epilogue", lambda *_: True))
         enter(mock.patch.object(cost, "should_fuse_accumulation", lambda *_: True))
@@ -228,7 +228,7 @@ class _Rounding(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
     def _round(self, x):
-        steps = 8 if self.has_e5m2 and dispatch.running_autograd_number() is not None else 16
+        steps = 8 if self.has_e5m2 and dispatch.current_sequence_nr() is not None else 16
         mantissa, exponent = torch.frexp(x.float() * self.scale)
         return torch.ldexp((mantissa * steps).round() / steps, exponent) / self.scale
 
@@ -259,7 +259,7 @@ class _Watcher:
             return compiled
 
         with (
-            runner.observing(self._passed),
+            runner.observe_passes(self._passed),
             mock.patch.object(backend.Compiler, "compile", counted),
         ):
             yield

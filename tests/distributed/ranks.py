@@ -98,7 +98,7 @@ def _main(rank, function, args, size, device, fake, codegen, folder):
         warnings.filterwarnings("ignore", "fp8inductor: on a CPU")
         _join(rank, size, device, fake, folder)
         torch.manual_seed(0)
-        interpreted = monkeypatches.stopping_before_codegen(lambda module, _: module.recompile())
+        interpreted = monkeypatches.stop_before_codegen(lambda module, _: module.recompile())
         with contextlib.nullcontext() if codegen else interpreted:
             result = function(device, *args)
         torch.save(result, f"{folder}/{rank}.partial")

@@ -23,5 +23,5 @@ def test_check_passes_on_two_ranks():
     first, second = ranks.launch(2, sys.executable, "-c", CLUSTER_ONLY)
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
     assert "2 ranks on nccl" in first.stdout and "2 passed" in first.stdout
-    for name in cluster.TRIALS:
+    for name in cluster.CHECKS:
         assert len(re.findall(rf"{name} +\w+wise +ok", first.stdout)) == 2

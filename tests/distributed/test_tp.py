@@ -115,7 +115,7 @@ def test_sequence_parallel(device, recipe, prepare, checkpointing, gathers):
 def _saving_activations(device, hidden):
     matches = {}
     shard_model = functools.partial(shard, local=False)
-    with runner.observing(lambda name, count, _: matches.update({name: count})):
+    with runner.observe_passes(lambda name, count, _: matches.update({name: count})):
         result = compare(device, build(hidden), shard_model, fp8_activations=True)
     assert matches["save_activations_in_fp8"] == 2
     return result

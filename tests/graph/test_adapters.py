@@ -76,7 +76,7 @@ def test_fused_adapters_give_the_same_numbers(device, tokens):
     x = torch.randn(2, tokens, 128, device=device, dtype=torch.bfloat16)
     exact, grad = step(model, x)
     matches = {}
-    with runner.observing(lambda name, n, _: matches.update({name: matches.get(name) or n})):
+    with runner.observe_passes(lambda name, n, _: matches.update({name: matches.get(name) or n})):
         actual, _ = step(fp8(model, dynamic=tokens == 67, exclude=["*lora_*"]), x, grad)
     assert all(matches[x] for x in ("merge_adapters", "add_adapters", "write_producers"))
     errors = {name: error(actual[name], exact[name]) for name in exact}

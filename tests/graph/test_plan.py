@@ -327,7 +327,7 @@ def test_auto_plans_again_when_a_dynamic_size_crosses_break_even(plan):
 
 
 def _decisions(monkeypatch, tokens, *, frozen=False, grad=True, prepared=True, **options):
-    for name in ("run", "run_through"):
+    for name in ("run", "run_with_inner_compile"):
         monkeypatch.setattr(inductor, name, lambda *args: args[-3].forward)
     torch.compiler.reset()
     with FakeTensorMode(allow_non_fake_inputs=True), torch.set_grad_enabled(grad):

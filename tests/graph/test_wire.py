@@ -161,7 +161,7 @@ def _fused_with_biases_and_a_dynamic_length(device, tokens):
 
     with (
         _symmetric_memory._test_mode(),
-        monkeypatches.stopping_before_codegen(receive),
+        monkeypatches.stop_before_codegen(receive),
         pytest.raises(Exception, match="InterruptedError"),
         torch.no_grad(),
     ):
@@ -376,7 +376,7 @@ def _misuse(device):
         enable(model)
     with pytest.raises(RuntimeError, match=r"Call reshard\(\)"), torch.no_grad():
         model.out.weight.zero_()
-    with pytest.warns() as said, monkeypatches.stopping_before_codegen(lambda *_: None):
+    with pytest.warns() as said, monkeypatches.stop_before_codegen(lambda *_: None):
         fp8(model, recipe="tensorwise")(x)
     return [str(warning.message) for warning in said]
 

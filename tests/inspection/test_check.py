@@ -123,6 +123,6 @@ def test_under_torchrun_it_checks_the_cluster(tmp_path, size):
         "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}", str(script)
     )
     assert done.returncode == 0, done.stderr
-    for name in cluster.TRIALS:
+    for name in cluster.CHECKS:
         assert len(re.findall(f"{name} +rowwise +ok", done.stdout)) == 1
     assert f"{size} passed" in done.stdout

@@ -24,7 +24,7 @@ import logging, torch
 from fp8inductor.compat import monkeypatches
 logging.basicConfig()
 model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 8))
-with monkeypatches.stopping_before_codegen(lambda *_: None):
+with monkeypatches.stop_before_codegen(lambda *_: None):
     torch.compile(model, backend="fp8")(torch.randn(16, 64))
 """
 

@@ -48,7 +48,7 @@ def test_the_errors_are_those_of_the_backend(recipe):
     model, x = nn.Sequential(nn.Linear(64, 48, bias=False)), torch.randn(1024, 64)
     x[:, 7] *= 1e5
     exact, grad = step(model, x)
-    with monkeypatches.stopping_before_codegen(lambda *_: None):
+    with monkeypatches.stop_before_codegen(lambda *_: None):
         actual, _ = step(fp8(model, recipe=recipe), x, grad)
     weighted = Lambda(lambda s, x: (s.inner(x) * grad).sum(), inner=model)
     (site,) = analyse(weighted, x.requires_grad_()).sites
@@ -145,7 +145,7 @@ def test_experts_are_measured_as_the_backend_rounds_them():
 
     model = Lambda(forward, experts=nn.Parameter(torch.randn(3, 48, 64, dtype=torch.bfloat16)))
     x, ends = torch.randn(96, 64, dtype=torch.bfloat16), torch.tensor([16, 16, 96]).int()
-    with monkeypatches.stopping_before_codegen(lambda *_: None):
+    with monkeypatches.stop_before_codegen(lambda *_: None):
         actual = fp8(model)(x, ends)
     (site,) = analyse(model, x.requires_grad_(), ends, policy="always").sites
     results = site.errors["rowwise"].results

@@ -203,7 +203,7 @@ def test_inductor_launches_the_kernels_with_the_right_arguments(
 ):
     build, shape = (_gated, (150, 136)) if block == "gated" else BLOCKS[block]
     model, x = build(), torch.randn(shape)
-    with monkeypatches.stopping_before_codegen(lambda module, _: module.recompile()):
+    with monkeypatches.stop_before_codegen(lambda module, _: module.recompile()):
         expected, grad = step(fp8(model, dynamic, recipe=recipe), x)
     torch.compiler.reset()
     with interpreter.inductor_launches_triton() as launched, caplog.at_level(logging.WARNING):

@@ -8,7 +8,7 @@ import torch
 
 from fp8inductor.core.formats import ALL, E4M3, Format
 from fp8inductor.kernels import casts
-from fp8inductor.kernels.gemm import contraction, epilogue, gathering, rows, scaled
+from fp8inductor.kernels.gemm import epilogue, k_grouped, m_grouped, m_grouped_gather, scaled
 from fp8inductor.kernels.gemm.template import CONFIGS
 from fp8inductor.kernels.indexing import matrix_index
 from fp8inductor.kernels.program import Builder, Output, aligned
@@ -51,7 +51,7 @@ def test_m_grouped_gemm(device, sizes, accumulation, k, width):
         b, scale_b = b.transpose(0, 1).contiguous().transpose(0, 1), scale_b[0].expand_as(scale_b)
     args = (a, b, scale_a, scale_b, _offs(sizes, device))
     with _launching(device):
-        actual = rows.run(*args, CONFIGS[accumulation])
+        actual = m_grouped.run(*args, CONFIGS[accumulation])
     assert torch.equal(actual[: sum(sizes)], scaled.grouped_reference(*args)[: sum(sizes)])
 
 
@@ -67,7 +67,7 @@ def test_m_grouped_gemm_with_a_fused_gather(device, sizes, accumulation, k, widt
     indices = 2 * torch.randint(-2, 20, (sum(sizes) + 9,), device=device, dtype=torch.int32) + 1
     args = (b, _operand(len(indices), 1, device=device)[1], scale_b, _offs(sizes, device))
     with _launching(device):
-        actual = gathering.run(a, *args, CONFIGS[accumulation], indices)
+        actual = m_grouped_gather.run(a, *args, CONFIGS[accumulation], indices)
     expected = scaled.grouped_reference(scaled.gather_rows(a, indices), *args)
     assert torch.equal(actual[: sum(sizes)], expected[: sum(sizes)])
 
@@ -78,7 +78,7 @@ def test_rows_are_gathered_from_beyond_two_gigabytes():
     a = torch.zeros(2**22 + 1, 512, device="cuda", dtype=torch.uint8).view(E4M3)
     a[-1:] = row
     args, last = (b, one, scale_b, _offs([1], "cuda")), _offs([2**22], "cuda")
-    actual = gathering.run(a, *args, CONFIGS["fast"], last)
+    actual = m_grouped_gather.run(a, *args, CONFIGS["fast"], last)
     assert torch.equal(actual, scaled.grouped_reference(row, *args))
 
 
@@ -103,7 +103,7 @@ def test_k_grouped_gemm_ignores_trailing_columns(device, sizes, accumulation, dt
     total = torch.randn_like(expected) if accumulate else None
     expected = expected + total if accumulate else expected
     with _launching(device):
-        actual = contraction.run(*args, CONFIGS[accumulation], dtype, total)
+        actual = k_grouped.run(*args, CONFIGS[accumulation], dtype, total)
     assert torch.equal(total if accumulate else actual, expected)
 
 
@@ -113,7 +113,7 @@ def test_a_very_long_sum_compensates_for_bf16_rounding(device):
     a[:, 2**15 : 2**15 + 1024] = 16
     operands = (a.to(E4M3), a.to(E4M3), one[None], one[None], _offs([44 * 1024], device))
     with _launching(device):
-        total = contraction.run(*operands, CONFIGS["chunked"])
+        total = k_grouped.run(*operands, CONFIGS["chunked"])
     assert error(total[0], a @ a.t()) < 0.01
 
 
@@ -124,8 +124,8 @@ def test_sums_of_one_sign_are_kept(accumulation, limit, length):
     a, b = (torch.rand(128, length, device="cuda").add(1).to(E4M3) for _ in range(2))
     one, offs = torch.ones(128, 1, device="cuda"), _offs([length], "cuda")
     config, exact = CONFIGS[accumulation], a.double() @ b.double().t()
-    assert error(contraction.run(a, b, one[None], one[None], offs, config)[0], exact) < limit
-    assert error(rows.run(a, b[None], one, one[None], offs, config), exact) < limit
+    assert error(k_grouped.run(a, b, one[None], one[None], offs, config)[0], exact) < limit
+    assert error(m_grouped.run(a, b[None], one, one[None], offs, config), exact) < limit
 
 
 @pytest.mark.parametrize("accumulation", CONFIGS)
@@ -133,13 +133,13 @@ def test_the_gemms_compile_for_sm90(accumulation):
     (a, scale), offs = _operand(256, 2048, device="cpu"), _offs([100, 156], "cpu")
     stack, scales, config = a.repeat(2, 1, 1), scale.repeat(2, 1, 1), CONFIGS[accumulation]
     with interpreter.compiling() as kernels:
-        rows.run(a, stack, scale, scales, offs, config)
-        gathering.run(a, stack, scale, scales, offs, config, torch.arange(256).int())
+        m_grouped.run(a, stack, scale, scales, offs, config)
+        m_grouped_gather.run(a, stack, scale, scales, offs, config, torch.arange(256).int())
         if accumulation == "fast":
             gemm = epilogue.Operands(a, stack, scale, scales, None, offs)
             epilogue.run(gemm, _epilogue((256, 128), 2, True, "amax"), [], 2, True)
         else:
-            contraction.run(a, a, scales, scales, offs, config, add_to=torch.empty(2, 256, 256))
+            k_grouped.run(a, a, scales, scales, offs, config, add_to=torch.empty(2, 256, 256))
     gemms = [kernel for kernel in kernels if "gemm" in kernel.name]
     assert len(gemms) == 3
     assert re.search(r"cp\.async\.cg.*0x10", gemms[1].asm["ptx"])  # 16 bytes at a time

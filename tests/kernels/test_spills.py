@@ -5,7 +5,7 @@ import torch
 
 from bench.common.models import BLOCKS, EXPERTS
 from fp8inductor import ops
-from fp8inductor.kernels.gemm import contraction, epilogue, gathering, rows
+from fp8inductor.kernels.gemm import epilogue, k_grouped, m_grouped, m_grouped_gather
 from fp8inductor.kernels.gemm.template import CONFIGS
 from fp8inductor.kernels.program import Program
 from fp8inductor.passes.ir import graphs
@@ -34,12 +34,13 @@ def _gemms(graph):
             epilogue.run(epilogue.Operands(*args[:6]), Program.decode(args[6], ()), *args[7:])
         for node in graphs.find(graph, ops.grouped_scaled_mm):
             args = torch.fx.map_arg(node.args, _empty_like)
-            module = gathering if args[6:] else rows if args[1].dim() == 3 else contraction
+            module = m_grouped if args[1].dim() == 3 else k_grouped
+            module = m_grouped_gather if args[6:] else module
             module.run(*args[:5], CONFIGS[args[5]], *args[6:])
         for node in graphs.find(graph, ops.grouped_weight_gradient):
             *args, accumulation = torch.fx.map_arg(node.args[2:], _empty_like)
             for grad in (None, _empty_like(node)):
-                contraction.run(*args, CONFIGS[accumulation], add_to=grad)
+                k_grouped.run(*args, CONFIGS[accumulation], add_to=grad)
     return compiled
 
 

@@ -58,13 +58,13 @@ class Model(nn.Module):
 @pytest.fixture(autouse=True)
 def casts(monkeypatch):
     """How many weights were cast together, for each time that some were."""
-    ran, compile_aside = [], inductor.compile_aside
+    ran, compile_auxiliary = [], inductor.compile_auxiliary
 
     def counting(*args):
-        compiled = compile_aside(*args)
+        compiled = compile_auxiliary(*args)
         return lambda inputs: ran.append(len(inputs)) or compiled(inputs)
 
-    monkeypatch.setattr(inductor, "compile_aside", counting)
+    monkeypatch.setattr(inductor, "compile_auxiliary", counting)
     monkeypatch.setattr(memory, "budgets", {})
     copies.clear()
     return ran
@@ -171,7 +171,7 @@ def test_no_weight_is_cast_in_the_graphs_and_siblings_stay_merged():
             gemms = sum(x.target is torch.ops.aten._scaled_mm.default for x in graph.nodes)
             graphs.append((gemms, {cast.operand.value for cast in Quantize.all(graph)}))
 
-    with runner.observing(observe):
+    with runner.observe_passes(observe):
         for model in pair(Model("inside").bfloat16()):
             results(model, batch())
     assert graphs == [

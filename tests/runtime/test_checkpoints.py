@@ -59,7 +59,7 @@ def gemms_of(loss):
             module.graph.call_function(lambda: gemms.extend(nodes))
         module.recompile()
 
-    with monkeypatches.stopping_before_codegen(count):
+    with monkeypatches.stop_before_codegen(count):
         loss().backward()
     return len(gemms)
 

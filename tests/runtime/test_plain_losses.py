@@ -181,12 +181,12 @@ def test_a_tied_heads_backward_joins_the_losss_graph(device, loss):
     def count(name, matches, graph):
         if name == "label_gemms":
             has_loss = bool(graphs.find(graph, torch.ops.aten.gather.default))
-            seen.append((has_loss, sum(map(Gemm.is_one, graph.nodes))))
+            seen.append((has_loss, sum(map(Gemm.matches, graph.nodes))))
 
     plain = Gpt(loss).to(device)
     plain.embedding.weight = plain.lm_head.weight
     model = prepared(plain, head="backward", policy="always")
-    with runner.observing(count), our_warnings() as said:
+    with runner.observe_passes(count), our_warnings() as said:
         compare(model, plain, tokens().to(device), 0.1)
     assert seen == [(False, 3), (True, 2)] and not said
     assert error(model.norm.weight.grad, plain.norm.weight.grad) > 0.005

@@ -48,7 +48,7 @@ def tensor_parallel(recipe: str, device: torch.device) -> str:
     options = compare.options(recipe) | {"fp8_all_gather": True}
     compiled = torch.compile(model, backend="fp8", fullgraph=True, options=options)
     matches = Counter[str]()
-    with runner.observing(lambda name, count, _: matches.update({name: count or 0})):
+    with runner.observe_passes(lambda name, count, _: matches.update({name: count or 0})):
         actual = compare.step(model, compiled, x, grad)
     if dist.get_world_size() > 1 and not matches["gather_in_fp8"]:  # a lone rank gathers nothing
         raise compare.MismatchError("nothing was gathered in FP8")
@@ -93,7 +93,7 @@ def gather_speed(recipe: str, device: torch.device) -> str:
     return f"{ms['fp8']:.2f} ms for {shape[0]}x{shape[1]}; bf16 takes {ms['bf16']:.2f} ms"
 
 
-TRIALS = {"TP": tensor_parallel, "FSDP2": data_parallel, "gather speed": gather_speed}
+CHECKS = {"TP": tensor_parallel, "FSDP2": data_parallel, "gather speed": gather_speed}
 
 
 def join(_: str, device: torch.device) -> str:

@@ -111,7 +111,7 @@ def _rows(device: torch.device, seconds: int) -> Iterator[Row]:
         return
     trials = [
         ("process group", cluster.join, "-"),
-        *((name, trial, recipe) for name, trial in cluster.TRIALS.items() for recipe in recipes),
+        *((name, trial, recipe) for name, trial in cluster.CHECKS.items() for recipe in recipes),
         ("all ranks", cluster.leave, "-"),
     ]
     for trial in trials:

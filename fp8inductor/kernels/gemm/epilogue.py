@@ -29,7 +29,7 @@ _HALF = 128
 _TILES = Tiling(128, _HALF, warps=8, stages=3)
 """The GEMM's tile is two of these, side by side."""
 _IMPORTS = """\
-from fp8inductor.kernels.gemm.rows import apply_scales, multiply_rows, store_tile
+from fp8inductor.kernels.gemm.m_grouped import apply_scales, m_grouped_mainloop, store_tile
 from fp8inductor.kernels.gemm.template import split_n
 """
 
@@ -106,7 +106,7 @@ class _Writer(writer.Writer):
 
     def source(self) -> str:
         (m, n), results = self.program.shape, ", ".join(self.parameters())
-        call = f"multiply_rows(a, b, table, {m}, {n}, {self.spec.k}, ({results}), epilogue, 0)"
+        call = f"m_grouped_mainloop(a, b, table, {m}, {n}, {self.spec.k}, ({results}), epilogue, 0)"
         epilogue = writer.function("epilogue", ["results", "tile_info", "acc"], self.body())
         kernel = writer.function(self.name(), ["a", "b", "table", *self.parameters()], [call])
         return writer.HEADER + _IMPORTS + epilogue + kernel
@@ -141,7 +141,8 @@ def run(
     gemm: Operands, program: Program, inputs: Sequence[Tensor], parts: int, keeps_result: bool
 ) -> list[Tensor]:
     """Return the program's outputs, followed by the GEMM's result if `keeps_result`."""
-    from . import rows, template
+    from . import template
+    from .m_grouped import ragged_descriptor, tile_table
 
     a, b, scale_a, scale_b, bias, offs = gemm
     kernel = generate(gemm, program, inputs, parts, keeps_result)
@@ -152,9 +153,9 @@ def run(
         a.device,
         tma.descriptor(a, _TILES.rows),
         tma.descriptor(b.reshape(-1, b.shape[-2] // parts, b.shape[-1]), parts, 2 * _HALF // parts),
-        None if offs is None else rows.tile_table(_cover_all_rows(offs, a), len(a), _TILES.rows),
+        None if offs is None else tile_table(_cover_all_rows(offs, a), len(a), _TILES.rows),
         *(x if x is None else x.contiguous() for x in (scale_a, scale_b, bias)),
-        rows.ragged_descriptor(kept[0], parts, _TILES.rows, _HALF) if kept else None,
+        ragged_descriptor(kept[0], parts, _TILES.rows, _HALF) if kept else None,
         *(*inputs, *outputs),
     )
     return outputs + kept

@@ -113,11 +113,11 @@ def grouped(
     if not a.is_cuda:
         permuted = a if indices is None else gather_rows(a, indices)
         return grouped_reference(permuted, b, scale_a, scale_b, offs)
-    from . import gathering, rows, template
+    from . import m_grouped, m_grouped_gather, template
 
     gemm = (a, b, scale_a, scale_b, offs, template.CONFIGS[accumulation])
     with torch.cuda.device(a.device):
-        return rows.run(*gemm) if indices is None else gathering.run(*gemm, indices)
+        return m_grouped.run(*gemm) if indices is None else m_grouped_gather.run(*gemm, indices)
 
 
 def k_grouped(
@@ -131,11 +131,11 @@ def k_grouped(
     add_to: Tensor | None = None,
 ) -> Tensor:
     if a.is_cuda and a.numel():
-        from . import contraction, template
+        from . import k_grouped, template
 
         with torch.cuda.device(a.device):
             config = template.CONFIGS[accumulation]
-            return contraction.run(a, b, scale_a, scale_b, offs, config, dtype, add_to)
+            return k_grouped.run(a, b, scale_a, scale_b, offs, config, dtype, add_to)
     if a.numel():
         result = grouped_reference(a, b, scale_a, scale_b, offs, dtype)
     else:

@@ -89,7 +89,7 @@ def _unpack_bf16x2(packed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def multiply(
+def mainloop(
     args: tl.tuple,
     results: tl.tuple,
     iters: tl.tensor,

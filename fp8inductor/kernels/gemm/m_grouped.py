@@ -14,7 +14,7 @@ from triton.tools import ragged_tma
 
 from ..tiling import next_power_of_2
 from . import template, tma
-from .template import GemmConfig, multiply, split_n, swizzle_tile, tiles_per_cta
+from .template import GemmConfig, mainloop, split_n, swizzle_tile, tiles_per_cta
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def _load(args: tl.tuple, tile: tl.tuple, step: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def multiply_rows(
+def m_grouped_mainloop(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
     table: tl.tensor,
@@ -96,7 +96,7 @@ def multiply_rows(
         tiles_per_cta(num_pid_m * num_pid_n) * steps,
     )
     tile = (0, 0, 0, 0, 0, 0)
-    multiply(args, results, iters, _locate, _load, epilogue, BLOCK_M, BLOCK_N, promote_every, tile)
+    mainloop(args, results, iters, _locate, _load, epilogue, BLOCK_M, BLOCK_N, promote_every, tile)
 
 
 @triton.jit
@@ -149,7 +149,7 @@ def fp8_gemm_groups_of_rows(
     promote_every: tl.constexpr,
 ) -> None:
     results = (out, scale_a, scale_b, scale_stride, N)
-    multiply_rows(a, b, table, 0, N, K, results, scale_and_store, promote_every)
+    m_grouped_mainloop(a, b, table, 0, N, K, results, scale_and_store, promote_every)
 
 
 def tile_table(offs: Tensor, m: int, block_m: int) -> Tensor:

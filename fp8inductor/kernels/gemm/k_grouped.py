@@ -14,8 +14,8 @@ from torch import Tensor
 from ..indexing import ceil_div
 from ..tiling import next_power_of_2
 from . import tma
-from .rows import apply_scales, group_bounds
-from .template import GemmConfig, multiply, split_n, swizzle_tile, tiles_per_cta
+from .m_grouped import apply_scales, group_bounds
+from .template import GemmConfig, mainloop, split_n, swizzle_tile, tiles_per_cta
 from .tma import descriptor
 
 
@@ -134,7 +134,7 @@ def fp8_gemm_groups_of_k(
     args = (a, b, a_edges, b_edges, offs, G, M, N, K)
     results = (out, scale_a, scale_b, M, N, accumulate)
     tile = (0, 0, 0, 0, 0, 0)
-    multiply(args, results, iters, _locate, _load, _epilogue, BLOCK_M, BLOCK_N, promote_every, tile)
+    mainloop(args, results, iters, _locate, _load, _epilogue, BLOCK_M, BLOCK_N, promote_every, tile)
 
 
 def run(

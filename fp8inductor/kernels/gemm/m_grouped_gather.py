@@ -1,4 +1,4 @@
-"""The M-grouped GEMM of `rows.py`, with the MoE token gather fused into its load of A.
+"""The M-grouped GEMM of `m_grouped.py`, with the MoE token gather fused into its load of A.
 
 Hopper's TMA cannot gather, so A takes ordinary loads and the GEMM is 10% slower. On an H100 that
 beats materializing the permuted tokens if the GEMMs that read them total N <= about 3700.
@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import rows, tma
-from .rows import load_table_entry, scale_and_store
-from .template import GemmConfig, multiply, swizzle_tile, tiles_per_cta
+from . import m_grouped, tma
+from .m_grouped import load_table_entry, scale_and_store
+from .template import GemmConfig, mainloop, swizzle_tile, tiles_per_cta
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def fp8_gemm_gathered_rows(
     args = (a, b, table, indices, arange_m, num_pid_m, num_pid_n, steps, K)
     results = (out, scale_a, scale_b, scale_stride, N)
     tile = (0, 0, 0, arange_m, 0, steps)
-    multiply(
+    mainloop(
         args, results, iters, _locate, _load, scale_and_store, BLOCK_M, BLOCK_N, promote_every, tile
     )
 
@@ -69,4 +69,4 @@ def run(
 ) -> Tensor:
     """Multiply ``a[indices]``, whose scales are `scale_a`. A negative int32 index reads zeros."""
     operands = (a.contiguous(), tma.descriptor(b, 1, config.block_n), indices.contiguous())
-    return rows.launch(fp8_gemm_gathered_rows, operands, b, scale_a, scale_b, offs, config)
+    return m_grouped.launch(fp8_gemm_gathered_rows, operands, b, scale_a, scale_b, offs, config)
