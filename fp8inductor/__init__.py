@@ -17,13 +17,16 @@ if TYPE_CHECKING:
     from .inspection.explain import explain
     from .reporting.capture import capture
     from .reporting.records import Report
+    from .runtime.adapters.trainer import StatsCallback
     from .runtime.enable import enable
     from .runtime.prepare import prepare, unprepare
+    from .runtime.stats import stats
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Report",
+    "StatsCallback",
     "capture",
     "enable",
     "enable_fp8_all_gather",
@@ -31,11 +34,13 @@ __all__ = [
     "export",
     "load_options",
     "prepare",
+    "stats",
     "unprepare",
 ]
 
 _HOMES = {
     "Report": ".reporting.records",
+    "StatsCallback": ".runtime.adapters.trainer",
     "capture": ".reporting.capture",
     "enable": ".runtime.enable",
     "enable_fp8_all_gather": ".distributed.all_gather",
@@ -43,6 +48,7 @@ _HOMES = {
     "export": ".exporting.checkpoint",
     "load_options": ".config.config_files",
     "prepare": ".runtime.prepare",
+    "stats": ".runtime.stats",
     "unprepare": ".runtime.prepare",
 }
 

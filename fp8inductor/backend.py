@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +21,8 @@ from .planning import marks, plan, routes
 from .planning.host_time import RepeatCounts
 from .planning.provenance import Provenance
 from .reporting import capture, messages
+from .reporting.describe import describe
+from .reporting.runs import Graph, Runs
 
 
 class Backend:
@@ -44,39 +46,6 @@ class Backend:
         messages.dropped_checkpoints.any_new()
         inductor.reset_cuda_graphs()
         weight_copies.clear()
-
-
-class _Runs:
-    """Counts the runs of the backend's graphs. Counting starts when someone needs it."""
-
-    count, _started = 0, False
-    _listener: Callable[[Any, Finding], None] | None = None
-
-    def start(self) -> None:
-        self._started = True
-
-    @contextlib.contextmanager
-    def reporting_to(self, listener: Callable[[Any, Finding], None]) -> Iterator[None]:
-        """Give `listener` each parameter that is a head or a router in a graph that runs."""
-        before = self._listener
-        try:
-            self._listener = listener
-            yield
-        finally:
-            self._listener = before
-
-    def counted(
-        self, compiled: Callable[..., Any], findings: Mapping[int, Finding]
-    ) -> Callable[..., Any]:
-        @functools.wraps(compiled)
-        def run(*inputs: Any) -> Any:
-            self.count += 1
-            if self._listener:
-                for position, finding in findings.items():
-                    self._listener(inputs[position], finding)
-            return compiled(*inputs)
-
-        return run if self._started else compiled
 
 
 @dataclass
@@ -104,13 +73,21 @@ class Compiler:
         compiler = replace(self, patches={**self.patches, **(patches or {})})
         hooks.guard_module_hooks()
         decisions = compiler.decide(module)
-        findings = _findings_by_input(module, decisions) if self.stamped else {}
         if not self.reports:
-            return runs.counted(compiler._compile_region(module, inputs, decisions), findings)
+            return runs.counted(compiler._compile_region(module, inputs, decisions), Graph())
+        graph = self._describe(module, decisions) if self.stamped else Graph()
         messages.log_plan(module, decisions, self.options)
         watch = capture.record_compile(module, decisions, self.options)
         messages.warn(module, decisions, self.options, is_prepared=self.stamped)
-        return runs.counted(watch(compiler._compile_region(module, inputs, decisions)), findings)
+        return runs.counted(watch(compiler._compile_region(module, inputs, decisions)), graph)
+
+    def _describe(self, module: fx.GraphModule, decisions: Sequence[plan.Decision]) -> Graph:
+        return Graph(
+            describe(module, decisions, self.options),
+            _findings_by_input(module, decisions),
+            [x.site.recipe(self.options.recipe) if x.converted else None for x in decisions],
+            module if self.options.monitor_every else None,
+        )
 
     def _compile_region(
         self, module: fx.GraphModule, inputs: Sequence[Any], decisions: Sequence[plan.Decision]
@@ -185,4 +162,4 @@ def _cached_inputs(module: fx.GraphModule, decisions: Sequence[plan.Decision]) -
 
 monkeypatches.trace_parameter_types()
 fp8 = Backend()
-runs = _Runs()
+runs = Runs()

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,12 +18,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     runner.always_verify = True
+    gc.set_threshold(50_000)  # tracing makes millions of objects
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
         torch._inductor.config.compile_threads = 1
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # all that was imported
     # The longest tests start first, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: item.path.name != "test_processes.py")
     if not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)):

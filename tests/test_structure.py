@@ -17,6 +17,7 @@ from tests.helpers import fp8
 
 SIGNATURES = {
     "Report": "sites, graph_breaks=(), unreached=(), notes=()",
+    "StatsCallback": "",
     "capture": "",
     "enable": "options=None",
     "enable_fp8_all_gather": "model, options=None",
@@ -24,6 +25,7 @@ SIGNATURES = {
     "export": "model, folder, options=None",
     "load_options": "path",
     "prepare": "model, options=None, **keywords",
+    "stats": "model",
     "unprepare": "model",
 }
 
@@ -49,6 +51,7 @@ OPTIONS = {
     "head": ["high", "backward", "all"],
     "cache_weights": [False, True],
     "fp8_activations": [False, True],
+    "monitor_every": [0, 100],
 }
 """The default first."""
 
@@ -70,28 +73,33 @@ FLAGS = {
         "--no-fp8-all-gather --no-strict --policy --rank --recipe --seq-len --strict "
         "--target --tp --checkpointing --inference --lora --prepare "
         "--cache-weights --no-cache-weights "
-        "--fp8-activations --no-fp8-activations"
+        "--fp8-activations --no-fp8-activations --monitor-every"
     ),
     "bench": (
         "--batch-size --checkpointing --compare --config --exclude --fast-accum "
         "--fp8-all-gather --head --help --include --inference --json --layers --lora --mode "
         "--no-fast-accum --no-fp8-all-gather --no-strict --policy --recipe "
         "--seq-len --strict --target --cache-weights --no-cache-weights "
-        "--fp8-activations --no-fp8-activations"
+        "--fp8-activations --no-fp8-activations --monitor-every"
     ),
     "dump": (
         "--batch-size --config --exclude --fast-accum --fp8-all-gather "
         "--head --help --include --mode --no-fast-accum --no-fp8-all-gather "
         "--no-strict --out --policy --rank --recipe --seq-len --strict --target --tp "
         "--cache-weights --no-cache-weights "
-        "--fp8-activations --no-fp8-activations"
+        "--fp8-activations --no-fp8-activations --monitor-every"
     ),
     "numerics": (
         "--batch-size --config --exclude --fast-accum --fp8-all-gather "
         "--head --help --include --json --mode --no-fast-accum "
         "--no-fp8-all-gather --no-strict --policy --recipe --seq-len --strict --target "
         "--text --all --cache-weights --no-cache-weights "
-        "--fp8-activations --no-fp8-activations"
+        "--fp8-activations --no-fp8-activations --monitor-every"
+    ),
+    "run": (
+        "--config --exclude --fast-accum --fp8-all-gather --head --help --include --mode "
+        "--no-fast-accum --no-fp8-all-gather --no-strict --policy --recipe --strict --target "
+        "--cache-weights --no-cache-weights --fp8-activations --no-fp8-activations --monitor-every"
     ),
     "check": "--help --timeout",
     "export": (

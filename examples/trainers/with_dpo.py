@@ -1,4 +1,4 @@
-"""TRL's DPO. The reference is prepared as the policy is, so the first loss is log 2 = 0.693."""
+"""TRL's DPO. The trainer's reference gets the policy's numerics, so the first loss is log 2."""
 
 import copy
 import tempfile
@@ -9,10 +9,8 @@ from trl import DPOConfig, DPOTrainer
 
 import fp8inductor
 
-policy = toy.model()
+policy = fp8inductor.prepare(toy.model(), toy.OPTIONS)  # FP8
 reference = copy.deepcopy(policy).requires_grad_(False)
-for model in (policy, reference):
-    fp8inductor.prepare(model, toy.OPTIONS)  # FP8
 
 texts = [passage[1:].decode() for passage in toy.passages()]
 pairs = [{"prompt": x[:16], "chosen": x[16:], "rejected": x[16:].upper()} for x in texts]

@@ -41,6 +41,7 @@ BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
     "fp8_activations": _BOOLEAN | {"help": "save the inputs of activations in FP8 for backward"},
     "fp8_all_gather": _BOOLEAN | {"help": "send FP8 between ranks, under FSDP2, TP and EP"},
     "strict": _BOOLEAN | {"help": "fail where the backend would warn that FP8 did not run"},
+    "monitor_every": {"type": int, "metavar": "N", "help": "sample every Nth step's numerics"},
     "mode": {"help": "one of Inductor's modes"},
 }
 
@@ -71,7 +72,8 @@ def _add_command(
     commands: Any, name: str, summary: str, options: Iterable[str]
 ) -> argparse.ArgumentParser:
     sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    sub.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    if name != "run":
+        sub.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     group = sub.add_argument_group("the backend's options")
     for option in options:
         group.add_argument(f"--{option.replace('_', '-')}", default=None, **BACKEND_OPTIONS[option])
@@ -110,7 +112,7 @@ def _version() -> str:
 def parser() -> argparse.ArgumentParser:
     top = _Parser(
         prog="fp8inductor",
-        description='Shows what torch.compile(model, backend="fp8") does with a model.',
+        description="Trains a script in FP8, and shows what FP8 does with a model.",
         allow_abbrev=False,
     )
     top.add_argument("--version", action="version", version=_version())
@@ -123,6 +125,9 @@ def parser() -> argparse.ArgumentParser:
         group.add_argument("--seq-len", type=_at_least(1), metavar="N")
         return sub, group
 
+    run = _add_command(commands, "run", "train an unedited script in FP8", BACKEND_OPTIONS)
+    run.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
+    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
     fake_tokens = "8192 tokens, in sequences of up to 2048"
     explain, _ = command("explain", "list what would run in FP8, and why", fake_tokens)
     dump, _ = command("dump", "write the graphs, the kernels and an HTML page", fake_tokens)

@@ -27,11 +27,17 @@ from .folder import Folder
 _NO_FLEX_BACKWARD = "FlexAttention does not support backward on CPU"
 
 
-def run(args: argparse.Namespace) -> Outcome:
+def check_options(args: argparse.Namespace) -> tuple[dict[str, Any], bool]:
+    """Return the options of the flags and the config file, and whether they are strict."""
     with as_usage_error(ValueError):
-        if args.config:
-            args.options = _with_config(args.config, args.options)
-        runner.check(options.parse(args.options)[1])
+        given = _with_config(args.config, args.options) if args.config else args.options
+        parsed, patches = options.parse(given)
+        runner.check(patches)
+    return given, parsed.strict
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    args.options, _ = check_options(args)
     command = {
         "explain": _explain,
         "dump": _dump,

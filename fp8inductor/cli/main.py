@@ -14,6 +14,10 @@ from .errors import UsageError
 def main(argv: list[str] | None = None) -> int:
     try:
         args = arguments.parse(argv)
+        if args.command == "run":
+            from . import run
+
+            return run.run(args)
         args.width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
         # The profiler logs each start and stop, and reads this when torch is imported.
         os.environ.setdefault("KINETO_LOG_LEVEL", "5")

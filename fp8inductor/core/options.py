@@ -32,6 +32,7 @@ class Options:
     head: str = "high"
     cache_weights: bool = False
     fp8_activations: bool = False
+    monitor_every: int = 0
 
 
 _DEFAULTS = dataclasses.asdict(Options())
@@ -70,6 +71,8 @@ def _from_environment() -> dict[str, Any]:
         value: Any = text.lower()
         if name in _SWITCHES:
             value = BOOLEANS.get(value, text)
+        elif isinstance(_DEFAULTS[name], int):
+            value = int(text) if text.isdecimal() else text
         elif isinstance(_DEFAULTS[name], tuple):
             value = [pattern.strip() for pattern in text.split(",") if pattern.strip()]
         values[name] = _validate(name, value, variable)
@@ -81,6 +84,10 @@ def _validate(name: str, value: Any, origin: str) -> Any:
     if name in _SWITCHES:
         if not isinstance(value, bool) and value is not default:
             raise ValueError(f"fp8inductor: {origin} must be True or False, not {value!r}")
+        return value
+    if isinstance(default, int):
+        if type(value) is not int or value < 0:
+            raise ValueError(f"fp8inductor: {origin} must be a number of steps or 0, not {value!r}")
         return value
     if isinstance(default, tuple):
         patterns = [value] if isinstance(value, str) else value

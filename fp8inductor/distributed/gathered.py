@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..compat import schemas
+from ..compat import distributed, schemas
 from ..core.diagnostics import warn_once
 
 aten = torch.ops.aten
@@ -110,6 +110,15 @@ class GatheredWeight(Tensor):
             # A matmul may follow. Anything else is refused when it reads the result.
             return tree_map_only(Tensor, lambda x: cls(x, x.new_ones(()), x.dtype), run())
         raise _fp8_copy_error(func, "read")
+
+
+def dequantize(x: Tensor) -> Tensor:
+    """Return a gathered weight's values, also inside a DTensor, and any other tensor as it is."""
+    local = distributed.local_tensor(x)
+    if not isinstance(local, GatheredWeight):
+        return x
+    values = local._dequantized()
+    return values if local is x else distributed.with_local_tensor(x, values)
 
 
 def _fp8_copy_error(op: Any, verb: str) -> RuntimeError:

@@ -1,7 +1,7 @@
 """Observe an eager run: which module runs each op, and which GEMMs have a weight."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -40,8 +40,12 @@ class OpObserver(TorchDispatchMode):
         for buffer in model.buffers():
             self._weights[buffer] = frozenset()
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            aliases = self._weights.get(parameter, frozenset()) | {clean_fqn(name)}
-            self._weights[parameter] = self._weights[distributed.local_tensor(parameter)] = aliases
+            self.add_weight(parameter, [clean_fqn(name)])
+
+    def add_weight(self, x: Tensor, names: Iterable[str]) -> None:
+        """Without a name, it counts as a constant, and its matmuls are not reported."""
+        aliases = self._weights.get(x, frozenset()).union(names)
+        self._weights[x] = self._weights[distributed.local_tensor(x)] = aliases
 
     def on_op(self, op: Any, inputs: Any, result: Any, gemm: WeightGemm | None) -> None:
         raise NotImplementedError

@@ -25,6 +25,7 @@ RESULTS = {
 }
 
 _CHUNK = 2**15
+_SAMPLED_ROWS = 256
 
 # Each GEMM's operands and the dimension that it contracts, with the input as (tokens, in), the
 # weight as (out, in) and the gradient as (tokens, out).
@@ -113,6 +114,23 @@ def measure(
     return errors
 
 
+def sampled_error(x: Tensor, dim: int, to: Format) -> CastError:
+    """Return the error of a matrix's cast along `dim`, on a sample of its rows.
+
+    Scales are those of the whole matrix. The sample has the rows with the largest values, where an
+    outlier would be, and others at even steps.
+    """
+    amax = _amaxes([x], dim, to)
+    if len(x) > _SAMPLED_ROWS:
+        largest = torch.linalg.vector_norm(x, math.inf, -1).topk(_SAMPLED_ROWS // 8).indices
+        rows = torch.cat(
+            [torch.arange(0, len(x), len(x) // _SAMPLED_ROWS, device=x.device), largest]
+        )
+        x, amax = x[rows], amax[rows] if len(amax) > 1 else amax
+    x = x.float().contiguous()
+    return _fake_quantize(x, amax.float(), to, _median_magnitude(x))[1]
+
+
 def _amaxes(parts: Sequence[Tensor], dim: int, to: Format) -> Tensor:
     """Return the amaxes of a matrix, given in parts of rows, for a GEMM that contracts `dim`."""
     if len(parts) > 1:
@@ -134,7 +152,7 @@ def _fake_quantize(x: Tensor, amax: Tensor, to: Format, median: float) -> tuple[
     counts = x.new_zeros(3, dtype=torch.long)
     signal, noise, worst_row, columns = (x.new_zeros((), dtype=torch.float64) for _ in range(4))
     # A few rows at a time: a dozen temporaries of a large weight's size would dominate the run.
-    step = max(_CHUNK * x.shape[-2] // x.numel(), 1)
+    step = max(_chunk(x) * x.shape[-2] // x.numel(), 1)
     for start in range(0, x.shape[-2], step):
         rows = (..., slice(start, start + step), slice(None))
         part, amaxes = x[rows], amax[rows] if amax.shape[-2] > 1 else amax
@@ -159,6 +177,11 @@ def _fake_quantize(x: Tensor, amax: Tensor, to: Format, median: float) -> tuple[
     )
 
 
+def _chunk(x: Tensor) -> int:
+    """Return how many elements to take at a time: a CPU's cache holds few, and a GPU needs many."""
+    return _CHUNK if x.is_cpu else 2**24
+
+
 def _median_magnitude(x: Tensor) -> float:
     """Return the median of |x|, sampled if large. Zeros are cast exactly, so are left out."""
     if x.numel() > _CHUNK:
@@ -170,7 +193,7 @@ def _median_magnitude(x: Tensor) -> float:
 
 
 def _sum_of_squares(x: Tensor) -> Tensor:
-    parts = x.flatten().split(_CHUNK)
+    parts = x.flatten().split(_chunk(x))
     return torch.stack([part.double().square_().sum() for part in parts]).sum()
 
 

@@ -7,6 +7,7 @@ Regional compilation, and the graph breaks of DeepSpeed's hooks, give the backen
 import gc
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import nn
@@ -64,22 +65,31 @@ def _is_single_layer(module: nn.Module) -> bool:
     return children <= {"parametrizations"} or children >= _LORA_LAYER
 
 
-def _find_in_heap(module: nn.Module) -> tuple[nn.Module, str] | None:
-    """Return the outermost live module that holds this one, and the path between them.
+def live_modules() -> Iterator[nn.Module]:
+    """Yield every module of the process. The search takes about 0.1 s."""
+    return (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
+
+
+def ancestors(module: nn.Module) -> dict[nn.Module, str]:
+    """Return the live modules that hold this one, innermost first, and the paths from them.
 
     A module has no reference to its parent, which need not be running, as in
-    ``torch.compile(model.lm_head)(hidden)``. The search takes about 0.1 s.
+    ``torch.compile(model.lm_head)(hidden)``.
     """
     parents: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
-    for parent in gc.get_objects():
-        if issubclass(type(parent), nn.Module):
-            for name, child in sources.children_of(parent).items():
-                parents[id(child)].append((parent, name))
+    for parent in live_modules():
+        for name, child in sources.children_of(parent).items():
+            parents[id(child)].append((parent, name))
     found, seen = [(module, "")], {id(module)}
     for child, path in found:
         for parent, name in parents[id(child)]:
             if id(parent) not in seen:
                 seen.add(id(parent))
                 found.append((parent, f"{name}.{path}".rstrip(".")))
-    named = [(model, path) for model, path in found if clean_fqn(path)]
+    return dict(found[1:])
+
+
+def _find_in_heap(module: nn.Module) -> tuple[nn.Module, str] | None:
+    """Return the outermost live module that holds this one, and the path between them."""
+    named = [(model, path) for model, path in ancestors(module).items() if clean_fqn(path)]
     return max(named, key=lambda x: (clean_fqn(x[1]).count("."), x[1]), default=None)

@@ -1,7 +1,7 @@
 """Turns the decisions for one graph into records that hold no node and no tensor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ class PlannedSite(NamedTuple):
     """A converted site's predicted speedup, whatever converted it. Only `explain` sets it."""
     cached_bytes: int = 0
 
-    def resized_for(self, inputs: Sequence[Any]) -> "PlannedSite":
+    def resized_for(self, inputs: Sequence[Any] | Mapping[int, Any]) -> "PlannedSite":
         """Return the site with its tokens and FLOPs at the dynamic sizes of one run's inputs."""
         if self.tokens.is_number or not (shape := self.site.shape) or not shape[0]:
             return self

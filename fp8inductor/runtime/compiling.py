@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ..compat import dynamo, monkeypatches
 from ..core.diagnostics import fp8_did_not_run
 from ..model import names
 from ..model.roles import Finding
+from ..reporting.runs import Graph
 from .prepared import PreparedModel
 from .region import Call, Region
 
@@ -92,7 +93,11 @@ class _FindingsRecorder:
 
     def __call__(self, _: Call) -> contextlib.AbstractContextManager[None]:
         is_first, self._is_first = self._is_first, False
-        return backend.runs.reporting_to(self._record) if is_first else contextlib.nullcontext()
+        return backend.runs.observe(self._after_graph) if is_first else contextlib.nullcontext()
+
+    def _after_graph(self, graph: Graph, inputs: Sequence[Any], _: Any) -> None:
+        for at, finding in graph.findings.items():
+            self._record(inputs[at], finding)
 
     def _record(self, weight: Tensor, finding: Finding) -> None:
         for name, owner, attribute in names.weight_fqns(self._module):

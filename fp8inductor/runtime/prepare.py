@@ -10,15 +10,18 @@ from .. import backend
 from ..core.diagnostics import fp8_did_not_run
 from ..core.options import parse
 from ..planning import torchao_layers
-from . import audit, compiling, head_loss, weights
-from .adapters import checkpoints, kv_cache
+from . import audit, compiling, head_loss, monitor, stats, weights
+from .adapters import checkpoints, kv_cache, trainer
 from .prepared import PreparedModel, owners
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 FEATURES = (
     head_loss.install,  # outermost: it traces the logits, and the audit's look at them is no use
+    trainer.install,
     audit.install,
+    stats.install,
+    monitor.install,
     weights.install_all_gather,
     weights.install_cache,
     compiling.install,

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -30,7 +31,13 @@ class PreparedModel:
         self.findings: dict[str, Finding] = {}
         """The heads and routers that the planner has found in the graphs, by FQN."""
         self.gathers_in_fp8 = False
+        self.stats: Any = None
+        """The `Stats` of `stats.py`."""
         self._describe()
+
+    def for_model(self, model: nn.Module) -> "PreparedModel":
+        """Return an owner for another model, with the same options and graphs."""
+        return PreparedModel(model, self.compiler, self._features)
 
     def _describe(self) -> None:
         model, structure = self.model, Structure.of(self.model)

@@ -119,6 +119,11 @@ def base(node: fx.Node) -> fx.Node:
     return node
 
 
+def is_returned(node: fx.Node) -> bool:
+    """Return whether the graph hands the node's storage to its caller."""
+    return any(user.op == "output" for user in downstream(node, is_view)[1])
+
+
 def is_tensor(x: Any) -> bool:
     return isinstance(x, fx.Node) and isinstance(val(x), torch.Tensor)
 

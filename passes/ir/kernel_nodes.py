@@ -97,7 +97,7 @@ def emit_kernel(before: fx.Node, builder: Builder, results: Results) -> fx.Node:
     returned: Counter[Output] = Counter()
     for output, old in results:
         if old not in slots:
-            is_returned = any(x.op == "output" for x in graphs.downstream(old, graphs.is_view)[1])
+            is_returned = graphs.is_returned(old)
             slots[old] = (output, returned[output] if is_returned else 0)
             returned[output] += is_returned
     values = {slot: val(old) for old, slot in slots.items()}

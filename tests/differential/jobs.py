@@ -117,6 +117,7 @@ class Settings:
     recipe: str = "rowwise"
     head: str = "high"
     cache_weights: bool = False
+    monitor_every: int = 0
 
 
 class Writer:
@@ -152,7 +153,8 @@ class Writer:
             built="model" if s.reentrant is None else f"checkpointed(model, {reentrant})",
             before_loss=place("before_loss", 2),
         )
-        options = {name: getattr(s, name) for name in ("recipe", "head", "cache_weights")}
+        names = ("recipe", "head", "cache_weights", "monitor_every")
+        options = {name: getattr(s, name) for name in names}
         # A backward hook on the head takes it out of FP8, which `head` then reports.
         options |= {"policy": "always", "strict": s.head == "high"}
         depths = {"before_prepare": 1} | dict.fromkeys(
@@ -277,6 +279,7 @@ def generate(seed):
         recipe=rng.choice([*RECIPES, *["rowwise"] * 6]),
         head=rng.choice(["high", "high", "high", "backward", "all"]),
         cache_weights=rng.random() < 0.15,
+        monitor_every=rng.choice([0, 0, 0, 0, 1, 2]),
     )
     # Consecutive seeds go through all kinds of action, so that a short run has each of them.
     names = [list(ACTIONS)[seed % len(ACTIONS)], *rng.choices(list(ACTIONS), k=rng.randint(0, 3))]

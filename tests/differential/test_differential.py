@@ -67,7 +67,9 @@ JOB_FAULTS = {
 def test_it_finds_a_fault_of_prepare_whose_fix_is_taken_out(monkeypatch, action):
     for without_fix in JOB_FAULTS[action]:
         monkeypatch.setattr(*without_fix)
-    sources = (jobs.Job(jobs.Settings(), ((action, seed),)).source for seed in range(10))
+    # The plain model's loss takes a copy of the logits, which no edit reaches.
+    settings = jobs.Settings(llama=action == "logits_are_edited")
+    sources = (jobs.Job(settings, ((action, seed),)).source for seed in range(10))
     source = next(x for x in sources if check(x, codegen=False).status == "failed")
     monkeypatch.undo()
     assert check(source, codegen=False).status == "passed"

@@ -115,3 +115,26 @@ def test_gradients_are_as_accurate_as_on_one_rank(device, tmp_path, parallelize,
             "gathered": parallelize in (fsdp, fsdp_and_tp),
             "warnings": [],
         }
+
+
+def _monitored(device, parallelize, folder):
+    batches = torch.randint(96, (STEPS, MICRO_BATCHES, REPLICAS, 2, 32)).to(device)
+    plain = _train(*parallelize(folder, device), batches)
+    OPTIONS["monitor_every"] = 3
+    with our_warnings() as said:
+        model, replica = parallelize(folder, device)
+        torch.testing.assert_close(_train(model, replica, batches), plain, rtol=0, atol=0)
+    return said, fp8inductor.stats(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("parallelize", "size"), [(tp, 2), *SLOW_CASES])
+@pytest.mark.interpreted
+def test_the_monitor_samples_every_site_and_changes_no_gradient(
+    device, tmp_path, parallelize, size
+):
+    model = llama(hidden_size=128, intermediate_size=272)
+    model.save_pretrained(tmp_path)
+    for said, found in ranks.run(_monitored, size, parallelize, tmp_path, device=device):
+        assert not said and 0.95 < found["fp8/coverage"] < 1 and 22 < found["fp8/worst_sqnr"] < 33
+        assert {f"fp8/sqnr/{name}" for name in linears(model, "layers")} < found.keys()

@@ -1,0 +1,156 @@
+"""Replay one run of a dynamo graph eagerly, and measure the casts of its converted sites.
+
+The graph is a function of its inputs alone, so a replay on copies of them has no effect on the job.
+It runs in high precision: one site's error does not reach the next.
+"""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..compat import dispatch, distributed
+from ..core.recipes import FACTORS, GemmRole, Operand, Recipe
+from ..distributed.gathered import dequantize
+from ..planning.provenance import value_of
+from ..reporting.runs import Graph
+from . import nonfinite, rounding
+from .eager import OpObserver, WeightGemm
+from .rounding import CastError
+
+
+class Findings(NamedTuple):
+    casts: list[tuple[str, str, CastError]]
+    """Each cast's site, operand and error."""
+    non_finite: list[tuple[str, str]]
+    """The sites with a non-finite tensor, and which one, in the order in which they ran."""
+
+
+def is_finite(x: Tensor) -> bool:
+    """Return whether this rank's values are finite. A -inf is taken for a mask."""
+    return nonfinite.kinds([distributed.local_tensor(x.detach())]) <= {"-inf"}
+
+
+class Replay:
+    """Holds a run's inputs. Weights are not copied, so FSDP2 must have them gathered for `run`."""
+
+    def __init__(self, graph: Graph, names: Sequence[str], inputs: Sequence[Any]) -> None:
+        assert graph.module is not None
+        self._module = graph.module
+        self._sites = {
+            at: (name, recipe)
+            for planned, name, recipe in zip(graph.sites, names, graph.recipes, strict=True)
+            for at in planned.weights
+            if recipe
+        }
+        examples = map(value_of, graph.module.graph.find_nodes(op="placeholder"))
+        self._inputs = [_snapshot(x, example) for x, example in zip(inputs, examples, strict=True)]
+        self._device = next(x.device for x in inputs if isinstance(x, Tensor) and x.dim())
+        kind = self._device.type
+        self._autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+
+    @property
+    def communicates(self) -> bool:
+        """True if all ranks must replay it together."""
+        tensors = dispatch.tensors_in(self._inputs)
+        is_sharded = any(distributed.local_tensor(x) is not x for x in tensors)
+        return is_sharded or any("c10d" in getattr(x, "code", "") for x in self._module.modules())
+
+    def run(self, gradients: Mapping[int, Tensor]) -> Findings:
+        """Run forward, and then backward from these gradients of the outputs, by their index."""
+        inputs, activations, weights = [], list[Tensor](), list[Tensor]()
+        observer = _CastObserver(dict(self._sites.values()))
+        for at, x in enumerate(self._inputs):
+            if isinstance(x, Tensor):
+                is_weight = isinstance(x, nn.Parameter) or at in self._sites
+                leaf = dequantize(x.detach()).requires_grad_(x.requires_grad and bool(gradients))
+                (weights if is_weight else activations).append(leaf)
+                if is_weight:
+                    observer.add_weight(leaf, self._sites[at][:1] if at in self._sites else ())
+                with torch.enable_grad():
+                    x = leaf if is_weight else leaf.clone()  # a leaf cannot be mutated
+            inputs.append(x)
+        # Without the weights' gradients, backward has half the GEMMs.
+        leaves = [x for x in activations if x.requires_grad]
+        leaves = leaves or [x for x in weights if x.requires_grad]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                torch.random.fork_rng([self._device] * (self._device.type == "cuda"))
+            )
+            stack.enter_context(torch.set_grad_enabled(bool(gradients)))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # An enclosing checkpoint would count what this saves.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _identity))
+            with torch.autocast(*self._autocast, cache_enabled=False), observer:
+                outputs = self._module(*inputs)
+                observer.hook_last_gemm()
+            if given := {at: x for at, x in gradients.items() if outputs[at].requires_grad}:
+                results = [outputs[at] for at in given]
+                torch.autograd.grad(results, leaves, [*given.values()], allow_unused=True)
+        return observer.found
+
+
+def _identity(x: Tensor) -> Tensor:
+    return x
+
+
+def _snapshot(x: Any, example: Any) -> Any:
+    """Copy an activation, which the job may overwrite, and a parameter that the graph mutates."""
+    if not isinstance(x, Tensor) or (isinstance(x, nn.Parameter) and not example._version):
+        return x
+    copy = x.detach().clone().requires_grad_(x.requires_grad)
+    return nn.Parameter(copy, x.requires_grad) if isinstance(x, nn.Parameter) else copy
+
+
+class _CastObserver(OpObserver):
+    def __init__(self, recipes: Mapping[str, Recipe]) -> None:
+        super().__init__(nn.Module())
+        self._recipes, self.found = recipes, Findings([], [])
+        self._unhooked: tuple[Tensor, WeightGemm] | None = None
+
+    def site_of(self, weights: frozenset[str]) -> str:
+        return min(weights)
+
+    def on_op(self, op: Any, inputs: Any, result: Any, gemm: WeightGemm | None) -> None:
+        self.hook_last_gemm()
+        if gemm:
+            side = gemm.weight_side
+            self._check(gemm, "weight", gemm.operands[side])
+            self._measure(gemm, Operand.INPUT, "input", gemm.operands[1 - side])
+            self._check(gemm, "output", result)
+            self._unhooked = (result, gemm)
+
+    def hook_last_gemm(self) -> None:
+        """Hook the previous GEMM's backward: a result has no `grad_fn` until its op returns."""
+        (result, gemm), self._unhooked = self._unhooked or (None, None), None
+        if result is not None and gemm and result.requires_grad:
+            lean = gemm._replace(operands=(gemm.operands[0].detach(), gemm.operands[1].detach()))
+            result.register_hook(
+                functools.partial(self._measure, lean, Operand.GRAD_OUTPUT, "gradient")
+            )
+
+    def _check(self, gemm: WeightGemm, label: str, x: Tensor) -> bool:
+        if gemm.offs is not None and label != "weight":  # rows past the last group are garbage
+            x = x[: int(gemm.offs[-1])]
+        if not (finite := is_finite(x)):
+            self.found.non_finite.append((gemm.site, label))
+        return finite
+
+    def _measure(self, gemm: WeightGemm, operand: Operand, label: str, x: Tensor | None) -> None:
+        if x is None or not self._check(gemm, label, x):
+            return
+        x = distributed.local_tensor(x.detach())
+        x = (x if gemm.weight_side else x.mT).flatten(0, -2)
+        x = x if gemm.offs is None else x[: int(gemm.offs[-1])]
+        recipe = self._recipes[gemm.site]
+        for role in recipe.roles if x.numel() else ():
+            by_column = role is GemmRole.GRAD_WEIGHT
+            # Each expert has column scales of its own, which a sample of rows cannot show.
+            if operand in FACTORS[role] and not (by_column and gemm.grouped):
+                error = rounding.sampled_error(
+                    x, -2 if by_column else -1, recipe.formats[role, operand]
+                )
+                self.found.casts.append((gemm.site, label, error))
