@@ -24,6 +24,10 @@ def pytest_configure(config):
         torch._inductor.config.compile_threads = 1
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report their objects as leaked
+
+
 def pytest_collection_modifyitems(items):
     gc.freeze()  # all that was imported
     # The longest tests start first, so that no worker is left alone with one at the end.

@@ -123,7 +123,7 @@ def test_the_experiment_resumes_and_pairs_its_runs(
     assert "was made with branch_steps=5, not 6" in capfd.readouterr().err
     folder.tokens.unlink()
     with pytest.raises(SystemExit):
-        script(convergence, f"{command} --source {_SOURCE.parent / 'tests'}")
+        script(convergence, f"{command} --source {_SOURCE.parents[1] / 'tests'}")
     assert "was made with another text" in capfd.readouterr().err
 
 

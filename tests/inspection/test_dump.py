@@ -116,4 +116,4 @@ def test_dump_writes_a_gemm_with_its_epilogue(cli):
     """
     flags = "--target h100 --recipe tensorwise --fast-accum"
     assert cli(f"dump model.py:build --out out {flags}", source).status == 0
-    assert any("multiply_rows(" in file.read_text() for file in Path("out").rglob("*.py"))
+    assert any("mainloop(" in file.read_text() for file in Path("out").rglob("*.py"))

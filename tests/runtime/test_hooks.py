@@ -192,3 +192,23 @@ def test_a_models_own_tp_plan_leaves_each_layer_in_one_graph(calls, mesh, tmp_pa
     llama().save_pretrained(tmp_path)
     model = type(llama()).from_pretrained(tmp_path, distributed_config=DistributedConfig(tp_size=2))
     assert assert_one_graph_call_per_layer(model.train(), calls) == 1
+
+
+@pytest.mark.interpreted
+def test_a_checkpoint_does_not_recompute_with_the_broken_graph_of_another_block():
+    class Normed(Block):
+        def forward(self, x):
+            return x + self.mlp(x.softmax(-1))
+
+    def run(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    model, seen = Lambda(run, blocks=nn.ModuleList([Normed(), Normed()])), []
+    model.blocks[0].mlp[0].register_forward_hook(lambda m, args, y: seen.append(len(seen)))
+    model.blocks[1].mlp[0].register_full_backward_pre_hook(lambda m, dy: dy)
+    prepared = fp8inductor.prepare(copy.deepcopy(model), STRICT)
+    x = torch.randn(32, 64)
+    actual, grad = step(prepared, x)
+    torch.testing.assert_close(actual, step(model, x, grad)[0], atol=0.2, rtol=0.05)

@@ -159,7 +159,7 @@ def test_an_interrupt_leaves_nothing_changed(no_inductor):
         nonlocal lines
         if not frame.f_code.co_filename.startswith(PACKAGE) or lines < 0:
             return None
-        if frame.f_code.co_filename.endswith("backend.py"):
+        if frame.f_code.co_filename.endswith("runs.py") and "compiled" in frame.f_code.co_freevars:
             lines = -1
         elif event == "line" and (lines := lines + 1) == fatal:
             raise KeyboardInterrupt
