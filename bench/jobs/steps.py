@@ -14,6 +14,7 @@ from torch._dynamo import pgo
 import fp8inductor
 from fp8inductor.core import options
 from fp8inductor.inspection import measure
+from fp8inductor.inspection.steps import shared_parameters
 
 from ..common import parallel
 from .specs import Spec, build_batch, build_model
@@ -172,6 +173,6 @@ class Shared:
         if self.model is None:
             model = build_model(self.spec)
         else:
-            tensors = (*self.model.parameters(), *self.model.buffers())
-            model = copy.deepcopy(self.model, {id(t): t for t in tensors})
+            buffers = {id(x): x for x in self.model.buffers()}
+            model = copy.deepcopy(self.model, shared_parameters(self.model) | buffers)
         return Contender(name, self.spec, model, self.batches, self.optimizer)

@@ -13,6 +13,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from fp8inductor.inspection import measure
+from fp8inductor.inspection.steps import unused_bytes
 
 from ..blocks.run import Results
 from ..common import processes
@@ -115,7 +116,7 @@ def _measure(job: Job, two_layer_sites: dict[str, dict[str, bool]]) -> Results:
     shared = Shared(job.spec)
     shared.allocate_optimizer_state()
     results: Results = {}
-    steps, own_bytes = {}, {}
+    steps, own_bytes, unused = {}, {}, {}
     for name in job.contenders:
         before = measure.allocated()
         counters.clear()
@@ -133,7 +134,10 @@ def _measure(job: Job, two_layer_sites: dict[str, dict[str, bool]]) -> Results:
         }
         steps[name] = _blaming(name)(contender.step)
         own_bytes[name] = measure.allocated() - before
+        unused[name] = left_over + (
+            unused_bytes(shared.model, contender.model) if shared.model else 0
+        )
 
-    for name, row in measure.benchmark_interleaved(steps, job.rounds, own_bytes, left_over).items():
+    for name, row in measure.benchmark_interleaved(steps, job.rounds, own_bytes, unused).items():
         results[name] |= row | {"tokens_per_s": 1000 * job.spec.tokens / row["ms"]}
     return results

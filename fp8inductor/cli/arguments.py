@@ -39,6 +39,7 @@ BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
     "fast_accum": _BOOLEAN | {"help": "in all forward GEMMs, or in none (default: in short sums)"},
     "cache_weights": _BOOLEAN | {"help": "under prepare, keep FP8 weights until they change"},
     "fp8_activations": _BOOLEAN | {"help": "save the inputs of activations in FP8 for backward"},
+    "fp8_frozen_weights": _BOOLEAN | {"help": "under prepare, keep frozen weights in FP8 alone"},
     "fp8_all_gather": _BOOLEAN | {"help": "send FP8 between ranks, under FSDP2, TP and EP"},
     "strict": _BOOLEAN | {"help": "fail where the backend would warn that FP8 did not run"},
     "monitor_every": {"type": int, "metavar": "N", "help": "sample every Nth step's numerics"},

@@ -49,6 +49,7 @@ def load(args: argparse.Namespace, device: str, weights: bool) -> tuple[Example,
         else:
             with torch.device(device):
                 model = architecture._from_config(config, dtype=torch.bfloat16).train()
+                notes += _quantize_layers(model, device)
 
     if not weights:
         tokens = _CPU_TOKENS if device == "cpu" else _TOKENS
@@ -62,6 +63,23 @@ def load(args: argparse.Namespace, device: str, weights: bool) -> tuple[Example,
         labels = inputs.pop("labels")
         inputs |= {"decoder_input_ids": labels} if config.is_encoder_decoder else {}
     return Example(model, (), inputs), [note, *notes]
+
+
+def _quantize_layers(model: Any, device: str) -> list[str]:
+    """Give a meta model the layers that its FP8 checkpoint loads into, or return a note."""
+    if not (settings := getattr(model.config, "quantization_config", None)):
+        return []
+    method = settings.get("quant_method", "bitsandbytes")
+    is_fp8 = method == "fp8" or settings.get("format") == "float-quantized"
+    if not (is_fp8 and device == "meta"):
+        return [f"this is the 16-bit model, not the checkpoint as {method} has quantized it"]
+    from transformers.quantizers import AutoHfQuantizer
+
+    model.hf_quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
+    if method != "fp8":  # without a GPU, that one would switch to dequantizing
+        model.hf_quantizer.validate_environment()
+    model.hf_quantizer.preprocess_model(model, config=model.config, dtype=torch.bfloat16)
+    return []
 
 
 def _truncate_layers(config: Any, layers: int) -> list[str]:

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..compat import dispatch
-from ..inspection.explain import Example
+from ..inspection.explain import ADOPTED, Example
+from ..storage import checkpoints
 from . import huggingface
 from .errors import UsageError, as_usage_error, file_access
 
@@ -37,6 +38,9 @@ def load(args: argparse.Namespace, device: str, weights: bool = False) -> tuple[
     if args.checkpointing:
         _apply_ac(example.model)
     model = _apply_lora(example.model, args.lora) if args.lora else example.model
+    if device != "meta" and args.command != "export":  # once, since its copies share parameters
+        with as_usage_error(checkpoints.CannotAdoptError):
+            notes += [ADOPTED] if checkpoints.adopt(model) else []
     return example._replace(model=model.eval() if args.inference else model), notes
 
 

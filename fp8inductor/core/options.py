@@ -32,6 +32,7 @@ class Options:
     head: str = "high"
     cache_weights: bool = False
     fp8_activations: bool = False
+    fp8_frozen_weights: bool = False
     monitor_every: int = 0
 
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..compat import distributed, schemas
 from ..core.diagnostics import warn_once
+from ..storage.tensor import dense
 
 aten = torch.ops.aten
 
@@ -113,10 +114,10 @@ class GatheredWeight(Tensor):
 
 
 def dequantize(x: Tensor) -> Tensor:
-    """Return a gathered weight's values, also inside a DTensor, and any other tensor as it is."""
+    """Return the values of a gathered weight, also inside a DTensor, or of any other tensor."""
     local = distributed.local_tensor(x)
     if not isinstance(local, GatheredWeight):
-        return x
+        return dense(x)
     values = local._dequantized()
     return values if local is x else distributed.with_local_tensor(x, values)
 

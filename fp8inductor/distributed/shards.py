@@ -17,6 +17,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from ..core.formats import Format
+from ..storage.tensor import FrozenWeight, dense
 from .casts import cast_shards
 from .gathered import GatheredWeight
 
@@ -61,6 +62,22 @@ class Shard:
         return self._param.sharded_param
 
     @property
+    def local(self) -> Tensor:
+        """This rank's part of the parameter."""
+        return self._param.sharded_param._local_tensor
+
+    @local.setter
+    def local(self, new: Tensor) -> None:
+        self._param.sharded_param._local_tensor = new
+        self._param._sharded_param_data = new.view(-1)
+
+    @property
+    def holds_whole_rows(self) -> bool:
+        """True if `local` is what this rank sends, and no dimension but the first is split."""
+        is_whole = self.local.shape == self.size() and self.size()[1:] == self.parameter.shape[1:]
+        return is_whole and not self._param.offload_to_cpu
+
+    @property
     def group(self) -> dist.ProcessGroup | None:
         """The process group that all-gathers the parameter, or None if it has a single rank."""
         group = getattr(self._param.mesh_info, "shard_process_group", None)
@@ -77,7 +94,7 @@ class Shard:
             return "it is not sharded by rows"
         if param.post_forward_mesh_info not in (None, param.mesh_info):
             return "FSDP2 has no extensions when reshard_after_forward is a number"
-        if type(param.sharded_param._local_tensor) is not Tensor:
+        if type(self.local) not in (Tensor, FrozenWeight):
             return "it is a tensor subclass"
         return None
 
@@ -104,7 +121,7 @@ class Shard:
 
     def on_device(self) -> Tensor:
         """Return the padded shard on the compute device. Under CPU offload, this copies it."""
-        padded = self._param._sharded_param_data.detach().view(self.size())
+        padded = dense(self._param._sharded_param_data).detach().view(self.size())
         return padded.to(self._param.device, non_blocking=True)
 
     # What FSDP2 calls on a local tensor.

@@ -15,6 +15,7 @@ from ..core.diagnostics import warn_once
 from ..core.options import parse
 from ..core.recipes import RECIPES
 from ..model.names import parent
+from ..storage.tensor import dense
 from . import files, ignored, layers, layouts, pretrained, ranks, renaming, staging, state
 from .errors import CannotExportError, listed
 from .layers import Choice
@@ -105,9 +106,9 @@ def _quantize_group(
 ) -> dict[str, Tensor]:
     """Return a group's tensors as the checkpoint holds them. Casts run on the CPU."""
     to = choice.formats.get(group.keys[0])
-    values = {
-        key: x.cpu().to(source.forward_dtype(key) if to else x.dtype) for key, x in values.items()
-    }
+    values = {key: dense(x.cpu()) for key, x in values.items()}
+    if to:
+        values = {key: x.to(source.forward_dtype(key)) for key, x in values.items()}
     for key, value in values.items():
         is_mask = not isinstance(source.tensors[key], nn.Parameter)  # a buffer may hold -inf
         if not is_mask and not value.isfinite().all():

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed.precision import parameter_dtypes
 from ..model.names import clean_fqn, join, parent
+from ..storage.tensor import FrozenWeight
 from . import adapters, ranks, skeleton
 from .errors import CannotExportError, listed
 
@@ -84,7 +85,7 @@ def _check_tensors(state: State) -> None:
 def _problem(tensor: Any) -> str | None:
     if hasattr(tensor, "ds_id"):
         return "DeepSpeed ZeRO-3 holds the values. Export its consolidated checkpoint"
-    if type(tensor) not in (Tensor, nn.Parameter, DTensor):
+    if type(tensor) not in (Tensor, nn.Parameter, DTensor, FrozenWeight):
         return f"a {type(tensor).__name__} is not a plain tensor"
     if tensor.is_meta:
         return "the values are offloaded, or were never loaded (the device is meta)"

@@ -13,6 +13,9 @@ from ..compat import dispatch, dynamo, monkeypatches
 from ..core.devices import TARGETS
 from ..core.diagnostics import Fp8DidNotRunError, fp8_did_not_run
 from ..core.options import parse
+from ..model import layers
+from ..model.structure import Structure
+from ..planning import rules
 from ..planning.host_time import RepeatCounts
 from ..planning.plan import Decision
 from ..reporting import capture, messages, tables
@@ -20,6 +23,7 @@ from ..reporting.breaks import BreakLog
 from ..reporting.describe import describe
 from ..reporting.graph_runs import Entry, GraphRuns, memory_notes
 from ..reporting.records import GraphBreak, Report
+from ..storage import checkpoints, freezing
 from . import estimate, folding
 from .eager_trace import EagerTrace
 from .fakes import CannotInspectError, FakeMode, fake_copy
@@ -27,6 +31,10 @@ from .fakes import CannotInspectError, FakeMode, fake_copy
 _GUESSED = (
     "the model reads tensors' values, which fake tensors lack, so they were taken to be ones. "
     "A real run may take other branches: check it with fp8inductor.capture()"
+)
+ADOPTED = (
+    "this FP8 checkpoint is shown as fp8inductor.prepare runs it: frozen weights keep their bytes, "
+    "and trained ones become 16-bit"
 )
 
 
@@ -69,11 +77,31 @@ class FakeRun:
         self._mode = FakeMode()
         model = dynamo.original_module(example.model)
         self._model, (self._args, self._kwargs) = fake_copy(model, example[1:], self._mode)
+        with self._mode:
+            self._notes = self._store_weights()
         self._eager = EagerTrace(self._model)
         with self._fake_mode(), torch.compiler.set_stance("force_eager"), self._eager.observe():
             self._run(self._model)
         self._multiplicities: RepeatCounts = {}
         self.foldable = True
+
+    def _store_weights(self) -> list[str]:
+        """Keep the copy's frozen weights in FP8 where `prepare` would. Return notes on that."""
+        model, options = self._model, self.options
+        try:
+            notes = [ADOPTED] if checkpoints.adopt(model) else []
+        except checkpoints.CannotAdoptError as error:
+            notes = [str(error)]
+        if options.fp8_frozen_weights:
+            by_name = rules.of_model(model, Structure.of(model), options)
+            blocks = layers.repeated_blocks(model) or [model]
+            for owner, layout in freezing.choose(model, blocks, by_name, options):
+                if freezing.can_cast(weight := getattr(*owner)) and not freezing.is_in_fp8(weight):
+                    freezing.store(owner, freezing.cast(weight, layout))
+        if stored := [x for x in model.parameters() if freezing.is_in_fp8(x)]:
+            size = sum(x.numel() for x in stored)
+            notes.append(f"{len(stored)} frozen weights are stored in FP8 alone, in {size:,} bytes")
+        return notes
 
     def _run(self, model: Callable[..., Any]) -> None:
         """Call the model, cloning the inputs whose values are known, since it may mutate them."""
@@ -181,7 +209,7 @@ class FakeRun:
         return functools.partial(graph_runs.record_run, graph)
 
     def _explanation(self, entries: list[Entry], breaks: tuple[GraphBreak, ...]) -> Explanation:
-        notes = [_GUESSED] if self._mode.guesses else []
+        notes = [*self._notes, *([_GUESSED] if self._mode.guesses else [])]
         if unused := self._eager.unused_modules():
             listed = ", ".join(name for name, _, _ in tables.fold(dict.fromkeys(unused).items()))
             notes.append(

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..compat import dispatch, distributed
 from ..compat.dispatch import tensors_in, tree_map_only
+from ..storage.tensor import FrozenWeight
 from .known_values import KnownValues
 
 T = TypeVar("T")
@@ -104,6 +105,11 @@ class _FakeCopyMode(TorchFunctionMode):
 def _fake(x: Tensor, mode: FakeMode) -> Tensor:
     if nn.parameter.is_lazy(x):
         raise CannotInspectError("fp8inductor: the model has lazy parameters: run it once first")
+    if isinstance(x, FrozenWeight):
+        frozen = FrozenWeight(_fake(x._data, mode), _fake(x._scale, mode), x.fp8_layout, x.dtype)
+        return nn.Parameter(frozen, x.requires_grad)
+    if type(x).__name__ == "Float8Tensor":  # torchao's
+        return mode.from_tensor(x, static_shapes=True)
     local = distributed.local_tensor(x)
     if local.layout != torch.strided:
         return mode.from_tensor(x, static_shapes=True)

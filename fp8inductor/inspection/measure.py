@@ -182,12 +182,12 @@ def benchmark_interleaved(
     steps: Mapping[str, Step],
     rounds: int,
     own_bytes: Mapping[str, int],
-    left_over: int = 0,
+    unused_bytes: Mapping[str, int],
     progress: Progress = lambda _: None,
 ) -> dict[str, dict[str, Any]]:
     """Return the time, peak memory and profile of whole training steps, run interleaved.
 
-    A peak excludes the bytes that only the other runs hold, and `left_over`, which none holds.
+    A peak excludes the bytes that only the other runs hold, and a run's `unused_bytes`.
     """
     times = interleaved_ms(steps, rounds, 1, progress)
     progress("profiling")
@@ -197,7 +197,7 @@ def benchmark_interleaved(
         if device() == "cuda":
             torch.cuda.reset_peak_memory_stats()
         profile = breakdown(step, 1)
-        others = left_over + sum(own_bytes.values()) - own_bytes[name]
+        others = unused_bytes[name] + sum(own_bytes.values()) - own_bytes[name]
         peak_gib = (torch.cuda.max_memory_allocated() - others) / 2**30
         del profile["kernels_us"]  # a whole step has thousands of launches
         results[name] = {"ms": times[name], "peak_gib": peak_gib, **profile}

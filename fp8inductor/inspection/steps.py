@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..compat import distributed, dynamo
 from ..compat.dispatch import tensors_in
+from ..storage.freezing import is_in_fp8
 from .explain import Example
 from .fakes import CannotInspectError
 
@@ -28,9 +29,27 @@ def sharing_parameters(example: Example) -> nn.Module:
     """Return a copy of the model that shares its parameters, and can be compiled in place."""
     model = dynamo.original_module(example.model)
     try:
-        return copy.deepcopy(model, {id(x): x for x in model.parameters()})
+        return copy.deepcopy(model, shared_parameters(model))
     except (TypeError, RuntimeError) as error:
         raise CannotInspectError(f"fp8inductor: cannot copy the model ({error})") from error
+
+
+def shared_parameters(model: nn.Module) -> dict[int, Tensor]:
+    """Return a memo for `deepcopy`. A frozen weight shares only its memory, as `prepare` may swap
+    its contents for FP8 ones.
+    """
+    return {
+        id(x): x if x.requires_grad or type(x) is not nn.Parameter else nn.Parameter(x, False)
+        for x in model.parameters()
+    }
+
+
+def unused_bytes(original: nn.Module, prepared: nn.Module) -> int:
+    """Return the size of the original's weights that its copy has replaced by FP8 ones."""
+    sizes = [
+        sum(x.nbytes for x in model.parameters() if is_in_fp8(x)) for model in (prepared, original)
+    ]
+    return sizes[0] - sizes[1]
 
 
 def leaves(example: Example) -> list[Tensor]:

@@ -13,7 +13,7 @@ from .end_to_end import Prepare
 from .explain import Example
 
 Row = dict[str, Any]
-"""A result of `measure.in_turns`, with `first_step_s` and `converted`, or else only `error`."""
+"""A result of `measure.benchmark_interleaved`, with `first_step_s` and `converted`, or else only `error`."""
 
 
 class _OutOfMemoryError(Exception):
@@ -36,19 +36,23 @@ def run(
     except torch.OutOfMemoryError:
         return rows
     running: dict[str, measure.Step] = {}
-    own_bytes, first = {}, {}
+    own_bytes, unused, first = {}, {}, {}
     for name, options in runs.items():
         progress(f"compiling {name}")
         before = measure.allocated()
         with contextlib.suppress(_OutOfMemoryError):
-            step = trainer.make_step(name, prepare(steps.sharing_parameters(example), options))
+            model = prepare(steps.sharing_parameters(example), options)
+            step, unused[name] = (
+                trainer.make_step(name, model),
+                steps.unused_bytes(example.model, model),
+            )
             seconds, sites = measure.first_step(step)
             first[name], running[name] = {"first_step_s": seconds, "converted": sites}, step
         trainer.clear()
         own_bytes[name] = measure.allocated() - before
     while running:
         try:
-            found = measure.benchmark_interleaved(running, rounds, own_bytes, progress=progress)
+            found = measure.benchmark_interleaved(running, rounds, own_bytes, unused, progress)
         except _OutOfMemoryError as error:
             del running[error.args[0]]
         else:

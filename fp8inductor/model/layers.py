@@ -40,6 +40,16 @@ def is_large_linear(linear: nn.Module) -> bool:
     return any(map(is_large, matrices or filter(None, map(weight_shape, linear.modules()))))
 
 
+def is_quantized(module: nn.Module) -> bool:
+    """Return whether this is a linear whose weight is packed, as by bitsandbytes, GPTQ or AWQ."""
+    own = module._parameters | module._buffers if isinstance(module._parameters, dict) else {}
+    weight = own.get("weight") if isinstance(module, nn.Linear) else None
+    is_packed = weight is not None and (
+        hasattr(weight, "quant_state") or not (weight.is_floating_point() or weight.is_complex())
+    )
+    return is_packed or "qweight" in own or "weight_packed" in own
+
+
 def is_expert_stack(owner: nn.Module | None, owner_name: str, tensor: Tensor) -> bool:
     of_experts = "Experts" in type(owner).__name__ or "experts" in owner_name.split(".")
     return of_experts and tensor.dim() == 3 and isinstance(tensor, nn.Parameter)

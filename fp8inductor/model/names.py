@@ -60,6 +60,11 @@ def adapted_layer(name: str) -> str | None:
     return found[1] if found else None
 
 
+def is_in_adapter(name: str) -> bool:
+    """Return whether the name is of a LoRA matrix, or of PEFT's trained copy of a module."""
+    return bool(re.search(r"(^|\.)(lora_\w+|modules_to_save)\.", name))
+
+
 def first_match(name: str, patterns: Sequence[str]) -> str | None:
     """Return the first pattern that matches.
 

@@ -10,6 +10,7 @@ from torch import fx
 from ..compat import dynamo, symbolic
 from ..core import devices
 from ..core.diagnostics import warn_once
+from ..core.formats import Format
 from ..core.options import Options
 from ..core.recipes import RECIPES, GemmRole
 from ..distributed.gathered import GatheredWeight
@@ -24,6 +25,7 @@ from .sites import Site
 
 BACKWARD_ONLY = "output head: backward only"
 GATHERED = "its weight is gathered in FP8"
+FROZEN = "its weight is stored in FP8"
 
 
 class Decision(NamedTuple):
@@ -86,6 +88,8 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
             site = replace(site, finding=rule.finding)
         elif _can_group_batch(site, options):
             site = replace(site, batch_as_groups=True)
+        if held := stored.frozen_format(site, provenance):
+            site = replace(site, stored_recipe=stored.recipe_for(site, held, options))
         if rule.is_wanted_head(options):
             site, rule = _apply_head_option(site, rule, options)
         found[at] = site
@@ -99,9 +103,10 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
             group = siblings[_sibling_key(site)]
             work = _work(group, provenance, options, setting)
             decision = _decide_by_size(site, group, work, host_time, options, setting.cuda_graphs)
-        if decision.converted and options.cache_weights and not setting.freezing:
+        held = stored.frozen_format(site, provenance)
+        if decision.converted and options.cache_weights and not (setting.freezing or held):
             decision = _with_cache(decision, provenance, options, setting)
-        decisions.append(_with_recipe_note(decision, options))
+        decisions.append(_with_storage_note(_with_recipe_note(decision, options), held, options))
     return decisions
 
 
@@ -154,11 +159,21 @@ def _with_recipe_note(decision: Decision, options: Options) -> Decision:
         decision = decision._replace(reason=f"{decision.reason}; {BACKWARD_ONLY}")
     recipe = decision.site.recipe(options.recipe)
     if recipe.name != options.recipe:
-        return decision._replace(reason=f"{decision.reason}; grouped GEMMs are {recipe.name}")
+        whose = "grouped GEMMs" if decision.site.is_grouped else "the stored scales"
+        return decision._replace(reason=f"{decision.reason}; {whose} are {recipe.name}")
     if recipe.weight_format.is_blockwise and shards.cuts_blocks(
         decision.site, recipe.weight_format
     ):
         return decision._replace(reason=f"{decision.reason}; blocks start anew at each shard")
+    return decision
+
+
+def _with_storage_note(decision: Decision, held: Format | None, options: Options) -> Decision:
+    """Extend the reason if a weight is stored in FP8, and its GEMM cannot take it as it is."""
+    if held and not decision.converted:
+        return decision._replace(reason=f"{decision.reason}; {FROZEN}")
+    if held and not stored.takes(decision.site.recipe(options.recipe).weight_format, held):
+        return decision._replace(reason=f"{decision.reason}; it is cast again for each GEMM")
     return decision
 
 
@@ -205,6 +220,8 @@ def _decide_by_rule(
         return Decision(site, True, f"included by {included!r}")
     if head:
         return Decision(site, False, head)
+    if stored.frozen_format(site, provenance):  # a 16-bit GEMM would have to dequantize it first
+        return Decision(site, True, FROZEN)
     if options.policy == "always":
         return Decision(site, True, "policy is 'always'")
     return None

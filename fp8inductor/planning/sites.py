@@ -16,6 +16,7 @@ from ..core.formats import E4M3, HIGH_PRECISION
 from ..core.recipes import RECIPES, GemmRole, Recipe
 from ..distributed.gathered import GatheredWeight
 from ..model.roles import Finding
+from ..storage.tensor import FrozenWeight
 from . import expert_loop, linear_functions, opaque, probe, torchao_layers
 from .linear_functions import LinearFunction
 from .provenance import Provenance, dotted_name, is_torch_op, module_name, op_name, value_of
@@ -83,6 +84,8 @@ class Site:
     """Set if the node calls an ``autograd.Function`` that is a plain linear."""
     prefix: str = ""
     """The FQN of the compiled module, if the site has no name within it."""
+    stored_recipe: str = ""
+    """Set if its weight is stored in FP8 with scales that only this other recipe's GEMMs take."""
 
     @property
     def weight(self) -> fx.Node:
@@ -144,6 +147,7 @@ class Site:
 
     def recipe(self, name: str) -> Recipe:
         """Return the recipe that this site uses when the user asks for the recipe `name`."""
+        name = self.stored_recipe or name
         if self.is_grouped:
             return RECIPES[name].for_groups
         return RECIPES[name].for_heads if self.finding else RECIPES[name]
@@ -238,7 +242,9 @@ def _why_not_castable(node: fx.Node) -> str:
     """Return why an operand cannot be cast, such as a sparse tensor or a subclass, or ""."""
     for tensor in probe.tensor_arguments(node):
         local = distributed.local_tensor(tensor)
-        if not (dispatch.is_plain_tensor(local) or isinstance(local, GatheredWeight)):
+        if not (
+            dispatch.is_plain_tensor(local) or isinstance(local, GatheredWeight | FrozenWeight)
+        ):
             kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout
             kind = "torch.func" if kind == "Tensor" else kind
             return f"{kind} operands are not supported"

@@ -6,8 +6,11 @@ import torch
 from torch import fx, nn
 
 from ..compat import distributed, sources
-from ..core.formats import E4M3
-from ..core.recipes import GemmRole, Operand, Recipe
+from ..core import devices
+from ..core.formats import E4M3, Format
+from ..core.options import Options
+from ..core.recipes import RECIPES, GemmRole, Operand, Recipe
+from ..storage.tensor import FrozenWeight
 from .provenance import Provenance, shape_hint, tensor_inputs, value_of
 from .sites import Site
 
@@ -27,6 +30,29 @@ def why_not_cached(site: Site, provenance: Provenance, stamped: bool) -> str:
     if not inputs or not all(isinstance(value_of(x), nn.Parameter) for x in inputs):
         return _COMPUTED
     return _NESTED if "invoke_subgraph" in provenance.enclosing[site.node] else ""
+
+
+def frozen_format(site: Site, provenance: Provenance) -> Format | None:
+    """Return the format of the site's weight, if it is a `FrozenWeight` and nothing more."""
+    if site.skip_reason:
+        return None
+    weight, *others = [value_of(x) for x in set(_inputs(site.weight, provenance))] or [None]
+    is_frozen = isinstance(weight, FrozenWeight) and weight.in_fp8 and not others
+    return weight.fp8_layout.format if is_frozen else None
+
+
+def recipe_for(site: Site, held: Format, options: Options) -> str:
+    """Return the recipe that multiplies by the bytes as they are, or "" for the user's own."""
+    wanted = RECIPES[options.recipe].weight_format
+    if site.is_grouped or wanted.is_mx or takes(wanted, held):
+        return ""
+    name = "blockwise" if held.is_blockwise else "rowwise"
+    return "" if devices.why_not(site.device, options.target, RECIPES[name]) else name
+
+
+def takes(wanted: Format, held: Format) -> bool:
+    """Return whether a GEMM that wants one format can take bytes of another without a cast."""
+    return wanted.block == held.block or (wanted.per_row and held.per_tensor)
 
 
 def is_in_fp8(site: Site, provenance: Provenance, recipe: Recipe) -> bool:

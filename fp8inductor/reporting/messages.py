@@ -165,7 +165,8 @@ def warn(
         )
     for case in dict.fromkeys(decision.uncached for decision in decisions if decision.uncached):
         warn_once(f"cache_weights does not apply to {case}")
-    if options.monitor_every and not is_prepared:
-        warn_once("monitor_every does not apply to the backend alone. Use fp8inductor.prepare")
+    for option in () if is_prepared else ("monitor_every", "fp8_frozen_weights"):
+        if getattr(options, option):
+            warn_once(f"{option} does not apply to the backend alone. Use fp8inductor.prepare")
     if any(site.device.type == "cpu" for site in converted):
         warn_once("on a CPU, FP8 is emulated: the same numbers, without the speed")

@@ -10,13 +10,14 @@ from .. import backend
 from ..core.diagnostics import fp8_did_not_run
 from ..core.options import parse
 from ..planning import torchao_layers
-from . import audit, compiling, head_loss, monitor, stats, weights
+from . import audit, compiling, frozen, head_loss, monitor, stats, weights
 from .adapters import checkpoints, kv_cache, trainer
 from .prepared import PreparedModel, owners
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 FEATURES = (
+    frozen.install,  # first: it replaces the layers of a checkpoint's loader
     head_loss.install,  # outermost: it traces the logits, and the audit's look at them is no use
     trainer.install,
     audit.install,
@@ -55,6 +56,7 @@ def unprepare(model: _Model) -> _Model:
     _remove_owners(inner)
     if any(owners(inner)):
         raise ValueError("fp8inductor: this is only part of a prepared model. Unprepare the whole")
+    frozen.restore(inner)
     return model
 
 

@@ -44,6 +44,10 @@ class PreparedModel:
         self.names = names.module_fqns(model)
         self.rules: dict[str, Rule] = rules.of_model(model, structure, self.options)
         """By the FQN of each site."""
+        self.quantized = [name for x, name in self.names.items() if layers.is_quantized(x)]
+        """They get one warning together, and none each."""
+        for name in self.quantized:
+            self.rules[name] = Rule(excluded="its own quantization")
         self.blocks = layers.repeated_blocks(model) or [model]
         inside = {module for block in self.blocks for module in block.modules()}
         linears = [x for x in self.names if layers.is_linear(x) and x not in self.blocks]

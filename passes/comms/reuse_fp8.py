@@ -5,6 +5,7 @@
 The other layout, and both if they are scaled by block, is still cast from ``data * scale``, which
 its kernel computes as it reads `data`. That changes no value short of underflow if the scale is
 the same, or if both are powers of two. Values with an exact scale for each row are rounded again.
+Square blocks that were stored as such serve both layouts.
 """
 
 import torch
@@ -22,6 +23,7 @@ def reuse_fp8(graph: fx.Graph, context: Context) -> int:
     reused = 0
     for cast in Quantize.all(graph):
         if (source := dequantized.match(cast.x)) is None:
+            reused += _reuse_blocks(cast)
             continue
         for step in source.steps:  # backward keeps the FP8 data, not its upcast
             step.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
@@ -45,6 +47,23 @@ def reuse_fp8(graph: fx.Graph, context: Context) -> int:
                 cast.amax = emit(aten.mul.Tensor, scale, torch.finfo(to.dtype).max)
             graphs.erase_unused(amax)
     return reused
+
+
+def _reuse_blocks(cast: Quantize) -> bool:
+    to = cast.format
+    is_square = to.is_blockwise and to.block[0] == to.block[1] and not to.transposed_scales
+    if not is_square or (source := dequantized.match_blocks(cast.x, to.block)) is None:
+        return False
+    assert source.scale is not None
+    if (val(source.data).dtype, val(source.scale).dtype) != (to.dtype, to.scale_dtype):
+        return False
+    for position, result in cast.results.items():
+        stored = source.scale if position else source.data
+        with graphs.emit_before(cast.node) as emit:
+            emit = emit.with_meta(recompute=CheckpointPolicy.MUST_RECOMPUTE)
+            stored = emit.contiguous(emit.transpose(stored) if cast.transpose else stored)
+        graphs.replace(result, stored)
+    return True
 
 
 def _scale(emit: Emitter, source: dequantized.Dequantized, amax: fx.Node) -> fx.Node:

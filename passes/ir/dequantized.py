@@ -40,6 +40,33 @@ def match(matrix: fx.Node) -> Dequantized | None:
     return None
 
 
+def match_blocks(matrix: fx.Node, block: tuple[int, int]) -> Dequantized | None:
+    """Return the FP8 matrix, padded to whole blocks, and the block scales that `matrix` is of."""
+    node, steps = _source(matrix)
+    while node.target is aten.slice.Tensor and arg(node, 2) == 0 and len(node.args) < 5:
+        inner, more = _source(arg(node, 0))
+        node, steps = inner, [*steps, node, *more]
+    if node.target is not aten.mul.Tensor or len(node.all_input_nodes) != 2:
+        return None
+    upcast, scales = node.all_input_nodes
+    if not (graphs.is_tensor(upcast) and scales.target in graphs.RESHAPES):
+        return None
+    blocks, _ = _source(upcast)
+    if not (_is_fp8(blocks) and blocks.target in graphs.RESHAPES and val(blocks).dim() == 4):
+        return None
+    data, scale = arg(blocks, 0), arg(scales, 0)
+    rows, cols = (-(-size // side) for size, side in zip(val(matrix).shape, block, strict=True))
+    shapes = [graphs.shape(x) for x in (data, scale, blocks, scales)]
+    padded, tiled = (rows * block[0], cols * block[1]), (rows, block[0], cols, block[1])
+    # Between the slices, a reshape would move values.
+    is_cropped = all(val(x).dim() == 2 for x in steps if x.target is aten.slice.Tensor)
+    widths = {graphs.shape(x)[-1] for x in steps if val(x).dim() == 2}
+    if not (is_cropped and widths <= {padded[1], graphs.shape(matrix)[1]}):
+        return None
+    is_match = shapes == [padded, (rows, cols), tiled, (rows, 1, cols, 1)]
+    return Dequantized(data, scale, steps) if is_match else None
+
+
 def _source(node: fx.Node) -> tuple[fx.Node, list[fx.Node]]:
     """Return the node under any conversions, clones and reshapes, and the nodes skipped."""
     steps = []

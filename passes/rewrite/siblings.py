@@ -98,12 +98,12 @@ def _needs_its_own_scale(cast: Quantize) -> bool:
 
 def _is_in_fp8(cast: Quantize) -> bool:
     """Return whether a GEMM could reuse the weight's FP8 data, which merging would requantize."""
-    return (
-        cast.operand is Operand.WEIGHT
-        and not cast.format.is_blockwise
-        and dequantized.match(cast.x) is not None
-        and (cast.role is GemmRole.FORWARD or not cast.transpose)
-    )
+    if cast.operand is not Operand.WEIGHT:
+        return False
+    if cast.format.is_blockwise:
+        return dequantized.match_blocks(cast.x, cast.format.block) is not None
+    is_reusable = cast.role is GemmRole.FORWARD or not cast.transpose
+    return is_reusable and dequantized.match(cast.x) is not None
 
 
 def _feeds_attention(node: fx.Node) -> bool:

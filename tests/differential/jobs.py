@@ -118,6 +118,7 @@ class Settings:
     head: str = "high"
     cache_weights: bool = False
     monitor_every: int = 0
+    fp8_frozen_weights: bool = False
 
 
 class Writer:
@@ -146,6 +147,10 @@ class Writer:
         def place(name, depth):
             return textwrap.indent("\n".join(self.lines[name] or ["pass"]), "    " * depth)
 
+        if s.fp8_frozen_weights:
+            self.lines["before_prepare"].append(
+                f"model.{'model.' * s.llama}layers[1].requires_grad_(False)"
+            )
         reentrant = f"use_reentrant={s.reentrant}"
         model = (_LLAMA if s.llama else _PLAIN).format(
             s=s,
@@ -153,7 +158,7 @@ class Writer:
             built="model" if s.reentrant is None else f"checkpointed(model, {reentrant})",
             before_loss=place("before_loss", 2),
         )
-        names = ("recipe", "head", "cache_weights", "monitor_every")
+        names = ("recipe", "head", "cache_weights", "monitor_every", "fp8_frozen_weights")
         options = {name: getattr(s, name) for name in names}
         # A backward hook on the head takes it out of FP8, which `head` then reports.
         options |= {"policy": "always", "strict": s.head == "high"}
@@ -280,6 +285,7 @@ def generate(seed):
         head=rng.choice(["high", "high", "high", "backward", "all"]),
         cache_weights=rng.random() < 0.15,
         monitor_every=rng.choice([0, 0, 0, 0, 1, 2]),
+        fp8_frozen_weights=rng.random() < 0.15,
     )
     # Consecutive seeds go through all kinds of action, so that a short run has each of them.
     names = [list(ACTIONS)[seed % len(ACTIONS)], *rng.choices(list(ACTIONS), k=rng.randint(0, 3))]

@@ -1,0 +1,1 @@
+"""Frozen weights that exist only in FP8."""
