@@ -52,6 +52,7 @@ OPTIONS = {
     "cache_weights": [False, True],
     "fp8_activations": [False, True],
     "monitor_every": [0, 100],
+    "fp8_frozen_weights": [False, True],
 }
 """The default first."""
 
@@ -73,33 +74,38 @@ FLAGS = {
         "--no-fp8-all-gather --no-strict --policy --rank --recipe --seq-len --strict "
         "--target --tp --checkpointing --inference --lora --prepare "
         "--cache-weights --no-cache-weights "
-        "--fp8-activations --no-fp8-activations --monitor-every"
+        "--fp8-activations --no-fp8-activations --monitor-every "
+        "--fp8-frozen-weights --no-fp8-frozen-weights"
     ),
     "bench": (
         "--batch-size --checkpointing --compare --config --exclude --fast-accum "
         "--fp8-all-gather --head --help --include --inference --json --layers --lora --mode "
         "--no-fast-accum --no-fp8-all-gather --no-strict --policy --recipe "
         "--seq-len --strict --target --cache-weights --no-cache-weights "
-        "--fp8-activations --no-fp8-activations --monitor-every"
+        "--fp8-activations --no-fp8-activations --monitor-every "
+        "--fp8-frozen-weights --no-fp8-frozen-weights"
     ),
     "dump": (
         "--batch-size --config --exclude --fast-accum --fp8-all-gather "
         "--head --help --include --mode --no-fast-accum --no-fp8-all-gather "
         "--no-strict --out --policy --rank --recipe --seq-len --strict --target --tp "
         "--cache-weights --no-cache-weights "
-        "--fp8-activations --no-fp8-activations --monitor-every"
+        "--fp8-activations --no-fp8-activations --monitor-every "
+        "--fp8-frozen-weights --no-fp8-frozen-weights"
     ),
     "numerics": (
         "--batch-size --config --exclude --fast-accum --fp8-all-gather "
         "--head --help --include --json --mode --no-fast-accum "
         "--no-fp8-all-gather --no-strict --policy --recipe --seq-len --strict --target "
         "--text --all --cache-weights --no-cache-weights "
-        "--fp8-activations --no-fp8-activations --monitor-every"
+        "--fp8-activations --no-fp8-activations --monitor-every "
+        "--fp8-frozen-weights --no-fp8-frozen-weights"
     ),
     "run": (
         "--config --exclude --fast-accum --fp8-all-gather --head --help --include --mode "
         "--no-fast-accum --no-fp8-all-gather --no-strict --policy --recipe --strict --target "
-        "--cache-weights --no-cache-weights --fp8-activations --no-fp8-activations --monitor-every"
+        "--cache-weights --no-cache-weights --fp8-activations --no-fp8-activations --monitor-every "
+        "--fp8-frozen-weights --no-fp8-frozen-weights"
     ),
     "check": "--help --timeout",
     "export": (

@@ -254,7 +254,7 @@ def _save_gemms(_, op, *args, **kwargs):
 
 
 @scalings
-@pytest.mark.interpreted(but="cpu-rowwise")
+@pytest.mark.interpreted
 def test_checkpointing_saves_less_and_changes_nothing(device, recipe):
     def mlp(self, x):
         return self.down(F.softmax(self.up(x), -1).cumsum(-1).sin())

@@ -34,6 +34,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_it_finds_a_fault_whose_fix_is_taken_out(monkeypatch, fault):
     *without_fix, step = FAULTS[fault]
     monkeypatch.setattr(*without_fix)

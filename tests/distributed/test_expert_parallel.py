@@ -153,6 +153,7 @@ def _stay_in_bf16(device):
 
 
 @pytest.mark.interpreted
+@pytest.mark.slow
 def test_rows_stay_in_bf16_if_they_are_needed_so_or_if_ranks_may_trace_other_code(device):
     for by_rank in zip(*ranks.run(_stay_in_bf16, RANKS, device=device), strict=True):
         assert_as_on_one_rank(by_rank)

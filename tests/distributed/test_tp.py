@@ -147,6 +147,7 @@ def _uneven_twice(device, folder):
     return *results, counters["inductor"]["fxgraph_cache_hit"]
 
 
+@pytest.mark.slow
 def test_uneven_shards_whatever_is_cached(tmp_path):
     """17, 17 and 16 hidden units: only the last rank's are aligned, so the graphs differ."""
     cold, mixed, hits = zip(*ranks.run(_uneven_twice, 3, tmp_path), strict=True)

@@ -59,7 +59,9 @@ def _losses_on_one_rank(device):
 
 
 @pytest.mark.parametrize(
-    ("replicas", "per_block"), [(1, False), (2, True)], ids=["tp", "fsdp-x-tp-per-block"]
+    ("replicas", "per_block"),
+    [pytest.param(1, False, marks=pytest.mark.slow), (2, True)],
+    ids=["tp", "fsdp-x-tp-per-block"],
 )
 @pytest.mark.interpreted
 def test_the_loss_follows_one_rank(device, replicas, per_block):

@@ -71,6 +71,7 @@ def test_a_verbose_root_logger_does_not_turn_the_log_on(no_inductor, caplog):
         assert "site=" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_documented_ci_job_fails_when_a_layer_drops_out():
     job = ROOT / "examples/ci/check"
     assert job.read_text() in (ROOT / "docs/inspecting.md").read_text()

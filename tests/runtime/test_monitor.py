@@ -61,6 +61,7 @@ def test_stats_names_what_is_wrong_with_its_argument():
 
 
 @pytest.mark.parametrize("case", ["plain", "checkpointed", "graphed"])
+@pytest.mark.interpreted(but="cpu-plain")
 def test_monitoring_changes_no_result(device, case):
     plain = llama(attention_dropout=0.2, use_cache=case == "plain").to(device).train()
     options = {"policy": "always", "mode": "reduce-overhead" if case == "graphed" else "default"}
@@ -105,6 +106,7 @@ class Stack(nn.Module):
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.interpreted
 def test_every_nth_step_is_replayed_with_its_gradient(reentrant):
     plain, x = Stack(reentrant), torch.randn(48, 64, requires_grad=True)
     model = fp8inductor.prepare(copy.deepcopy(plain), monitor_every=3)
@@ -179,6 +181,7 @@ def test_a_non_finite_gradient_is_traced():
     assert len(said) == 1 and said[0].endswith("is in the gradient of b")
 
 
+@pytest.mark.interpreted
 def test_experts_are_sampled():
     config = transformers.MixtralConfig(**SIZES, num_key_value_heads=4, num_local_experts=4)
     model = transformers.MixtralForCausalLM(config).bfloat16()

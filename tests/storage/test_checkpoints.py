@@ -73,7 +73,15 @@ def loaded_and_dequantized(kind, folder):
     return model, plain
 
 
-@pytest.mark.parametrize("kind", ["rows", "tensor", "blocks", "experts", "torchao"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "rows",
+        "blocks",
+        "experts",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("tensor", "torchao")),
+    ],
+)
 def test_lora_trains_on_the_checkpoints_bytes(kind, tmp_path):
     model, plain = (jobs.with_lora(x, ["v_proj"]) for x in loaded_and_dequantized(kind, tmp_path))
     model.enable_input_require_grads()

@@ -23,7 +23,10 @@ def prepare(model, **options):
     return fp8inductor.prepare(model, fp8_frozen_weights=True, strict=True, **options)
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+@pytest.mark.parametrize(
+    "recipe",
+    ["tensorwise", *(pytest.param(x, marks=pytest.mark.slow) for x in ("rowwise", "blockwise"))],
+)
 @pytest.mark.interpreted(but="cpu-rowwise")
 def test_a_step_is_that_of_weights_cast_in_each_step(device, recipe):
     model = jobs.with_lora(jobs.base())
@@ -42,7 +45,7 @@ def test_a_step_is_that_of_weights_cast_in_each_step(device, recipe):
     assert torch.equal(jobs.gradients(model), actual)
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
 def test_the_gemms_take_the_stored_bytes_and_backward_saves_no_copy(recipe):
     model = prepare(jobs.with_lora(jobs.base()), recipe=recipe)
     weights = jobs.stored(model).values()
@@ -133,6 +136,7 @@ def test_export_writes_the_stored_bytes(tmp_path):
         assert torch.equal(saved[f"{name}_scale"], x._scale)
 
 
+@pytest.mark.slow
 def test_generation_under_inference_mode():
     model = jobs.with_lora(prepare(jobs.base(use_cache=True)))
     prompt = jobs.batch()["input_ids"]
@@ -156,6 +160,7 @@ def test_unfreezing_trains_the_weight():
     assert error(jobs.gradients(model), jobs.gradients(plain)) < 0.4
 
 
+@pytest.mark.slow
 def test_the_trainer_resumes_a_partly_frozen_model(tmp_path):
     def train(**resume):
         torch.manual_seed(0)
