@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 _set_tracer = torch._C._dynamo.eval_frame.set_eval_frame
 
@@ -40,7 +41,7 @@ def install(start: Callable[[], Callable[[nn.Module], None]]) -> None:
         tracer = _set_tracer(None)  # a graph break may have led here
         try:
             # A transform in a data loader has no parameters.
-            if self not in settled and any(True for _ in self.parameters()):
+            if self not in settled and any(True for _ in self.parameters()) and not is_capturing():
                 started()(self)
         finally:
             _set_tracer(tracer)
@@ -52,6 +53,18 @@ def install(start: Callable[[], Callable[[nn.Module], None]]) -> None:
         return compile(*args, **kwargs)
 
     nn.Module._compiled_call_impl, torch.compile = call, start_and_compile
+    torch.jit._recursive.ignored_attributes.append(
+        "_compiled_call_impl"
+    )  # the script cannot unprepare
+
+
+def is_installed() -> bool:
+    return nn.Module._compiled_call_impl is not None
+
+
+def is_capturing() -> bool:
+    """Return whether ``torch.export``, ``torch.jit.trace`` or FX wants to see the plain model."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing() or is_fx_symbolic_tracing()
 
 
 def bypass_compile(wrapper: nn.Module, inner: nn.Module) -> None:

@@ -46,9 +46,13 @@ class Replay:
             for at in planned.weights
             if recipe
         }
-        examples = map(value_of, graph.module.graph.find_nodes(op="placeholder"))
+        examples = [value_of(x) for x in graph.module.graph.find_nodes(op="placeholder")]
+        self.is_safe = not any(
+            x._version and not x.is_floating_point() for x in dispatch.tensors_in(examples)
+        )
+        """False if the graph has advanced an index, which a replay could take out of bounds."""
         self._inputs = [_snapshot(x, example) for x, example in zip(inputs, examples, strict=True)]
-        self._device = next(x.device for x in inputs if isinstance(x, Tensor) and x.dim())
+        self._device = max(dispatch.tensors_in(inputs), key=Tensor.dim).device
         kind = self._device.type
         self._autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
 

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from ..compat import dynamo, interception
-from ..model import layers
+from ..core.diagnostics import warn_once
+from ..model import layers, roles
 from ..planning import hierarchy
 from ..planning.plan import Decision
 from ..reporting import capture
@@ -44,6 +45,8 @@ class Session:
         """Prepare the model that this module is or belongs to, if it is trained or a reference."""
         is_first = called not in self._models
         if is_first:
+            if any(map(nn.parameter.is_lazy, called.parameters())):  # wait for the next call
+                return
             if (found := _model_of(called)) is None:
                 interception.settled.add(called)
                 return
@@ -83,13 +86,15 @@ class Session:
 
     def _prepare(self, called: nn.Module, model: nn.Module) -> None:
         name = type(model).__name__
-        if any(dynamo.original_module(x) is not x for x in model.modules()):
+        compiled = (x for x in model.modules() if dynamo.original_module(x) is not x)
+        if any(map(_has_matrix, compiled)):
             _say(f"{name} runs in FP8 where the script compiles it")
             return
         wrappers = [x for x in called.modules() if dynamo.original_module(x) is not x]
         for wrapper in wrappers:
             interception.bypass_compile(wrapper, dynamo.original_module(wrapper))
-        owner = next(owners(prepare(model, self._options)))
+        if (owner := next(owners(prepare(model, self._options)), None)) is None:
+            return  # it has said why
         self._owners.add(owner)
         self._signatures.add(_signature(model))
         self._stats = [(x, found) for x, found in self._stats if not found.is_removed]
@@ -103,10 +108,12 @@ class Session:
         return lambda _: _leave_mark(self._folder, os.getpid()) if is_fp8 else None
 
     def summary(self) -> list[str]:
-        return [
-            f"{name} ran {found.coverage():.1%} of its last step's matmul FLOPs in FP8"
-            for name, found in self._stats
-        ]
+        lines = []
+        for name, found in self._stats:
+            line = f"{name} ran {found.coverage():.1%} of its last step's matmul FLOPs in FP8"
+            worst = found.as_dict().get("fp8/worst_sqnr")
+            lines.append(line if worst is None else f"{line}, at an SQNR of {worst:.1f} dB or more")
+        return lines
 
 
 @functools.cache
@@ -138,8 +145,11 @@ def _model_of(called: nn.Module) -> nn.Module | None:
     # A LightningModule holds the model beside others, such as frozen encoders.
     if is_leaf or layers.is_linear(module) or hasattr(module, "training_step"):
         return None
+    if any(isinstance(x, torch.jit.ScriptModule) for x in module.modules()):
+        warn_once(f"{type(module).__name__} holds TorchScript, so it runs in high precision")
+        return None
     is_part = False
-    for parent in hierarchy.ancestors(called):
+    for parent, path in hierarchy.ancestors(called).items():
         blocks = (
             []
             if isinstance(parent, nn.ModuleList | nn.ModuleDict)
@@ -147,11 +157,18 @@ def _model_of(called: nn.Module) -> nn.Module | None:
         )
         if any(called in set(block.modules()) for block in blocks):
             return parent
-        is_part |= bool(blocks)
+        # A LightningModule's members are models of their own, unless it lists blocks itself.
+        lists = [x for x in parent.children() if isinstance(x, nn.ModuleList | nn.ModuleDict)]
+        if hasattr(parent, "training_step") and not any(map(layers.repeated_blocks, lists)):
+            blocks = []
+        is_part |= bool(blocks or roles.by_name(path))
     if layers.repeated_blocks(module):
         return module
-    has_matrix = any(x.dim() > 1 for x in module.parameters())
-    return module if has_matrix and not is_part else None
+    return module if _has_matrix(module) and not is_part else None
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return any(x.dim() > 1 for x in module.parameters())
 
 
 def _is_trainable(model: nn.Module) -> bool:
@@ -161,4 +178,4 @@ def _is_trainable(model: nn.Module) -> bool:
 def _signature(model: nn.Module) -> Hashable:
     """Return a key that a model shares with its copies. FSDP2 makes a class for each."""
     kind = type(model).__name__.removeprefix("FSDP")
-    return kind, *(tuple(x.shape) for x in model.parameters())
+    return kind, *(tuple(x.shape) for x in model.parameters() if not nn.parameter.is_lazy(x))

@@ -33,7 +33,7 @@ _DEGRADED = (
     "{sqnr:.1f} dB, where 23 or more is usual. To keep it in high precision, call prepare again "
     "with {pattern!r} in `exclude`"
 )
-_NO_MEMORY = "monitor_every has too little memory to replay a block, so its sites have no figures"
+_NO_REPLAY = "monitor_every cannot replay a graph, so its sites have no figures: {}"
 
 
 def install(prepared: PreparedModel) -> None:
@@ -78,11 +78,18 @@ class _Monitor:
 
     def _after_graph(self, step: int, graph: Graph, inputs: Sequence[Any], outputs: Any) -> None:
         # DDP runs each graph on fakes first.
-        if graph.module is None or any(isinstance(x, dispatch.FakeTensor) for x in inputs):
+        tensors = tensors_in(inputs)
+        if not (graph.module and tensors) or any(
+            isinstance(x, dispatch.FakeTensor) for x in tensors
+        ):
             return
         runs = GraphRuns(self._model)
         runs.record_run(graph.sites, inputs)
         replay = Replay(graph, [entry.site.name for entry in runs.entries], inputs)
+        if not replay.is_safe:
+            if any(graph.recipes):
+                warn_once(_NO_REPLAY.format("it changes an integer tensor in place"))
+            return
         block = runs.frames.pop() or "the model"
         is_origin = self._broken_step != step and not all(map(is_finite, tensors_in(outputs)))
         self._broken_step = step if is_origin else self._broken_step
@@ -102,8 +109,8 @@ class _Monitor:
     def _run(self, step: int, replay: Replay, origin: str | None, given: dict[int, Tensor]) -> None:
         try:
             casts, non_finite = replay.run(given)
-        except torch.OutOfMemoryError:
-            warn_once(_NO_MEMORY)
+        except Exception as error:  # such as too little memory. The job itself is unharmed
+            warn_once(_NO_REPLAY.format(type(error).__name__))
             return
         for name, operand, error in casts:
             self._record(step, name, operand, Sample(error.worst_sqnr, error.underflow))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat import dynamo
+from ..compat import dynamo, interception
 
 
 class Call:
@@ -47,6 +47,8 @@ class Region:
             return plain(*args, **kwargs)
         tracer = dynamo.set_tracer(None)
         try:
+            if self.module is not None and interception.is_capturing():
+                return dynamo.plain_call(self.module)(*args, **kwargs)
             if dynamo.is_called_for_replica():  # it would run the original's weights
                 raise RuntimeError(
                     "fp8inductor: a prepared model cannot run under nn.DataParallel. Start one "

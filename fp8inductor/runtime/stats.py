@@ -85,6 +85,10 @@ class Stats:
         if self._open is None:
             self._work[has_grad][name] = work
 
+    @property
+    def has_run(self) -> bool:
+        return any(self._work.values())
+
     def coverage(self) -> float:
         training = self._work[True]
         regions = training or self._work[False]

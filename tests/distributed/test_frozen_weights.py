@@ -50,7 +50,9 @@ def _train(device, kind, folder):
     dcp.load(state, checkpoint_id=folder)
     model.load_state_dict(state)
     is_same &= torch.equal(_gradients(model, device), actual)
-    return error(actual, _gradients(alone, device)), len(jobs.stored(model)), is_same
+    exact = _gradients(_model(device), device)
+    off = error(actual, exact) / error(_gradients(alone, device), exact)
+    return off, len(jobs.stored(model)), is_same
 
 
 @pytest.mark.parametrize(
@@ -62,4 +64,4 @@ def _train(device, kind, folder):
 )
 def test_ranks_hold_fp8_and_agree_with_one(device, kind, tmp_path):
     for off, stored, is_same in ranks.run(_train, 2, kind, tmp_path, device=device):
-        assert off < 0.06 and stored == 14 and is_same
+        assert off < 1.2 and stored == 14 and is_same

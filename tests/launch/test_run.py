@@ -44,6 +44,21 @@ def test_the_script_gets_its_arguments_and_gives_its_status(target, tmp_path):
     assert "nothing ran in FP8" in done.stderr
 
 
+def test_forks_threads_and_exit_handlers_are_as_under_python(tmp_path):
+    source = """
+import atexit, os, pickle, sys, threading, time
+class Own: pass
+if os.fork() == 0: sys.exit(0)
+os.wait()
+def save(): time.sleep(0.2); print(len(pickle.dumps(Own())) > 0, os.path.isabs(__file__), file=sys.stderr)
+atexit.register(save)
+threading.Thread(target=save).start()
+"""
+    done = run(tmp_path, source)
+    *own, summary = done.stderr.splitlines()
+    assert (done.returncode, own) == (0, ["True True"] * 2) and "nothing ran" in summary
+
+
 def test_a_signal_reaches_the_scripts_handler(tmp_path):
     source = "import signal, sys, time\nsignal.signal(signal.SIGTERM, lambda *_: sys.exit(9))\nprint(flush=True)\ntime.sleep(60)"
     (tmp_path / "job.py").write_text(source)

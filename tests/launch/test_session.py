@@ -122,3 +122,48 @@ def test_a_scripts_own_prepare_wins():
     outer = Lambda(lambda self, x: F.relu(self.model(x).logits), model=model)
     outer(tokens())
     assert [owner.options.recipe for owner in owners(outer)] == ["rowwise"]
+
+
+def stack():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.ReLU()) for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    "capture",
+    [
+        torch.jit.trace,
+        lambda model, _: torch.jit.script(model),
+        lambda model, _: torch.fx.symbolic_trace(model),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+    ],
+    ids=["trace", "script", "fx", "export"],
+)
+def test_a_trained_model_can_be_captured(capture, session):
+    model, x = stack(), torch.randn(16, 64)
+    expected = model(x)
+    with torch.no_grad():
+        assert torch.equal(capture(model, x).forward(x), expected)
+    assert prepared(model) == [model] and len(session.summary()) == 1
+
+
+def test_lazy_and_partly_compiled_models_are_prepared():
+    model = nn.Sequential(nn.LazyLinear(64), torch.compile(nn.GELU()), stack())
+    for _ in range(2):
+        model(torch.randn(16, 64))
+    assert prepared(model) == [model]
+
+
+def test_a_model_that_prepare_declines_still_runs():
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    model = convert_to_float8_training(stack(), config=Float8LinearConfig(emulate=True))
+    with our_warnings() as said:
+        model(torch.randn(16, 64))
+    assert not prepared(model) and ["torchao" in x for x in said] == [True]
+
+
+def test_each_model_of_a_lightning_module_is_prepared():
+    mlp, head = (nn.Sequential(nn.Linear(64, 64), nn.ReLU()) for _ in range(2))
+    module = Lambda(None, mlp=mlp, blocks=stack(), head=head, training_step=None)
+    head(module.blocks(mlp(torch.randn(16, 64))))
+    assert prepared(module) == [mlp, module.blocks]

@@ -221,3 +221,23 @@ def test_the_callback_logs_ahead_of_the_integrations(no_inductor, tmp_path):
     trainer.train()
     for logs in (seen[0], trainer.state.log_history[0]):
         assert "loss" in logs and logs["fp8/coverage"] > 0.9 and logs["fp8/worst_sqnr"] > 20
+
+
+@pytest.mark.parametrize("case", ["scalars", "index"])
+def test_a_graph_that_cannot_be_replayed_does_not_stop_the_job(no_inductor, case):
+    def forward(self, x):
+        y = self.linear(x)
+        if case == "index":
+            self.history.index_copy_(0, self.at, y.detach().mean()[None])
+            self.at += 1
+            return y
+        loss = y.square().mean()
+        torch._dynamo.graph_break()
+        return 0.01 * loss
+
+    model = Lambda(forward, linear=nn.Linear(64, 64))
+    model.at, model.history = torch.zeros(1, dtype=torch.long), torch.zeros(1)
+    with our_warnings() as said:
+        fp8inductor.prepare(model, monitor_every=1)(torch.randn(16, 64)).sum().backward()
+    assert ["cannot replay" in x for x in said] == [True] * (case == "index")
+    assert ("fp8/worst_sqnr" in fp8inductor.stats(model)) == (case == "scalars")

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import fp8inductor
+from fp8inductor.core.diagnostics import forget_warnings
 from fp8inductor.runtime.prepared import owners
 from tests.helpers import our_warnings
 from tests.models import llama, tokens
@@ -39,8 +40,18 @@ def test_it_is_prepared_and_unprepared_with_the_policy(tmp_path):
     policy = fp8inductor.prepare(llama(), recipe="tensorwise", exclude=["model.layers.0.*"])
     reference = copy.deepcopy(policy)
     assert train(policy, reference, tmp_path) == (0, [])
+    later = copy.deepcopy(policy)
+    assert train(policy, later, tmp_path) == (0, [])
     fp8inductor.unprepare(policy)
-    assert not list(owners(reference))
+    assert not [*owners(reference), *owners(later)]
+
+
+def test_it_says_so_if_precomputed_probabilities_came_from_a_cache(no_inductor, tmp_path):
+    policy, reference = fp8inductor.prepare(llama()), fp8inductor.prepare(llama())
+    _, said = train(policy, reference, tmp_path, precompute_ref_log_probs=True)
+    assert ["cleanup_cache_files" in x for x in said] == [True]
+    forget_warnings()
+    assert train(policy, reference, tmp_path, precompute_ref_log_probs=True)[1] == []
 
 
 def test_the_users_own_options_for_it_are_kept(no_inductor, tmp_path):

@@ -3,12 +3,13 @@
 import contextlib
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from ...compat import dynamo
+from ...compat import dynamo, interception
 from ...core.diagnostics import warn_once
 from ..prepared import PreparedModel, owners
 from ..region import Call
@@ -18,6 +19,11 @@ _TOO_LATE = (
     "under {setting}, the trainer runs its reference model before the policy, and so in high "
     "precision. A preference loss or a KL then starts from FP8's rounding. Call prepare on the "
     "reference too, with the policy's options, or start the script with `fp8inductor run`"
+)
+_CACHED = (
+    "the reference's log-probabilities come from the dataset's cache, which does not say whether "
+    "they were computed in FP8. If not, a preference loss starts from FP8's rounding: call "
+    "dataset.cleanup_cache_files(), or turn off precompute_ref_log_probs"
 )
 
 
@@ -37,13 +43,13 @@ def running_trainer() -> Any:
 
 def install(prepared: PreparedModel) -> None:
     """A trainer makes its reference after `prepare`, so look for it at the policy's calls."""
-    is_settled = False
+    seen = weakref.WeakSet[Any]()
 
     def look(_: Call) -> contextlib.AbstractContextManager[None]:
-        nonlocal is_settled
-        if not is_settled and (trainer := running_trainer()):
-            is_settled = True
-            _prepare_reference(prepared, trainer)
+        if (trainer := running_trainer()) and trainer not in seen:
+            seen.add(trainer)
+            if prepared in owners(trainer.model):
+                _prepare_reference(prepared, trainer)
         return contextlib.nullcontext()
 
     prepared.add_hook(prepared.model, look)
@@ -51,9 +57,11 @@ def install(prepared: PreparedModel) -> None:
 
 def _prepare_reference(policy: PreparedModel, trainer: Any) -> None:
     reference = getattr(trainer, "ref_model", None)
-    if not isinstance(reference, nn.Module) or policy not in owners(trainer.model):
-        return
-    if any(owners(reference)):
+    if not isinstance(reference, nn.Module) or any(owners(reference)):
+        has_run = reference is not None and any(x.stats.has_run for x in owners(reference))
+        is_precomputed = getattr(trainer.args, "precompute_ref_log_probs", False)
+        if is_precomputed and trainer.is_in_train and not has_run:
+            warn_once(_CACHED)
         return
     # Under torch_compile, a wrapper would take the prepared reference away from this backend.
     if dynamo.original_module(reference) is reference:
@@ -75,7 +83,8 @@ class StatsCallback:
         """Move ahead of the callbacks that write logs out, which the Trainer puts first."""
         handler = running_trainer().callback_handler
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
-        stats(handler.model)  # a model that is not prepared fails now, not at the first log
+        if not interception.is_installed():  # `run` prepares the model at its first call
+            stats(handler.model)  # a model that is not prepared fails now, not at the first log
 
     def on_log(
         self, args: Any, state: Any, control: Any, *, logs: dict[str, float], model: Any, **_: Any
