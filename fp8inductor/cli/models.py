@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..compat import dispatch
 from ..inspection.explain import ADOPTED, Example
-from ..storage import checkpoints
+from ..storage import checkpoints, freezing
 from . import huggingface
 from .errors import UsageError, as_usage_error, file_access
 
@@ -41,6 +41,7 @@ def load(args: argparse.Namespace, device: str, weights: bool = False) -> tuple[
     if device != "meta" and args.command != "export":  # once, since its copies share parameters
         with as_usage_error(checkpoints.CannotAdoptError):
             notes += [ADOPTED] if checkpoints.adopt(model) else []
+        freezing.thaw_trained(model)
     return example._replace(model=model.eval() if args.inference else model), notes
 
 

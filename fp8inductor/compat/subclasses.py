@@ -53,6 +53,12 @@ def swap(a: Tensor, b: Tensor) -> None:
     torch._C._swap_tensor_impl(a, b)
 
 
+def is_in_autograd(x: Tensor) -> bool:
+    """Return whether a leaf has what `swap` would leave behind: a gradient, a hook, or DDP's."""
+    has_hooks = x._backward_hooks or x._post_accumulate_grad_hooks
+    return bool(has_hooks) or x.grad is not None or x._use_count() > 1  # type: ignore[attr-defined]
+
+
 @contextlib.contextmanager
 def never_saved() -> Iterator[None]:
     """Make the partitioner recompute in backward the ops that are traced within."""

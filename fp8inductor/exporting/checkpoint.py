@@ -11,17 +11,23 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor, nn
 
+from ..compat import distributed
 from ..core.diagnostics import warn_once
 from ..core.options import parse
 from ..core.recipes import RECIPES
 from ..model.names import parent
-from ..storage.tensor import dense
+from ..storage.tensor import FrozenWeight, dense
 from . import files, ignored, layers, layouts, pretrained, ranks, renaming, staging, state
 from .errors import CannotExportError, listed
 from .layers import Choice
 from .renaming import Group
 from .skeleton import is_pretrained
 from .state import State
+
+_ROUNDED_AGAIN = (
+    "weights that are stored in FP8 have other scales than `recipe` gives, so the export rounds "
+    "them a second time. recipe='blockwise' keeps blocks, and 'tensorwise' single scales"
+)
 
 
 class Summary(NamedTuple):
@@ -88,6 +94,14 @@ def write(
 
 
 def _warn_of_loaders(source: State, choice: Choice) -> None:
+    for key, to in choice.formats.items():
+        weight = distributed.local_tensor(source.tensors[key])
+        if (
+            isinstance(weight, FrozenWeight)
+            and weight.in_fp8
+            and weight.fp8_layout.format.block != to.block
+        ):
+            warn_once(_ROUNDED_AGAIN)
     if not is_pretrained(source.model):
         if inner := [name for name, x in source.modules.items() if is_pretrained(x)]:
             warn_once(

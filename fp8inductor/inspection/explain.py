@@ -92,12 +92,14 @@ class FakeRun:
             notes = [ADOPTED] if checkpoints.adopt(model) else []
         except checkpoints.CannotAdoptError as error:
             notes = [str(error)]
+        if torch.is_grad_enabled():
+            freezing.thaw_trained(model)
         if options.fp8_frozen_weights:
             by_name = rules.of_model(model, Structure.of(model), options)
             blocks = layers.repeated_blocks(model) or [model]
             for owner, layout in freezing.choose(model, blocks, by_name, options):
-                if freezing.can_cast(weight := getattr(*owner)) and not freezing.is_in_fp8(weight):
-                    freezing.store(owner, freezing.cast(weight, layout))
+                if freezing.can_cast(getattr(*owner)):
+                    freezing.freeze(owner, layout)
         if stored := [x for x in model.parameters() if freezing.is_in_fp8(x)]:
             size = sum(x.numel() for x in stored)
             notes.append(f"{len(stored)} frozen weights are stored in FP8 alone, in {size:,} bytes")

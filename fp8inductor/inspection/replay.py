@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ..compat import dispatch, distributed
 from ..core.recipes import FACTORS, GemmRole, Operand, Recipe
@@ -46,10 +46,9 @@ class Replay:
             for at in planned.weights
             if recipe
         }
-        examples = [value_of(x) for x in graph.module.graph.find_nodes(op="placeholder")]
-        self.is_safe = not any(
-            x._version and not x.is_floating_point() for x in dispatch.tensors_in(examples)
-        )
+        placeholders = graph.module.graph.find_nodes(op="placeholder")
+        examples = map(value_of, placeholders)
+        self.is_safe = not any(map(_is_advanced_index, placeholders))
         """False if the graph has advanced an index, which a replay could take out of bounds."""
         self._inputs = [_snapshot(x, example) for x, example in zip(inputs, examples, strict=True)]
         self._device = max(dispatch.tensors_in(inputs), key=Tensor.dim).device
@@ -95,6 +94,13 @@ class Replay:
                 results = [outputs[at] for at in given]
                 torch.autograd.grad(results, leaves, [*given.values()], allow_unused=True)
         return observer.found
+
+
+def _is_advanced_index(placeholder: fx.Node) -> bool:
+    """Return whether it is an integer that is changed and also read, unlike BatchNorm's count."""
+    x, users = value_of(placeholder), placeholder.users
+    is_changed = isinstance(x, Tensor) and x._version and not x.is_floating_point()
+    return bool(is_changed) and (len(users) > 1 or any(user.users for user in users))
 
 
 def _identity(x: Tensor) -> Tensor:

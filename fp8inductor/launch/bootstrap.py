@@ -4,6 +4,7 @@ A script may set variables such as CUDA_VISIBLE_DEVICES first. So nothing happen
 torch, and the compiler is not imported until it calls a module with parameters, or compiles.
 """
 
+import contextlib
 import functools
 import json
 import os
@@ -29,6 +30,23 @@ def export_settings(options: dict[str, Any], folder: Path) -> None:
 def activate() -> None:
     if _VARIABLE in os.environ:
         wrapt.register_post_import_hook(_intercept, "torch")
+        wrapt.register_post_import_hook(_adopt_on_load, "transformers.modeling_utils")
+
+
+def _adopt_on_load(module: Any) -> None:
+    """Take over an FP8 checkpoint at once, because a script may resume before its first step."""
+
+    def from_pretrained(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        model = result[0] if isinstance(result, tuple) else result
+        if hasattr(model, "hf_quantizer"):
+            from ..storage import checkpoints
+
+            with contextlib.suppress(checkpoints.CannotAdoptError):  # `prepare` reports it
+                checkpoints.adopt(model)
+        return result
+
+    wrapt.wrap_function_wrapper(module, "PreTrainedModel.from_pretrained", from_pretrained)
 
 
 def _intercept(_: Any) -> None:

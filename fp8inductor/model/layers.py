@@ -42,12 +42,12 @@ def is_large_linear(linear: nn.Module) -> bool:
 
 def is_quantized(module: nn.Module) -> bool:
     """Return whether this is a linear whose weight is packed, as by bitsandbytes, GPTQ or AWQ."""
-    own = module._parameters | module._buffers if isinstance(module._parameters, dict) else {}
-    weight = own.get("weight") if isinstance(module, nn.Linear) else None
-    is_packed = weight is not None and (
-        hasattr(weight, "quant_state") or not (weight.is_floating_point() or weight.is_complex())
+    weights = dict(module.named_parameters(recurse=False)) | dict(
+        module.named_buffers(recurse=False)
     )
-    return is_packed or "qweight" in own or "weight_packed" in own
+    return "qweight" in weights or any(
+        hasattr(weights.get("weight"), x) for x in ("quant_state", "SCB")
+    )
 
 
 def is_expert_stack(owner: nn.Module | None, owner_name: str, tensor: Tensor) -> bool:

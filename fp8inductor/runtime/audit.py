@@ -14,6 +14,7 @@ from ..compat import dynamo, sources
 from ..compat.dispatch import tensors_in
 from ..core.diagnostics import fp8_did_not_run, warn_once
 from ..model import layers, names
+from ..storage.freezing import is_in_fp8
 from .prepared import PreparedModel
 from .region import Call
 
@@ -115,7 +116,8 @@ def _check_head(prepared: PreparedModel) -> None:
 
 def _check_first_gradient(prepared: PreparedModel) -> None:
     """Notice a compiler around the model: dynamo inlines a module, and skips its region."""
-    trained = (x for block in prepared.blocks for x in block.parameters() if x.requires_grad)
+    weights = (x for block in prepared.blocks for x in block.parameters())
+    trained = (x for x in weights if x.requires_grad and not is_in_fp8(x))  # that one is replaced
     if (weight := next(trained, None)) is None or not weight.is_leaf:
         return
     has_run = False

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import torch
 from torch import Tensor, nn
 
 from ..core import devices
@@ -28,15 +29,16 @@ _QUANTIZED = (
 
 def install(prepared: PreparedModel) -> None:
     try:
-        adopted = checkpoints.adopt(prepared.model)
+        checkpoints.adopt(prepared.model)
     except checkpoints.CannotAdoptError as error:
-        adopted = 0
         fp8_did_not_run(str(error), strict=prepared.options.strict)
     if prepared.quantized:
         fp8_did_not_run(
             _QUANTIZED.format(name=prepared.quantized[0]), strict=prepared.options.strict
         )
-    if adopted or prepared.options.fp8_frozen_weights:
+    if prepared.options.fp8_frozen_weights or any(
+        map(freezing.is_in_fp8, prepared.model.parameters())
+    ):
         freezer = _Freezer(prepared)
         for module in {prepared.model, *prepared.compiled}:
             prepared.add_hook(module, freezer)
@@ -54,13 +56,15 @@ class _Freezer:
     """Casts now, and again at the first call: a trainer may add adapters or shard in between."""
 
     def __init__(self, prepared: PreparedModel) -> None:
-        self._prepared, self._has_run = prepared, False
-        self._seen: set[freezing.Owner] = set()
-        """A weight is cast only once, because an adapter may have been merged into it since."""
+        self._prepared, self._seen = prepared, prepared.cast_weights
+        self._has_run = self._has_trained = False
         self._cast()
         self._stored = any(map(freezing.is_in_fp8, prepared.model.parameters()))
 
     def __call__(self, _: Call) -> contextlib.AbstractContextManager[None]:
+        if torch.is_grad_enabled() and not self._has_trained:
+            self._has_trained = True
+            freezing.thaw_trained(self._prepared.model)  # a checkpoint's, in a full fine-tune
         if not self._has_run:
             self._has_run = True
             self._check(self._cast())
@@ -82,8 +86,8 @@ class _Freezer:
             elif not freezing.can_cast(weight):
                 kept.add(f"weights of class {type(weight).__name__} on {weight.device.type}")
             else:
-                if not (owner in self._seen or freezing.is_in_fp8(weight) or _no_fp8(weight)):
-                    freezing.store(owner, freezing.cast(weight, layout))
+                if not (owner in self._seen or _no_fp8(weight)):
+                    freezing.freeze(owner, layout)
                 self._seen.add(owner)
         return kept - {""}
 
@@ -97,7 +101,8 @@ class _Freezer:
         is_sharded = any(True for _ in Shard.all_in(model))
         if options.fp8_frozen_weights and not (stored or kept or self._seen or is_sharded):
             warn_once(_NOTHING_FROZEN)
-        if self._stored and is_sharded and not options.fp8_frozen_weights:
+        is_frozen = not all(x.requires_grad for x in model.parameters())
+        if self._stored and is_sharded and is_frozen and not (stored or options.fp8_frozen_weights):
             warn_once(_EXPANDED)
 
 

@@ -40,14 +40,16 @@ def install(prepared: PreparedModel) -> None:
     if prepared.options.monitor_every:
         monitor = _Monitor(prepared)
         for module in prepared.compiled:
-            prepared.add_hook(module, _Sampler(monitor, prepared.options.monitor_every))
+            # Under `head`, the loss's gradient goes around the head's own graph.
+            sample = functools.partial(monitor.sample, not prepared.is_wanted_head(module))
+            prepared.add_hook(module, _Sampler(sample, prepared.options.monitor_every))
 
 
 class _Sampler:
     """Picks every nth training call of one region, starting with the first."""
 
-    def __init__(self, monitor: "_Monitor", every: int) -> None:
-        self._monitor, self._every = monitor, every
+    def __init__(self, sample: Callable[[int], Any], every: int) -> None:
+        self._sample, self._every = sample, every
         self._calls, self._had_grad = 0, False
 
     def __call__(self, _: Call) -> contextlib.AbstractContextManager[None]:
@@ -57,7 +59,7 @@ class _Sampler:
             counts = torch.is_grad_enabled() and not self._had_grad
         self._calls += counts
         if counts and (self._calls - 1) % self._every == 0:
-            return self._monitor.sample(self._calls)
+            return self._sample(self._calls)
         return contextlib.nullcontext()
 
 
@@ -72,11 +74,13 @@ class _Monitor:
         """The last step whose forward pass gave a non-finite value."""
 
     @contextlib.contextmanager
-    def sample(self, step: int) -> Iterator[None]:
-        with backend.runs.observe(functools.partial(self._after_graph, step)):
+    def sample(self, has_backward: bool, step: int) -> Iterator[None]:
+        with backend.runs.observe(functools.partial(self._after_graph, has_backward, step)):
             yield
 
-    def _after_graph(self, step: int, graph: Graph, inputs: Sequence[Any], outputs: Any) -> None:
+    def _after_graph(
+        self, has_backward: bool, step: int, graph: Graph, inputs: Sequence[Any], outputs: Any
+    ) -> None:
         # DDP runs each graph on fakes first.
         tensors = tensors_in(inputs)
         if not (graph.module and tensors) or any(
@@ -100,7 +104,7 @@ class _Monitor:
             if isinstance(x, Tensor) and x.grad_fn and not any(x is y for y in inputs)
         }
         # A job may stop at a non-finite loss, before any backward pass.
-        if not results or (is_origin and not replay.communicates):
+        if not (results and has_backward) or (is_origin and not replay.communicates):
             run({})
         else:
             _call_with_gradients(results, run)
@@ -109,8 +113,8 @@ class _Monitor:
     def _run(self, step: int, replay: Replay, origin: str | None, given: dict[int, Tensor]) -> None:
         try:
             casts, non_finite = replay.run(given)
-        except Exception as error:  # such as too little memory. The job itself is unharmed
-            warn_once(_NO_REPLAY.format(type(error).__name__))
+        except Exception as problem:  # such as too little memory. The job itself is unharmed
+            warn_once(_NO_REPLAY.format(type(problem).__name__))
             return
         for name, operand, error in casts:
             self._record(step, name, operand, Sample(error.worst_sqnr, error.underflow))
@@ -142,13 +146,14 @@ def _call_with_gradients(
 ) -> None:
     """Call `function` once, just before the graph's backward, when FSDP2 has gathered its weights.
 
-    Torch's `register_multi_grad_hook` would keep the graph alive in a cycle.
+    Torch's `register_multi_grad_hook` would keep the graph alive in a cycle, and a tensor's hook
+    would pass for the user's.
     """
     gradients: dict[int, Tensor] = {}
     pending = [function]
 
-    def collect(at: int, gradient: Tensor | None) -> None:
-        if pending and gradient is not None:
+    def collect(at: int, output_nr: int, given: Sequence[Tensor | None]) -> None:
+        if pending and (gradient := given[output_nr]) is not None:
             gradients[at] = gradient
 
     def call(_: Any) -> None:
@@ -156,7 +161,7 @@ def _call_with_gradients(
             pending.pop()(gradients.copy())
             gradients.clear()
 
-    for at, x in results.items():
-        x.register_hook(functools.partial(collect, at))
     nodes: list[Any] = [x.grad_fn for x in results.values()]
+    for node, (at, x) in zip(nodes, results.items(), strict=True):
+        node.register_prehook(functools.partial(collect, at, x.output_nr))
     min(nodes, key=lambda node: node._sequence_nr()).register_prehook(call)

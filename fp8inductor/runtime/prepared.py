@@ -31,6 +31,8 @@ class PreparedModel:
         self.findings: dict[str, Finding] = {}
         """The heads and routers that the planner has found in the graphs, by FQN."""
         self.gathers_in_fp8 = False
+        self.cast_weights: set[tuple[nn.Module, str]] = set()
+        """`fp8_frozen_weights` casts none again, since an adapter may have been merged into it."""
         self.stats: Any = None
         """The `Stats` of `stats.py`."""
         self._describe()
@@ -44,7 +46,8 @@ class PreparedModel:
         self.names = names.module_fqns(model)
         self.rules: dict[str, Rule] = rules.of_model(model, structure, self.options)
         """By the FQN of each site."""
-        self.quantized = [name for x, name in self.names.items() if layers.is_quantized(x)]
+        packed = [x for x in self.names if layers.is_quantized(x)]
+        self.quantized = [self.names[x] for x in packed if not self.rule_of(x).excluded]
         """They get one warning together, and none each."""
         for name in self.quantized:
             self.rules[name] = Rule(excluded="its own quantization")

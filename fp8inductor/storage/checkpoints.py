@@ -11,15 +11,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..core.diagnostics import warn_once
 from ..core.formats import ALL, E4M3, HIGH_PRECISION, Format
 from ..model import names
 from . import freezing
 from .layout import Layout
-from .tensor import FrozenWeight, become, dense
+from .tensor import FrozenWeight
 
 _REMEDY = (
     "Load it with `quantization_config=CompressedTensorsConfig(dequantize=True)` or "
     "`FineGrainedFP8Config(dequantize=True)`, and prepare it with fp8_frozen_weights=True"
+)
+_ROUNDED_ADAPTERS = (
+    "the adapters had their base's FP8 dtype, which has rounded any that were loaded. Load them "
+    "after prepare"
 )
 _SCALES = ("_scale", "_scale_inv")
 """What follows a weight's name. Despite its name, `_scale_inv` multiplies too."""
@@ -40,38 +45,49 @@ class _Stored(NamedTuple):
     layout: Layout
 
 
-def adopt(model: nn.Module) -> int:
-    """Store frozen FP8 weights as `FrozenWeight`s and make trained ones 16-bit. Return how many."""
-    count = 0
+def adopt(model: nn.Module) -> bool:
+    """Make each of a loader's FP8 weights a `FrozenWeight`. Return whether there was one."""
+    before = sum(map(freezing.is_in_fp8, model.parameters()))
     for module in model.modules():
         for attribute, weight in module.named_parameters(recurse=False):
-            if type(weight).__name__ == "Float8Tensor" and _adopt_torchao(module, attribute):
-                count += 1
+            if type(weight).__name__ == "Float8Tensor":
+                _adopt_torchao(module, attribute)
+    for module in model.modules():
+        # PEFT's layer for torchao would quantize a merged weight again.
+        if type(module).__name__ == "TorchaoLoraLinear" and freezing.is_in_fp8(module.weight):  # type: ignore[arg-type]
+            module.__class__ = type(module).__mro__[1]
     for root in [x for x in model.modules() if "hf_quantizer" in vars(x)]:
-        count += _adopt_transformers(root)
-    return count
+        _adopt_transformers(root)
+    for name, module in model.named_modules():
+        if _is_quantized(module) and _has_fp8(module):
+            raise _cannot_adopt(name, "is given without the whole model that from_pretrained made")
+    return sum(map(freezing.is_in_fp8, model.parameters())) > before
 
 
-def _adopt_torchao(module: nn.Module, attribute: str) -> bool:
+def _adopt_torchao(module: nn.Module, attribute: str) -> None:
+    """The planner reports the sites of a weight that this leaves."""
     weight = getattr(module, attribute)
     data, scale, block = weight.qdata, weight.scale, tuple(weight.block_size[-2:])
-    if data.dtype != E4M3 or not (layout := _layout(weight.shape, scale, block)):
-        return False  # the planner reports its sites
-    _take(_Stored((module, attribute), scale, layout), data, weight.dtype)
-    vars(module).pop("extra_repr", None)  # torchao's describes its own tensor
-    return True
+    if data.dtype == E4M3 and (layout := _layout(weight.shape, scale, block)):
+        _take(_Stored((module, attribute), scale, layout), data, weight.dtype)
+        vars(module).pop("extra_repr", None)  # torchao's describes its own tensor
 
 
-def _adopt_transformers(root: Any) -> int:
+def _adopt_transformers(root: Any) -> None:
     method = root.hf_quantizer.quantization_config.quant_method
     modules = {name: x for name, x in root.named_modules() if _is_quantized(x)}
     if method == "torchao" and not any(_is_torchao(x) for x in root.parameters()):
         root.hf_quantizer.remove_quantization_config(root)
+        _undo_loaders_freezing(root)
     if method not in ("fp8", "compressed-tensors") or not any(map(_has_fp8, modules.values())):
-        return 0
+        return
     found = [x for name, module in modules.items() for x in _stored_in(name, module)]
-    matrices = (x for name, x in root.named_parameters() if not _OF_QUANTIZATION.search(name))
-    dtype = next((x.dtype for x in matrices if x.dtype in HIGH_PRECISION), torch.bfloat16)
+    stock = _stock_layers(root, modules)
+    weights = (x for name, x in root.named_parameters() if not _OF_QUANTIZATION.search(name))
+    dtype = next((x.dtype for x in weights if x.dtype in HIGH_PRECISION), torch.bfloat16)
+    has_run = any(
+        getattr(x, "quantization_status", None) == "decompressed" for x in modules.values()
+    )
     if method == "compressed-tensors":
         _undo_compressed_tensors(root)
     root.hf_quantizer.remove_quantization_config(root)
@@ -79,11 +95,20 @@ def _adopt_transformers(root: Any) -> int:
         _take(stored, _bytes_of(stored), dtype)
     for module in modules.values():
         _strip(module)
-    _restore_classes(root, modules)
-    for name, x in root.named_parameters():
-        if x.dtype == E4M3 and names.is_in_adapter(name):  # PEFT gives them their base's dtype
+    for module, plain in stock.items():
+        _turn_into(module, plain)
+    if has_run:
+        _undo_loaders_freezing(root)
+    for x in root.parameters():
+        if x.dtype == E4M3:  # an adapter is given its base's dtype
+            warn_once(_ROUNDED_ADAPTERS)
             x.data = x.data.to(dtype)
-    return len(found)
+
+
+def _undo_loaders_freezing(root: nn.Module) -> None:
+    """If the user has frozen nothing, a fine-tune is meant to train the FP8 weights too."""
+    if all(x.requires_grad or freezing.is_in_fp8(x) for x in root.parameters()):
+        root.requires_grad_()
 
 
 def _is_torchao(x: Tensor) -> bool:
@@ -176,14 +201,9 @@ def _bytes_of(stored: _Stored) -> Tensor:
 
 
 def _take(stored: _Stored, data: Tensor, dtype: torch.dtype) -> None:
-    weight = getattr(*stored.owner)
     with torch.inference_mode(False):
-        matrix = stored.layout.as_matrix(data)
-        frozen = FrozenWeight(matrix.detach(), _scale_of(stored).detach(), stored.layout, dtype)
-        if weight.requires_grad:
-            become(weight, dense(frozen))
-        else:
-            freezing.store(stored.owner, frozen)
+        matrix, scale = stored.layout.as_matrix(data).detach(), _scale_of(stored).detach()
+        freezing.store(stored.owner, FrozenWeight(matrix, scale, stored.layout, dtype))
 
 
 def _undo_compressed_tensors(root: Any) -> None:
@@ -209,19 +229,27 @@ def _strip(module: nn.Module) -> None:
             attributes.pop("forward", None)
 
 
-def _restore_classes(root: Any, modules: dict[str, nn.Module]) -> None:
-    """Make each of transformers' FP8 layers what the model's class would have built there."""
+def _stock_layers(root: Any, modules: dict[str, nn.Module]) -> dict[nn.Module, nn.Module]:
+    """Return what the model's class would have built in place of each of transformers' layers."""
     if not (replaced := {name: x for name, x in modules.items() if _is_replaced(x)}):
-        return
+        return {}
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        plain = type(root)(root.config)
-    of_any_module = vars(nn.Module())
+        plain = dict(type(root)(root.config).named_modules())
+    stock = {}
     for name, module in replaced.items():
-        stock = plain.get_submodule(name.replace(".base_layer", ""))
-        module.__class__ = type(stock)
-        vars(module).update({k: x for k, x in vars(stock).items() if k not in of_any_module})
-        for child_name, child in stock.named_children():
-            if not (hasattr(module, child_name) or any(True for _ in child.parameters())):
-                module.add_module(child_name, child)
-        if "_old_forward" in vars(module):
-            module._old_forward = type(module).forward.__get__(module)
+        own = names.without_peft(names.clean_fqn(name)).replace(".base_layer", "")
+        if own not in plain:
+            raise _cannot_adopt(name, "is no layer of the model that its config describes")
+        stock[module] = plain[own]
+    return stock
+
+
+def _turn_into(module: nn.Module, stock: nn.Module) -> None:
+    """Give a layer another's class and attributes. It keeps its parameters and hooks."""
+    module.__class__, of_any_module = type(stock), vars(nn.Module())
+    vars(module).update({key: x for key, x in vars(stock).items() if key not in of_any_module})
+    for name, child in stock.named_children():
+        if not (hasattr(module, name) or any(True for _ in child.parameters())):
+            module.add_module(name, child)
+    if "_old_forward" in vars(module):
+        vars(module)["_old_forward"] = type(module).forward.__get__(module)

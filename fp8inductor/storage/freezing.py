@@ -30,9 +30,9 @@ def choose(
         rule = rules.get(name) or Rule.of(name, options)
         layout = _layout(name, module, attribute, rule, options) if module in inside else None
         uses[id(getattr(module, attribute))].append(((module, attribute), layout))
-    for (owner, layout), *others in uses.values():
-        if layout and all(other == layout for _, other in others):
-            yield owner, layout
+    for tied in uses.values():
+        if (layout := tied[0][1]) and all(other == layout for _, other in tied):
+            yield from ((owner, layout) for owner, _ in tied)
 
 
 def _layout(
@@ -71,10 +71,16 @@ def cast(weight: Tensor, layout: Layout) -> FrozenWeight:
         return FrozenWeight(*layout.cast(dense(weight).detach()), layout, weight.dtype)
 
 
+def freeze(owner: Owner, layout: Layout) -> None:
+    weight = getattr(*owner)
+    store(owner, weight if is_in_fp8(weight) else cast(weight, layout))
+
+
 def store(owner: Owner, new: FrozenWeight) -> None:
     """Put `new` in a parameter's place, which frees what it held."""
     module, attribute = owner
-    become(getattr(module, attribute), new)
+    if (weight := getattr(module, attribute)) is not new:
+        become(weight, new)
     if _save_lazily not in module._state_dict_hooks.values():
         module.register_state_dict_post_hook(_save_lazily)
 
@@ -84,6 +90,12 @@ def _save_lazily(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) 
         x = state.get(prefix + attribute)
         if isinstance(x, FrozenWeight) and not isinstance(x, nn.Parameter):  # or `keep_vars`
             state[prefix + attribute] = SavedWeight(x._data, x._scale, x.fp8_layout, x.dtype)
+
+
+def thaw_trained(model: nn.Module) -> None:
+    for weight in model.parameters():
+        if isinstance(weight, FrozenWeight) and weight.in_fp8 and weight.requires_grad:
+            weight.thaw()
 
 
 def restore(module: nn.Module) -> None:

@@ -81,7 +81,7 @@ class _Lazy(subclasses.Wrapper):
 
 
 class FrozenWeight(_Lazy):
-    """Its aliases share the objects `_data` and `_scale`, whose contents only `_assign` replaces.
+    """Its aliases share the objects `_data` and `_scale`, whose contents only `_replace` changes.
 
     Neither may be a view, because it would keep its old base.
     """
@@ -90,9 +90,11 @@ class FrozenWeight(_Lazy):
     _scale: Tensor
     fp8_layout: Layout
 
-    def __new__(
-        cls, data: Tensor, scale: Tensor, layout: Layout, dtype: torch.dtype
-    ) -> "FrozenWeight":
+    def __new__(cls, data: Tensor, *rest: Any, requires_grad: bool = False) -> Any:
+        """Take the bytes, the scales, the layout and the dtype."""
+        if not rest:  # as accelerate remakes a parameter that it has moved
+            return nn.Parameter(data, requires_grad)
+        scale, layout, dtype = rest
         self = cls.make(layout.shape, dtype, data.device)
         self._data, self._scale, self.fp8_layout = data, scale, layout
         return self
@@ -121,6 +123,15 @@ class FrozenWeight(_Lazy):
             return self._data
         return self.fp8_layout.dequantize(self._data, self._scale, self.dtype)
 
+    def thaw(self) -> None:
+        """Hold high precision from now on, as a plain parameter unless that would lose a hook."""
+        with torch.inference_mode(False), torch.no_grad():
+            values = self.dense().contiguous()
+        if subclasses.is_in_autograd(self):
+            self._replace(values, self._scale)
+        else:
+            become(self, values)
+
     def _converted(self, dtype: torch.dtype, device: torch.device) -> "FrozenWeight":
         """Return a copy that is still in FP8, so that ``model.to`` expands nothing."""
         layout = self.fp8_layout
@@ -136,6 +147,9 @@ class FrozenWeight(_Lazy):
         if not torch.equal(values, self.fp8_layout.dequantize(data, scale, self.dtype)):
             warn_once(_THAWED)
             data = values
+        self._replace(data, scale)
+
+    def _replace(self, data: Tensor, scale: Tensor) -> None:
         self._data.data, self._scale.data = data, scale
         torch.autograd.graph.increment_version([self._data, self._scale])
 
@@ -146,13 +160,15 @@ class FrozenWeight(_Lazy):
     @data.setter
     def data(self, new: Tensor) -> None:
         """Torch's setter would change the wrapper's sizes alone, and keep the old bytes."""
-        is_alike = (new.shape, new.dtype, new.device) == (self.shape, self.dtype, self.device)
-        if self.requires_grad and is_alike:  # keep its gradient, and DDP's hooks
-            self.detach().copy_(new)
-        elif isinstance(new, FrozenWeight) and new.in_fp8:
-            become(self, FrozenWeight(new._data, new._scale, new.fp8_layout, new.dtype))
-        else:
-            become(self, dense(new).detach())
+        if (new.shape, new.dtype, new.device) != (self.shape, self.dtype, self.device):
+            become(self, new.alias() if isinstance(new, FrozenWeight) else dense(new).detach())
+        elif isinstance(new, FrozenWeight):
+            self._data, self._scale, self.fp8_layout = new._data, new._scale, new.fp8_layout
+        else:  # it stays of this class, so that it can be given its old `data` back
+            self._data, self._scale = dense(new).contiguous().data, self._scale.data
+
+    def alias(self) -> "FrozenWeight":
+        return FrozenWeight(self._data, self._scale, self.fp8_layout, self.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         data, scale = copy.deepcopy((self._data, self._scale), memo)

@@ -65,3 +65,23 @@ def _train(device, kind, folder):
 def test_ranks_hold_fp8_and_agree_with_one(device, kind, tmp_path):
     for off, stored, is_same in ranks.run(_train, 2, kind, tmp_path, device=device):
         assert off < 1.2 and stored == 14 and is_same
+
+
+def _fine_tune_whole(device):
+    torch.manual_seed(0)
+    model = fp8inductor.prepare(jobs.base().requires_grad_(False), fp8_frozen_weights=True)
+    model = DistributedDataParallel(model.requires_grad_().to(device))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(2):
+        ids = torch.full((1, 16), 5 + step + dist.get_rank(), device=device)
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    return len(jobs.stored(model)), torch.cat(
+        [x.detach().flatten().clone() for x in model.parameters()]
+    ).cpu()
+
+
+@pytest.mark.slow
+def test_ddp_averages_the_gradients_of_weights_that_were_stored_in_fp8(device):
+    (stored, first), (_, second) = ranks.run(_fine_tune_whole, 2, device=device)
+    assert stored == 0 and torch.equal(first, second)

@@ -241,3 +241,10 @@ def test_a_graph_that_cannot_be_replayed_does_not_stop_the_job(no_inductor, case
         fp8inductor.prepare(model, monitor_every=1)(torch.randn(16, 64)).sum().backward()
     assert ["cannot replay" in x for x in said] == [True] * (case == "index")
     assert ("fp8/worst_sqnr" in fp8inductor.stats(model)) == (case == "scalars")
+
+
+def test_it_does_not_pass_for_a_hook_on_the_logits(no_inductor):
+    model, x = fp8inductor.prepare(llama(), head="all", monitor_every=1), tokens()
+    with our_warnings() as said:
+        model(x, labels=x).loss.backward()
+    assert not said and "fp8/sqnr/lm_head" in fp8inductor.stats(model)

@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import fp8inductor
 from fp8inductor.cli.main import main
 from tests.helpers import error, our_warnings
+from tests.launch.test_run import run
 from tests.storage import jobs
 
 pytestmark = pytest.mark.interpreted
@@ -115,8 +117,9 @@ def test_a_full_fine_tune_gets_16_bit_weights(kind, tmp_path, no_inductor):
     model, plain = loaded_and_dequantized(kind, tmp_path / "fp8")
     held = dict(model.named_parameters())
     fp8inductor.prepare(model)
-    assert all(x is held[name] and x.requires_grad for name, x in model.named_parameters())
     assert error(jobs.gradients(model), jobs.gradients(plain)) < 0.05
+    for name, x in model.named_parameters():
+        assert x is held[name] and x.requires_grad and type(x) is torch.nn.Parameter
     model.save_pretrained(tmp_path / "saved")
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
     torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -130,6 +133,40 @@ def test_a_model_that_has_decompressed_itself_gets_its_bytes_back(tmp_path, no_i
     assert len(weights[0]) == 14
     assert all(torch.equal(weights[0][name], x) for name, x in weights[1].items())
     assert torch.equal(model(**jobs.batch()).loss, fresh(**jobs.batch()).loss)
+
+
+def test_an_evaluation_before_prepare_freezes_nothing(tmp_path):
+    write("rows", tmp_path)
+    model = load(tmp_path)
+    model(**jobs.batch())
+    assert all(x.requires_grad for x in fp8inductor.prepare(model).parameters())
+
+
+@pytest.mark.parametrize("first", ["prepare", "adapters"])
+def test_adapters_and_trained_copies_may_come_first_or_last(first, tmp_path, no_inductor):
+    write("blocks", tmp_path)
+    model = fp8inductor.prepare(load(tmp_path)) if first == "prepare" else load(tmp_path)
+    settings = {"modules_to_save": ["down_proj"], "use_dora": first == "prepare"}
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], **settings))
+    gradients = jobs.gradients(model if first == "prepare" else fp8inductor.prepare(model))
+    assert gradients.isfinite().all() and len(jobs.stored(model)) == 14
+    with our_warnings() as messages:
+        fp8inductor.export(model.merge_and_unload(), tmp_path / "by row")
+    assert any("a second time" in x for x in messages)
+
+
+def test_part_of_a_loaded_model_is_refused_under_strict(tmp_path):
+    write("blocks", tmp_path)
+    with pytest.raises(RuntimeError, match="without the whole model"):
+        fp8inductor.prepare(load(tmp_path).model, strict=True)
+
+
+@pytest.mark.slow
+def test_run_takes_it_over_before_the_script_can_resume(tmp_path):
+    write("rows", tmp_path)
+    load_it = f"transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})"
+    source = f"import transformers\nprint(any('scale' in x for x in {load_it}.state_dict()))"
+    assert run(tmp_path, source).stdout == "False\n"
 
 
 def test_a_checkpoint_that_cannot_be_taken_over_is_left_whole_and_named(tmp_path):

@@ -109,6 +109,9 @@ def test_merging_rounds_nothing_away(safe, tmp_path, no_inductor):
     assert not any(isinstance(x, FrozenWeight) for x in plain.parameters())
     merged, expected = (x.merge_and_unload(safe_merge=safe) for x in (model, plain))
     merged(**jobs.batch())
+    for each in (merged, expected):
+        each.resize_token_embeddings(90)  # the runtime starts over
+    merged(input_ids=torch.ones(1, 4, dtype=torch.long))
     merged.save_pretrained(tmp_path)
     saved = load_file(tmp_path / "model.safetensors")
     torch.testing.assert_close(saved, dict(expected.state_dict()), rtol=0, atol=0)
@@ -194,6 +197,7 @@ class PackedLinear(nn.Linear):
     def __init__(self, linear):
         super().__init__(linear.in_features, linear.out_features, bias=False)
         self.weight = nn.Parameter((linear.weight * 20).round().to(torch.int8), requires_grad=False)
+        self.weight.quant_state = None
 
     @torch.compiler.disable
     def forward(self, x):

@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from accelerate.utils import set_module_tensor_to_device
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -73,6 +74,24 @@ def test_a_write_gives_what_it_gives_a_plain_weight(name):
     assert linear.weight is weight and isinstance(weight, nn.Parameter)
     assert torch.equal(weight, plain) and not torch.equal(plain.bfloat16(), before)
     assert torch.equal(linear.state_dict()["weight"], plain)
+
+
+def test_data_may_be_swapped_out_and_back():
+    weight, other = frozen_linear().weight, torch.ones(24, 40, dtype=torch.bfloat16)
+    old, values = weight.data, weight.clone()
+    weight.data = other
+    other.mul_(2)  # as DeepSpeed updates its flat buffer
+    assert torch.equal(weight, other)
+    weight.data = old
+    assert freezing.is_in_fp8(weight) and torch.equal(weight, values)
+
+
+def test_accelerate_can_move_it():
+    linear = frozen_linear()
+    values = linear.weight.clone()
+    for device, value in (("meta", None), ("cpu", values)):
+        set_module_tensor_to_device(linear, "weight", device, value)
+    assert torch.equal(linear.weight, values)
 
 
 def test_loading_stays_in_fp8_only_if_nothing_is_rounded():
