@@ -13,7 +13,7 @@ from .end_to_end import Prepare
 from .explain import Example
 
 Row = dict[str, Any]
-"""A result of `measure.benchmark_interleaved`, with `first_step_s` and `converted`, or else only `error`."""
+"""A result of `benchmark_interleaved`, with `first_step_s` and `converted`, or only `error`."""
 
 
 class _OutOfMemoryError(Exception):

@@ -28,17 +28,14 @@ _QUANTIZED = (
 
 
 def install(prepared: PreparedModel) -> None:
+    model, options = prepared.model, prepared.options
     try:
-        checkpoints.adopt(prepared.model)
+        checkpoints.adopt(model)
     except checkpoints.CannotAdoptError as error:
-        fp8_did_not_run(str(error), strict=prepared.options.strict)
+        fp8_did_not_run(str(error), strict=options.strict)
     if prepared.quantized:
-        fp8_did_not_run(
-            _QUANTIZED.format(name=prepared.quantized[0]), strict=prepared.options.strict
-        )
-    if prepared.options.fp8_frozen_weights or any(
-        map(freezing.is_in_fp8, prepared.model.parameters())
-    ):
+        fp8_did_not_run(_QUANTIZED.format(name=prepared.quantized[0]), strict=options.strict)
+    if options.fp8_frozen_weights or any(map(freezing.is_in_fp8, model.parameters())):
         freezer = _Freezer(prepared)
         for module in {prepared.model, *prepared.compiled}:
             prepared.add_hook(module, freezer)
@@ -119,5 +116,8 @@ def _cast_shard(shard: Shard, layout: Layout) -> str:
     if not (shard.holds_whole_rows and is_by_output and freezing.can_cast(local)):
         return "FSDP2's shards that are padded, offloaded, or not whole rows of outputs"
     to = layout.format if layout.format.per_row else RECIPES["rowwise"].weight_format
-    shard.local = freezing.cast(local, layout._replace(shape=tuple(local.shape), format=to))
+    frozen = freezing.cast(local, layout._replace(shape=tuple(local.shape), format=to))
+    if local.is_cuda:  # FSDP2 reads shards on a stream of its own
+        torch.cuda.synchronize(local.device)
+    shard.local = frozen
     return ""

@@ -48,8 +48,10 @@ class PreparedModel:
         """By the FQN of each site."""
         packed = [x for x in self.names if layers.is_quantized(x)]
         self.quantized = [self.names[x] for x in packed if not self.rule_of(x).excluded]
-        """They get one warning together, and none each."""
-        for name in self.quantized:
+        """They get one warning together, and neither they nor their adapters get another."""
+        adapted = set(map(names.without_peft, self.quantized))
+        adapters = [x for x in self.rules if names.adapted_layer(x) in adapted]
+        for name in (*self.quantized, *adapters):
             self.rules[name] = Rule(excluded="its own quantization")
         self.blocks = layers.repeated_blocks(model) or [model]
         inside = {module for block in self.blocks for module in block.modules()}

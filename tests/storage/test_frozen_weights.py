@@ -211,5 +211,5 @@ def test_a_quantized_base_gets_one_warning(no_inductor):
     with pytest.raises(RuntimeError, match="4 bits"):
         fp8inductor.prepare(model, strict=True)
     with our_warnings() as messages:
-        fp8inductor.prepare(model)(**jobs.batch()).loss.backward()
+        jobs.gradients(fp8inductor.prepare(jobs.with_lora(model)))
     assert ["4 bits" in x for x in messages] == [True]
