@@ -5,6 +5,7 @@ python -m bench.accuracy.frozen --out frozen.json
 
 import argparse
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,7 @@ def main() -> None:
     for arm in runs[0]:
         mean = sum(run[arm] for run in runs) / len(runs)
         gap = estimate([100 * (run[arm] / run["bf16"] - 1) for run in runs])
-        print(f"{arm:<26}{mean:.4f}  percent over bf16: {gap}")
+        print(f"{arm:<26}{mean:.4f}  {gap.mean:+.2f}% +- {gap.margin or math.nan:.2f}%")
 
 
 if __name__ == "__main__":
