@@ -50,7 +50,8 @@ class Session:
             if (found := _model_of(called)) is None:
                 interception.settled.add(called)
                 return
-            self._models[called] = weakref.ref(found)
+            whole = _trainers_model_around(found)
+            self._models[called] = weakref.ref(found if whole is None else whole)
             # Its parts are not models of their own.
             interception.settled.update(x for x in _unwrap(called).modules() if x is not called)
         if (model := self._models[called]()) is None:
@@ -71,11 +72,9 @@ class Session:
         """A frozen encoder, a teacher or a reward model is left in high precision."""
         if _is_trainable(model) and (torch.is_grad_enabled() or model.training):
             return True
-        trainer = running_trainer() if search else None
-        own = (getattr(trainer, name, None) for name in ("model", "ref_model"))
-        if any(model in set(x.modules()) for x in own if isinstance(x, nn.Module)):
+        if search and _trainers_model_around(model) is not None:
             return True
-        if trainer or not (self._signatures or search):
+        if (search and running_trainer()) or not (self._signatures or search):
             return False
         signature = _signature(model)
         if signature in self._signatures:
@@ -165,6 +164,14 @@ def _model_of(called: nn.Module) -> nn.Module | None:
     if layers.repeated_blocks(module):
         return module
     return module if _has_matrix(module) and not is_part else None
+
+
+def _trainers_model_around(part: nn.Module) -> nn.Module | None:
+    """Return the running trainer's model or reference if it holds `part`, such as its backbone."""
+    trainer = running_trainer()
+    own = (getattr(trainer, name, None) for name in ("model", "ref_model"))
+    models = (_unwrap(x) for x in own if isinstance(x, nn.Module))
+    return next((x for x in models if part in set(x.modules())), None)
 
 
 def _has_matrix(module: nn.Module) -> bool:
