@@ -73,7 +73,8 @@ def stop_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> Itera
         with V.set_fake_mode(compile_fx.fake_tensor_prop(module, inputs)):
             compile_fx._recursive_post_grad_passes(module, is_inference)
         receive(module, "inference" if is_inference else "backward" if is_backward else "forward")
-        return make_boxed_func(module)
+        # What generated code returns is never a view to autograd.
+        return make_boxed_func(lambda *args: [*map(_without_base, module(*args))])
 
     stopping = functools.partial(compile_fx.compile_fx, inner_compile=stop)
     with (
@@ -83,6 +84,10 @@ def stop_before_codegen(receive: Callable[[fx.GraphModule, str], None]) -> Itera
         ),
     ):
         yield
+
+
+def _without_base(x: Any) -> Any:
+    return x.detach() if isinstance(x, torch.Tensor) and x._base is not None else x
 
 
 @contextlib.contextmanager
