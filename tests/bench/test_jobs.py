@@ -63,7 +63,8 @@ def test_contenders_share_parameters_and_compute_the_models_own_loss(job):
     expected = [shared.model(ids, labels=ids).loss.item() / 2 for ids in shared.batches]
     for name, tolerance in (("bf16", 1e-5), ("torchao", 1e-2)):
         contender = shared.contender(name)
-        assert set(contender.model.parameters()) == set(shared.model.parameters())
+        own, common = ({x.data_ptr() for x in y.model.parameters()} for y in (contender, shared))
+        assert own == common
         assert contender.optimizer is shared.optimizer
         assert contender.torchao_linears == (21 if name == "torchao" else 0)
         with torch.compiler.set_stance("force_eager"):
@@ -72,7 +73,7 @@ def test_contenders_share_parameters_and_compute_the_models_own_loss(job):
 
 class _Unreliable:
     def __init__(self, spec):
-        self.allocate_optimizer_state = lambda: None
+        self.allocate_optimizer_state, self.model = lambda: None, None
 
     def contender(self, name):
         def step():
