@@ -53,6 +53,8 @@ OPTIONS = {
     "fp8_activations": [False, True],
     "monitor_every": [0, 100],
     "fp8_frozen_weights": [False, True],
+    "fast_attention": [True, False],
+    "skip_padding": ["auto", "always", "never"],
 }
 """The default first."""
 
@@ -72,18 +74,20 @@ FLAGS = {
         "--batch-size --config --exclude --fast-accum --fp8-all-gather "
         "--head --help --include --json --min-coverage --mode --no-fast-accum "
         "--no-fp8-all-gather --no-strict --policy --rank --recipe --seq-len --strict "
-        "--target --tp --checkpointing --inference --lora --prepare "
+        "--target --tp --checkpointing --inference --lora --prepare --padding --documents "
         "--cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations --monitor-every "
-        "--fp8-frozen-weights --no-fp8-frozen-weights"
+        "--fp8-frozen-weights --no-fp8-frozen-weights "
+        "--fast-attention --no-fast-attention --skip-padding"
     ),
     "bench": (
         "--batch-size --checkpointing --compare --config --exclude --fast-accum "
         "--fp8-all-gather --head --help --include --inference --json --layers --lora --mode "
-        "--no-fast-accum --no-fp8-all-gather --no-strict --policy --recipe "
+        "--no-fast-accum --no-fp8-all-gather --no-strict --policy --recipe --padding --documents "
         "--seq-len --strict --target --cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations --monitor-every "
-        "--fp8-frozen-weights --no-fp8-frozen-weights"
+        "--fp8-frozen-weights --no-fp8-frozen-weights "
+        "--fast-attention --no-fast-attention --skip-padding"
     ),
     "dump": (
         "--batch-size --config --exclude --fast-accum --fp8-all-gather "
@@ -91,7 +95,8 @@ FLAGS = {
         "--no-strict --out --policy --rank --recipe --seq-len --strict --target --tp "
         "--cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations --monitor-every "
-        "--fp8-frozen-weights --no-fp8-frozen-weights"
+        "--fp8-frozen-weights --no-fp8-frozen-weights "
+        "--fast-attention --no-fast-attention --skip-padding"
     ),
     "numerics": (
         "--batch-size --config --exclude --fast-accum --fp8-all-gather "
@@ -99,13 +104,15 @@ FLAGS = {
         "--no-fp8-all-gather --no-strict --policy --recipe --seq-len --strict --target "
         "--text --all --cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations --monitor-every "
-        "--fp8-frozen-weights --no-fp8-frozen-weights"
+        "--fp8-frozen-weights --no-fp8-frozen-weights "
+        "--fast-attention --no-fast-attention --skip-padding"
     ),
     "run": (
         "--config --exclude --fast-accum --fp8-all-gather --head --help --include --mode "
         "--no-fast-accum --no-fp8-all-gather --no-strict --policy --recipe --strict --target "
         "--cache-weights --no-cache-weights --fp8-activations --no-fp8-activations --monitor-every "
-        "--fp8-frozen-weights --no-fp8-frozen-weights"
+        "--fp8-frozen-weights --no-fp8-frozen-weights "
+        "--fast-attention --no-fast-attention --skip-padding"
     ),
     "check": "--help --timeout",
     "export": (

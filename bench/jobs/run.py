@@ -91,6 +91,8 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
         names = [*map(job_steps.check, own.split(",") if own else args.contenders)]
         if spec.ranks > 1 and "fp8" in names and not own:
             names.append("fp8+fp8_all_gather")
+        if spec.has_mask and "bf16" in names and not own:
+            names.append(job_steps.FLEX)
         jobs[name] = Job(name, spec, list(dict.fromkeys(names)), args.rounds)
     return list(jobs.values())
 
@@ -108,7 +110,7 @@ def _parser() -> argparse.ArgumentParser:
         "--contenders",
         nargs="+",
         default=[*job_steps.RIVALS, "fp8"],
-        help="bf16, torchao, whole-bf16, or fp8 and whole-fp8, which take options as in "
+        help="bf16, bf16-flex, torchao, whole-bf16, or fp8 and whole-fp8, which take options as in "
         "fp8+strict+head=all",
     )
     parser.add_argument("--rounds", type=int, default=3)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8inductor.inspection import measure
+from fp8inductor.inspection import masks, measure
 
 _LLAMA_8B = {
     "model_type": "llama",
@@ -44,6 +44,39 @@ _QWEN3_30B_A3B = {
     "head_dim": 128,
     "vocab_size": 151936,
 }
+_QWEN2_7B = {
+    "model_type": "qwen2",
+    "num_hidden_layers": 28,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+}
+_GEMMA3_12B = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 48,
+    "hidden_size": 3840,
+    "intermediate_size": 15360,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "sliding_window": 1024,
+    "vocab_size": 262208,
+}
+_GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 24,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "vocab_size": 201088,
+}
 _VIT_L = {
     "model_type": "timm",
     "num_hidden_layers": 24,
@@ -57,6 +90,8 @@ _TINY = {
     "intermediate_size": 256,
     "moe_intermediate_size": 64,
     "num_experts": 4,
+    "num_local_experts": 4,
+    "sliding_window": 8,
     "num_experts_per_tok": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 4,
@@ -74,6 +109,12 @@ class Spec(NamedTuple):
     checkpointed: bool = False
     lora_rank: int = 0
     ranks: int = 1
+    padding: float = 0
+    """The share of tokens that are padding."""
+    documents: int = 1
+    """How many are packed into each sequence."""
+    prompt: float = 0
+    """The share of each sequence whose labels are ignored."""
 
     @property
     def layers(self) -> int:
@@ -86,6 +127,10 @@ class Spec(NamedTuple):
     @property
     def is_ragged(self) -> bool:
         return any(batch * sequence % 16 for batch, sequence in self.micro_batches)
+
+    @property
+    def has_mask(self) -> bool:
+        return bool(self.padding) or self.documents > 1 or "sliding_window" in self.config
 
     @property
     def is_vit(self) -> bool:
@@ -101,6 +146,8 @@ class Spec(NamedTuple):
         first layer differs from the others, because its input needs no gradient.
         """
         config = self.config | {"num_hidden_layers": 2}
+        if "sliding_window" in config:
+            config["layer_types"] = ["sliding_attention", "full_attention"]
         return self._replace(config=config, micro_batches=list(dict.fromkeys(self.micro_batches)))
 
 
@@ -120,8 +167,19 @@ JOBS = {
     "moe": Spec(_cut(_QWEN3_30B_A3B, 6), 2 * [(4, 4096)]),
     "fp32": Spec(_LLAMA_2560, [(4, 1500)], torch.float32),
 }
-OPTIONAL_JOBS = {"vit": Spec(_VIT_L, [(128, 197)])}
+OPTIONAL_JOBS = {
+    "vit": Spec(_VIT_L, [(128, 197)]),
+    "prompts": JOBS["small"]._replace(prompt=0.5),
+    "plain": Spec(_cut(_QWEN2_7B, 6), 2 * [(8, 1024)]),
+    "padded": Spec(_cut(_QWEN2_7B, 6), 2 * [(8, 1024)], padding=0.34),
+    "packed": Spec(_cut(_QWEN2_7B, 6), 2 * [(1, 8192)], documents=12),
+    "window": Spec(_cut(_GEMMA3_12B, 6), 2 * [(1, 8192)]),
+    "sinks": Spec(_cut(_GPT_OSS_20B, 2), 2 * [(4, 2048)]),
+}
 """They run only if they are named. `vit` needs timm."""
+_SFT = Spec(_cut(_QWEN2_7B, 8), 12 * [(8, 1024)])
+SFT_JOBS = {"sft": _SFT, "sft-lora": _SFT._replace(lora_rank=16)}
+"""Those of `bench.jobs.sft`. A micro-batch's length is the most that a chat may have."""
 
 
 def _image_size(tokens: int) -> int:
@@ -129,12 +187,18 @@ def _image_size(tokens: int) -> int:
     return _PATCH * math.isqrt(tokens - 1)
 
 
-def build_batch(spec: Spec, batch: int, sequence: int) -> torch.Tensor:
-    """Random images or token ids."""
+def build_batch(spec: Spec, batch: int, sequence: int) -> dict[str, torch.Tensor]:
+    """The model's inputs by name: random images or token ids, and labels."""
+    device = measure.device()
     if spec.is_vit:
         size = _image_size(sequence)
-        return torch.randn(batch, 3, size, size, dtype=spec.dtype, device=measure.device())
-    return torch.randint(spec.config["vocab_size"], (batch, sequence), device=measure.device())
+        images = torch.randn(batch, 3, size, size, dtype=spec.dtype, device=device)
+        return {"images": images, "labels": torch.arange(batch, device=device)}
+    ids = torch.randint(spec.config["vocab_size"], (batch, sequence), device=device)
+    inputs = {"input_ids": ids, "labels": ids.clone()}
+    inputs["labels"][:, : int(spec.prompt * sequence)] = -100
+    inputs = masks.padded(inputs, spec.padding) if spec.padding else inputs
+    return masks.packed(inputs, spec.documents) if spec.documents > 1 else inputs
 
 
 def _build_vit(spec: Spec) -> Any:
@@ -160,8 +224,8 @@ def build_model(spec: Spec) -> Any:
 def _build_causal_lm(spec: Spec) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = {"dtype": spec.dtype, "attn_implementation": "sdpa"}
-    if "num_experts" in spec.config:
+    settings: dict[str, Any] = {"dtype": spec.dtype}
+    if "num_experts_per_tok" in spec.config:
         settings["experts_implementation"] = "grouped_mm"
     with torch.device(measure.device()):
         config = AutoConfig.for_model(**spec.config, use_cache=False)

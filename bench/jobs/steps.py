@@ -3,7 +3,7 @@
 import copy
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,28 +19,30 @@ from fp8inductor.inspection.steps import shared_parameters
 from ..common import parallel
 from .specs import Spec, build_batch, build_model
 
-RIVALS = ("bf16", "torchao")
+FLEX = "bf16-flex"
+RIVALS = ("bf16", "torchao", FLEX)
 WHOLE = "whole-"
 """Ahead of bf16 or fp8, it stands for one plain `torch.compile` of the whole model."""
 
 
-def check(name: str) -> str:
+def check(name: str, rivals: Sequence[str] = (*RIVALS, f"{WHOLE}bf16")) -> str:
     """Return the name, unless it is misspelt."""
-    if name not in (*RIVALS, f"{WHOLE}bf16"):
-        options.parse(_options(name))
+    if name not in rivals:
+        options.parse(options_in(name))
     return name
 
 
-def _options(name: str) -> dict[str, Any]:
+def options_in(name: str) -> dict[str, Any]:
     """Return the options in a name such as ``fp8+strict+head=all``."""
     base, *switches = name.split("+")
     if base.removeprefix(WHOLE) != "fp8":
         raise ValueError(f"no such contender: {name}")
-    return {key: value or True for key, _, value in (x.partition("=") for x in switches)}
+    pairs = (x.partition("=") for x in switches)
+    return {key: {"": True, "false": False}.get(value, value) for key, _, value in pairs}
 
 
-def _head_loss(norm: nn.Module, head: nn.Module, hidden: Tensor, ids: Tensor) -> Tensor:
-    labels = F.pad(ids[:, 1:], (0, 1), value=-100)
+def _head_loss(norm: nn.Module, head: nn.Module, hidden: Tensor, labels: Tensor) -> Tensor:
+    labels = F.pad(labels[:, 1:], (0, 1), value=-100)
     return F.cross_entropy(head(norm(hidden)).flatten(0, 1).float(), labels.flatten())
 
 
@@ -62,13 +64,16 @@ class _Rival(nn.Module):
 
     def __init__(self, name: str, model: Any) -> None:
         super().__init__()
+        if name == FLEX:
+            model.set_attn_implementation("flex_attention")
         self.model, self.lm_head, self.norm = model.model, model.lm_head, model.model.norm
         self.model.norm = nn.Identity()
         _compile_each(self.model.layers)
         self.head_loss = _compiled_head_loss(name)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.head_loss(self.norm, self.lm_head, self.model(ids).last_hidden_state, ids)
+    def forward(self, labels: Tensor, **inputs: Tensor) -> Tensor:
+        hidden = self.model(**inputs).last_hidden_state
+        return self.head_loss(self.norm, self.lm_head, hidden, labels)
 
 
 def _convert_with_torchao(blocks: nn.Module, spec: Spec) -> int:
@@ -99,7 +104,7 @@ class Contender:
         name: str,
         spec: Spec,
         model: Any,
-        batches: list[Tensor],
+        batches: list[dict[str, Tensor]],
         optimizer: torch.optim.Optimizer | None,
     ) -> None:
         pgo.reset_code_state()  # or the sizes that one contender saw would be dynamic for the next
@@ -117,9 +122,9 @@ class Contender:
         if name == f"{WHOLE}bf16":
             self.model = torch.compile(model)
         elif name.startswith(WHOLE):
-            self.model = torch.compile(model, backend="fp8", options=_options(name))
+            self.model = torch.compile(model, backend="fp8", options=options_in(name))
         elif name not in RIVALS:
-            fp8inductor.prepare(self.model, _options(name))
+            fp8inductor.prepare(self.model, options_in(name))
         self.optimizer = optimizer or _adamw(self.model)
         self._precompute_scales()
 
@@ -132,11 +137,10 @@ class Contender:
             loss = loss / len(self.batches)
             yield loss
 
-    def _loss(self, batch: Tensor) -> Tensor:
+    def _loss(self, batch: dict[str, Tensor]) -> Tensor:
         if self.spec.is_vit:
-            labels = torch.arange(len(batch), device=batch.device)
-            return F.cross_entropy(self.model(batch).float(), labels)
-        return self.model(batch) if self.name in RIVALS else self.model(batch, labels=batch).loss
+            return F.cross_entropy(self.model(batch["images"]).float(), batch["labels"])
+        return self.model(**batch) if self.name in RIVALS else self.model(**batch).loss
 
     def step(self) -> None:
         for loss in self.losses():

@@ -40,6 +40,8 @@ BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
     "cache_weights": _BOOLEAN | {"help": "under prepare, keep FP8 weights until they change"},
     "fp8_activations": _BOOLEAN | {"help": "save the inputs of activations in FP8 for backward"},
     "fp8_frozen_weights": _BOOLEAN | {"help": "under prepare, keep frozen weights in FP8 alone"},
+    "fast_attention": _BOOLEAN | {"help": "under prepare, skip what a mask hides (default: on)"},
+    "skip_padding": _one_of("skip_padding", "under prepare, when padding is not computed"),
     "fp8_all_gather": _BOOLEAN | {"help": "send FP8 between ranks, under FSDP2, TP and EP"},
     "strict": _BOOLEAN | {"help": "fail where the backend would warn that FP8 did not run"},
     "monitor_every": {"type": int, "metavar": "N", "help": "sample every Nth step's numerics"},
@@ -85,6 +87,7 @@ def _add_command(
         help="read them from a config of accelerate, axolotl, torchtitan or torchtune",
     )
     sub.set_defaults(tp=None, rank=None, text=None, json=False, batch_size=None, seq_len=None)
+    sub.set_defaults(padding=None, documents=None)
     sub.set_defaults(layers=None, lora=None, prepare=False, inference=False, checkpointing=False)
     return sub
 
@@ -153,6 +156,11 @@ def parser() -> argparse.ArgumentParser:
         "--prepare", action="store_true", help="plan what fp8inductor.prepare(model) would do"
     )
     for sub in (explain, bench):
+        either = (
+            sub.add_argument_group("the batch's mask").add_mutually_exclusive_group().add_argument
+        )
+        either("--padding", type=_fraction, metavar="SHARE", help="pad this share of the tokens")
+        either("--documents", type=_at_least(1), metavar="N", help="pack N into each sequence")
         group = sub.add_argument_group("the kind of step", "default: training all parameters")
         group.add_argument("--lora", type=_at_least(1), metavar="RANK", help="adapt every linear")
         either = group.add_mutually_exclusive_group().add_argument

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..inspection import masks
 from .errors import UsageError
 
 _SEQ_LEN = 2048
@@ -36,6 +37,20 @@ def make_batch(model: Any, args: argparse.Namespace, tokens: int) -> tuple[dict[
         batch = args.batch_size or max(tokens // _TOKENS_PER_ITEM["image"], 1)
         return {"pixel_values": _pixels(model, config, batch)}, f"the input is {batch} images"
     raise unsupported_inputs(model, args)
+
+
+def add_mask(inputs: dict[str, Tensor], args: argparse.Namespace) -> dict[str, Tensor]:
+    if not (args.padding or args.documents):
+        return inputs
+    if set(inputs) - {"labels"} != {"input_ids"}:
+        raise UsageError("--padding and --documents are for models that take only text")
+    if args.padding == 1:
+        raise UsageError("--padding must leave some tokens")
+    if args.padding:
+        return masks.padded(inputs, args.padding)
+    if args.documents > (length := inputs["input_ids"].shape[1]):
+        raise UsageError(f"--documents {args.documents} is over the {length} tokens of a sequence")
+    return masks.packed(inputs, args.documents)
 
 
 def unsupported_inputs(model: Any, args: argparse.Namespace) -> UsageError:

@@ -23,7 +23,8 @@ _ROUNDS = 5
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    runs = {"bf16": args.options | steps.ALL_EXCLUDED, "fp8": args.options}
+    bf16 = args.options | steps.ALL_EXCLUDED
+    runs = {"bf16": bf16 | {"fast_attention": False}, "fp8": args.options, timing.MASKS_ALONE: bf16}
     with as_usage_error(ValueError):
         for name, texts in args.compare:
             runs[name] = args.options | {key: _parse_value(key, x) for key, x in texts.items()}
@@ -47,10 +48,12 @@ def _time(args: argparse.Namespace, runs: Mapping[str, Mapping[str, Any]]) -> Ti
     except torch.OutOfMemoryError:
         raise UsageError(f"{args.model} does not fit on the GPU. Try --layers") from None
     structure = Structure.of(example.model)
+    rows = timing.run(example, runs, prepare, _ROUNDS, messages.announce)
+    notes += rows["fp8"].get("notes", [])
     return Timings(
         device="cpu" if device == "cpu" else torch.cuda.get_device_name(),
         tokens=_num_tokens(example),
-        rows=timing.run(example, runs, prepare, _ROUNDS, messages.announce),
+        rows=rows,
         options=options.parse(args.options)[0],
         has_head=any(roles.is_head(structure.finding(x)) for x in structure.modules),
         notes=[*notes, CPU_NOTE] if device == "cpu" else notes,

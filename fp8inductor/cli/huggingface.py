@@ -54,6 +54,7 @@ def load(args: argparse.Namespace, device: str, weights: bool) -> tuple[Example,
     if not weights:
         tokens = _CPU_TOKENS if device == "cpu" else _TOKENS
         inputs, note = batches.make_batch(model, args, tokens)
+        inputs = batches.add_mask(inputs, args)
     elif "input_ids" in inspect.signature(model.forward).parameters:
         ids = _tokenize(transformers, args, config)
         inputs, note = batches.token_inputs(model, ids), batches.describe(ids)

@@ -75,7 +75,7 @@ def _from_function(args: argparse.Namespace, device: str) -> Example:
         missing = path.endswith(".py") and not os.path.exists(path)
         problem = f"no such file: {path}" if missing else f"{args.model!r} names no function"
         raise UsageError(f"{problem}. Write file.py:function or module:function")
-    for flag in ("batch_size", "seq_len", "text", "layers"):
+    for flag in ("batch_size", "seq_len", "text", "layers", "padding", "documents"):
         if getattr(args, flag) is not None:
             raise UsageError(
                 f"--{flag.replace('_', '-')} is for Hugging Face models: {name}() gives the inputs"

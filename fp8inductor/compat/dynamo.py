@@ -35,6 +35,7 @@ def given_up_frames() -> list[Any]:
     return [x for x in dynamo_utils.get_compilation_metrics() if x.fail_user_frame_filename]
 
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 
 
@@ -113,9 +114,7 @@ def is_called_for_replica() -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Return whether calling a module does more than its class's `forward`."""
-    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
-    own = (getattr(module, f"_{kind}") for kind in kinds)
-    return any(own) or "forward" in vars(module) or bool(nn.modules.module._has_any_global_hook())
+    return bool(hooks_of(module)) or has_global_hooks()
 
 
 @untraced
@@ -125,6 +124,32 @@ def has_only_hooks_of(module: nn.Module, packages: tuple[str, ...]) -> bool:
         if not str(getattr(hook, "__module__", None)).startswith(packages):
             return False
     return not nn.modules.module._has_any_global_hook()
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Return what runs in a module's call besides its class's `forward`, global hooks aside."""
+    found = vars(module)
+    hooks = [x for kind in _HOOKS if found[kind] for x in found[kind].values()]
+    return [*hooks, found["forward"]] if "forward" in found else hooks
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+def bare_copy(module: nn.Module) -> Any:
+    """Return a module of the same class and settings, without children, tensors or hooks."""
+    bare = object.__new__(type(module))
+    nn.Module.__init__(bare)
+    vars(bare).update(vars(module) | vars(bare), training=module.training, _compiled_call_impl=None)
+    vars(bare).pop("forward", None)
+    return bare
+
+
+def with_dynamic_size(x: torch.Tensor, dim: int) -> torch.Tensor:
+    """Spare a size that is sure to change its first, static graph."""
+    torch._dynamo.maybe_mark_dynamic(x, dim)
+    return x
 
 
 def is_forced_eager() -> bool:

@@ -34,6 +34,8 @@ class Options:
     fp8_activations: bool = False
     fp8_frozen_weights: bool = False
     monitor_every: int = 0
+    fast_attention: bool = True
+    skip_padding: str = "auto"
 
 
 _DEFAULTS = dataclasses.asdict(Options())

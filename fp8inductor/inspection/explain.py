@@ -24,7 +24,7 @@ from ..reporting.describe import describe
 from ..reporting.graph_runs import Entry, GraphRuns, memory_notes
 from ..reporting.records import GraphBreak, Report
 from ..storage import checkpoints, freezing
-from . import estimate, folding
+from . import estimate, folding, masks
 from .eager_trace import EagerTrace
 from .fakes import CannotInspectError, FakeMode, fake_copy
 
@@ -79,6 +79,7 @@ class FakeRun:
         self._model, (self._args, self._kwargs) = fake_copy(model, example[1:], self._mode)
         with self._mode:
             self._notes = self._store_weights()
+        self._notes += masks.notes(example.kwargs)
         self._eager = EagerTrace(self._model)
         with self._fake_mode(), torch.compiler.set_stance("force_eager"), self._eager.observe():
             self._run(self._model)

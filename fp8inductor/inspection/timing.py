@@ -8,12 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..reporting.capture import capture
 from . import measure, steps
 from .end_to_end import Prepare
 from .explain import Example
+from .masks import SKIPPED
 
 Row = dict[str, Any]
-"""A result of `benchmark_interleaved`, with `first_step_s` and `converted`, or only `error`."""
+"""`benchmark_interleaved`'s result with `first_step_s`, `converted` and `notes`; or `error`."""
+
+MASKS_ALONE = "bf16+fast_attention"
+"""A run that is left out unless an earlier one has skipped something."""
 
 
 class _OutOfMemoryError(Exception):
@@ -36,8 +41,13 @@ def run(
     except torch.OutOfMemoryError:
         return rows
     running: dict[str, measure.Step] = {}
-    own_bytes, unused, first = {}, {}, {}
+    first: dict[str, Row] = {}
+    own_bytes, unused = {}, {}
     for name, options in runs.items():
+        said = [note for row in first.values() for note in row["notes"]]
+        if name == MASKS_ALONE and not any(x.startswith(SKIPPED) for x in said):
+            del rows[name]
+            continue
         progress(f"compiling {name}")
         before = measure.allocated()
         with contextlib.suppress(_OutOfMemoryError):
@@ -46,8 +56,11 @@ def run(
                 trainer.make_step(name, model),
                 steps.unused_bytes(example.model, model),
             )
-            seconds, sites = measure.first_step(step)
-            first[name], running[name] = {"first_step_s": seconds, "converted": sites}, step
+            with capture() as reports:
+                seconds, sites = measure.first_step(step)
+            notes = [note for report in reports for note in report.notes]
+            first[name] = {"first_step_s": seconds, "converted": sites, "notes": notes}
+            running[name] = step
         trainer.clear()
         own_bytes[name] = measure.allocated() - before
     while running:

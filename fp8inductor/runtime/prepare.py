@@ -12,6 +12,7 @@ from ..core.options import parse
 from ..planning import torchao_layers
 from . import audit, compiling, frozen, head_loss, monitor, stats, weights
 from .adapters import checkpoints, kv_cache, trainer
+from .masks import feature as masks
 from .prepared import PreparedModel, owners
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -26,6 +27,7 @@ FEATURES = (
     weights.install_all_gather,
     weights.install_cache,
     compiling.install,
+    masks.install,
     checkpoints.install,
     kv_cache.install,
 )

@@ -33,6 +33,8 @@ class PreparedModel:
         self.gathers_in_fp8 = False
         self.cast_weights: set[tuple[nn.Module, str]] = set()
         """`fp8_frozen_weights` casts none again, since an adapter may have been merged into it."""
+        self.recomputation_hooks: list[Hook] = []
+        """They open around a checkpointed function that is no part of its block's graph."""
         self.stats: Any = None
         """The `Stats` of `stats.py`."""
         self._describe()
@@ -106,6 +108,7 @@ class PreparedModel:
 
     def remove(self) -> None:
         self.undo.close()
+        self.recomputation_hooks = []
         for module, region in self._regions.items():
             region.function, region.hooks = dynamo.plain_call(module), []
             if dynamo.replaced_call(module) is region:

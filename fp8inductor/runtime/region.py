@@ -12,7 +12,7 @@ from ..compat import dynamo, interception
 
 
 class Call:
-    """One call of a region. A hook may replace `function`, and read `result` on its way out."""
+    """One call of a region. A hook may replace what it holds: `result` on its way out."""
 
     __slots__ = ("args", "function", "kwargs", "result")
 
@@ -62,7 +62,7 @@ class Region:
                     stack.enter_context(hook(call))
                 try:
                     dynamo.set_tracer(tracer)
-                    call.result = call.function(*args, **kwargs)
+                    call.result = call.function(*call.args, **call.kwargs)
                 finally:
                     dynamo.set_tracer(None)
             return call.result

@@ -28,7 +28,7 @@ def merge(first: fx.Node, second: fx.Node) -> fx.Node | None:
         return None
     if program.needs_whole_rows and (program.transposes or not _holds_whole_rows(program)):
         return None
-    if len(program.groups) > 1 or (program.groups and program.transposes):
+    if len(program.groups) > 1 or (program.groups and (program.transposes or program.blocked)):
         return None
     if len(program.block_sides) > len(program.blocked):  # no tile fits both sizes of block
         return None

@@ -10,12 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import fp8inductor
 from bench.common import processes
-from bench.jobs import estimates
+from bench.jobs import estimates, sft
 from bench.jobs import run as jobs
 from bench.jobs import steps as job_steps
 from bench.jobs import timing as job_timing
-from bench.jobs.specs import JOBS, OPTIONAL_JOBS, build_model
+from bench.jobs.specs import JOBS, OPTIONAL_JOBS, SFT_JOBS, build_model
 from bench.jobs.timing import Job
 from fp8inductor.inspection import measure
 
@@ -44,9 +45,10 @@ def test_misspelt_contenders_are_refused(name):
         job_steps.check(name)
 
 
-def test_only_the_sharded_job_adds_the_fp8_all_gather():
-    args = jobs._parser().parse_args(["--jobs", "long", "fsdp", "--out", "unused"])
-    long, fsdp = jobs._jobs(args)
+def test_a_job_adds_the_contenders_that_its_set_up_calls_for():
+    args = jobs._parser().parse_args(["--jobs", "long", "fsdp", "window", "--out", "unused"])
+    long, fsdp, window = jobs._jobs(args)
+    assert window.contenders == [*long.contenders, "bf16-flex"]
     assert fsdp.contenders == [*long.contenders, "fp8+fp8_all_gather"]
 
 
@@ -56,11 +58,11 @@ def test_a_job_can_have_its_own_contenders():
     assert (vit.contenders, small.contenders) == (args.contenders, ["whole-fp8+head=all"])
 
 
-@pytest.mark.parametrize("job", ["small", "lora"])
+@pytest.mark.parametrize("job", ["prompts", "lora", "padded", "packed"])
 def test_contenders_share_parameters_and_compute_the_models_own_loss(job):
-    shared = job_steps.Shared(JOBS[job].tiny())
+    shared = job_steps.Shared((JOBS | OPTIONAL_JOBS)[job].tiny())
     assert {parameter.dtype for parameter in shared.model.parameters()} == {torch.bfloat16}
-    expected = [shared.model(ids, labels=ids).loss.item() / 2 for ids in shared.batches]
+    expected = [shared.model(**batch).loss.item() / 2 for batch in shared.batches]
     for name, tolerance in (("bf16", 1e-5), ("torchao", 1e-2)):
         contender = shared.contender(name)
         own, common = ({x.data_ptr() for x in y.model.parameters()} for y in (contender, shared))
@@ -110,6 +112,29 @@ def test_two_layers_compile_every_graph_of_the_job(job, forking, tmp_path):
     _, rows = next(jobs.run_jobs([Job(job, JOBS[job].tiny(), names, 1)], tmp_path))
     assert [row.get("error") or row["late_compiles"] for row in rows.values()] == [0, 0, 0]
     assert 0 == rows["bf16"]["fp8_sites"] < rows["torchao"]["fp8_sites"] <= rows[ours]["fp8_sites"]
+
+
+@pytest.mark.slow
+@pytest.mark.interpreted
+@pytest.mark.parametrize("job", ["padded", "packed", "window", "sinks"])
+def test_a_job_with_a_mask_compiles_nothing_late(job, forking, tmp_path):
+    names = ["bf16", "fp8+policy=always", "fp8+policy=always+fast_attention=false"]
+    _, rows = next(jobs.run_jobs([Job(job, OPTIONAL_JOBS[job].tiny(), names, 1)], tmp_path))
+    assert [row.get("error") or row["late_compiles"] for row in rows.values()] == [0, 0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.interpreted
+@pytest.mark.parametrize("job", SFT_JOBS)
+def test_trls_default_job_skips_its_padding(job, tmp_path):
+    pytest.importorskip("trl")
+    losses = []
+    for name in ("eager", "fp8+policy=always"):
+        trainer = sft.build_trainer(sft.Run(job, SFT_JOBS[job].tiny(), name), str(tmp_path))
+        with fp8inductor.capture() as reports:
+            losses.append(trainer.train().training_loss)
+    assert any("the blocks ran on" in note for note in reports[0].notes)
+    assert losses[1] == pytest.approx(losses[0], rel=0.01)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from fp8inductor import backend
 from fp8inductor.planning import cost
 from tests.distributed import ranks
 from tests.helpers import error, our_warnings
+from tests.masks.batches import is_flat, on, padded
 from tests.models import linears, llama
 
 OPTIONS = {"policy": "always", "strict": True}
@@ -115,6 +116,36 @@ def test_gradients_are_as_accurate_as_on_one_rank(device, tmp_path, parallelize,
             "gathered": parallelize in (fsdp, fsdp_and_tp),
             "warnings": [],
         }
+
+
+def _with_masks(device, parallelize, folder):
+    """One replica has padding and the other none, so ranks run different graphs."""
+    torch.manual_seed(0)
+    steps = [[padded(x), padded(y)] for x, y in [[(20, 9), (14, 14)], [(8, 8), (11, 30)]]]
+
+    def gradients(model, replica):
+        for parts in steps:
+            for batch in parts if replica is None else [parts[replica]]:
+                with torch.autocast(device, torch.bfloat16):
+                    loss = model(**on(device, batch)).loss
+                (loss / (REPLICAS if replica is None else 1)).backward()
+        return torch.cat([ranks.whole(x.grad).flatten() for x in model.parameters()])
+
+    exact = gradients(_load(folder, device), None)
+    with our_warnings() as said, fp8inductor.capture() as reports:
+        actual = gradients(*parallelize(folder, device))
+    return error(actual, exact), said, [note for report in reports for note in report.notes]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("parallelize", "size"), [(tp, 2), *SLOW_CASES])
+@pytest.mark.interpreted
+def test_padded_batches(device, tmp_path, parallelize, size):
+    llama(hidden_size=128, intermediate_size=272).save_pretrained(tmp_path)
+    for found, said, notes in ranks.run(_with_masks, size, parallelize, tmp_path, device=device):
+        assert 0.005 < found < 0.12 and not said
+        assert any("attention ran on" in note for note in notes), notes
+        assert any(map(is_flat, notes)) == (parallelize in (ddp, fsdp)), notes
 
 
 def _monitored(device, parallelize, folder):

@@ -51,6 +51,24 @@ def test_a_hugging_face_model_needs_only_its_config(cli, tmp_path, no_inductor):
     assert "--layers 3 is over its 2 layers" in cli("bench llama --layers 3").err
 
 
+@pytest.mark.parametrize(
+    ("flag", "hidden", "skipped"),
+    [
+        ("--padding 25%", "with 25% padding, 62% of", "the blocks ran on 24 of 32 tokens"),
+        ("--documents 16", "with 32 documents, 6% of", "attention ran on 6% of"),
+    ],
+)
+def test_a_masks_gain_is_told_apart_from_fp8s(cli, tmp_path, no_inductor, flag, hidden, skipped):
+    llama().config.save_pretrained(tmp_path / "llama")
+    flags = f"llama --json --policy always --batch-size 2 --seq-len 16 {flag}"
+    result = cli(f"bench {flags}")
+    sites = {name: run["fp8_sites"] for name, run in _runs(result).items()}
+    assert sites == {"bf16": 0, "fp8": 14, "bf16+fast_attention": 0}
+    assert any(skipped in note for note in json.loads(result.out)["notes"])
+    assert any(hidden in note for note in json.loads(cli(f"explain {flags}").out)["notes"])
+    assert "over the 8 tokens" in cli("bench llama --seq-len 8 --documents 9").err
+
+
 @pytest.mark.parametrize("fails_at", [0, 3], ids=["compiling", "timing"])
 def test_running_out_of_memory_is_a_row(cli, no_inductor, fails_at):
     source = (

@@ -30,6 +30,7 @@ def install(prepared: PreparedModel) -> None:
     if not blocks:
         return
     apply = compiling.compile_function(_apply, prepared.compiler, len(prepared.compiled))
+    apply.hooks += prepared.recomputation_hooks
     for block in blocks:
         prepared.add_hook(block, functools.partial(_trace_checkpoint, block, apply))
     if movable := [*filter(_has_its_own_call, blocks)]:

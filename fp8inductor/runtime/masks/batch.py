@@ -1,0 +1,113 @@
+"""What one call of the model says about its tokens, and what follows for each of its masks."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...compat import dynamo
+from ...inspection.masks import IGNORED, SKIPPED
+from . import padding, probe, spans
+from .inputs import Inputs, is_cache
+from .interface import Ranges
+from .padding import RealTokens
+
+_UNMARKED = "the prepared model was not called with an attention_mask that marks it"
+
+
+class Layout(NamedTuple):
+    """How the blocks that are given a mask run."""
+
+    refusal: str = ""
+    ranges: Ranges | None = None
+    tokens: RealTokens | None = None
+    """None unless padding is skipped."""
+    has_blind_queries: bool = False
+    """Whether some query sees no key at all, as padding on the left does."""
+    notes: tuple[str, ...] = ()
+
+
+class Batch:
+    def __init__(self, arguments: Mapping[str, Any], skip_padding: str) -> None:
+        self._skip_padding = skip_padding
+        self._mask: Any = arguments.get("attention_mask")
+        self._shifted = arguments.get("shift_labels")
+        self._labels: Any = arguments.get("labels") if self._shifted is None else self._shifted
+        self.has_cache = any(map(is_cache, arguments.values()))
+        self.has_custom_mask = self._mask is not None and getattr(self._mask, "ndim", 0) != 2
+        self._tokens: RealTokens | None = None
+
+    def close(self) -> None:
+        """Layouts live as long as their masks, and refer to this, so it must hold no mask."""
+        self._mask = self._shifted = self._labels = None
+        if self._tokens is not None:
+            self._tokens.forget()
+
+    def lay_out(self, inputs: Inputs, mixing: Callable[[], str]) -> Layout:
+        """`mixing` returns why the blocks need their padding, or ""."""
+        batch, length, _ = inputs.hidden.shape
+        # Ahead of the wait for the device, which may still have the last step to finish.
+        why_not = self._why_padding_stays(inputs) or mixing()
+        with probe.unobserved():
+            marks = (self._mask, 0), (self._labels, IGNORED)
+            flags = [x != unused for x, unused in marks if not why_not and _is_by_token(x, inputs)]
+            found, on_host = spans.read(inputs.mask[:, 0].expand(batch, -1, -1), flags)
+            if found is None:
+                return Layout("its mask has gaps or biases")
+            is_real = found.is_real
+            notes, tokens = [], None
+            if not is_real.all():
+                why_not = why_not or self._why_these_stay(is_real, on_host, batch)
+                kept = None if why_not else found.without_padding()
+                if kept is None:
+                    notes.append(f"padding was computed, because {why_not or 'tokens see it'}")
+                else:
+                    found, tokens = kept, self._real_tokens(is_real, inputs)
+                    notes.append(f"the blocks ran on {len(tokens)} of {batch * length} tokens")
+            planned = spans.plan(found, length if tokens is None else len(tokens))
+            if planned is None:
+                return Layout("its mask is not made of documents, windows and padding")
+            offsets = planned[0].to(inputs.hidden.device, non_blocking=True)
+        share = int(found.sizes.sum()) / (batch * length**2)
+        return Layout(
+            "",
+            Ranges(dynamo.with_dynamic_size(offsets, 1), dynamo.with_dynamic_size(planned[1], 0)),
+            tokens,
+            bool((found.sizes == 0).any()),
+            (
+                f"{SKIPPED} {share:.0%} of the mask's pairs of tokens",
+                *(f"skip_padding: {x}" for x in notes),
+            ),
+        )
+
+    def _why_padding_stays(self, inputs: Inputs) -> str:
+        if self._skip_padding == "never":
+            return "the option is 'never'"
+        if not _is_by_token(self._mask, inputs):
+            return _UNMARKED
+        if self._skip_padding == "auto" and not _is_by_token(self._labels, inputs):
+            return "the call has no labels by token, so its loss may count padding"
+        if set(padding.collected()) - {"router_logits"}:
+            return "the call asks for the blocks' outputs"
+        return ""
+
+    def _why_these_stay(self, is_real: Tensor, flags: Tensor, batch: int) -> str:
+        if not torch.equal(flags[0], is_real):
+            return _UNMARKED
+        if self._skip_padding == "always":
+            return ""
+        counts = flags[1].view(batch, -1).clone()
+        if self._shifted is None:  # a causal model predicts the next token's label
+            counts[:, :-1] |= flags[1].view(batch, -1)[:, 1:]
+        return "a label counts a padded position" if (counts.flatten() & ~is_real).any() else ""
+
+    def _real_tokens(self, is_real: Tensor, inputs: Inputs) -> RealTokens:
+        """The batch's masks share one, so that tokens stay flat between kinds of block."""
+        if self._tokens is None:
+            self._tokens = RealTokens(is_real, len(inputs.hidden), inputs.hidden.device)
+        return self._tokens
+
+
+def _is_by_token(x: Any, inputs: Inputs) -> bool:
+    return type(x) is Tensor and x.shape == inputs.hidden.shape[:2]

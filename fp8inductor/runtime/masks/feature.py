@@ -1,0 +1,183 @@
+"""Decides, at each call of a block, between its own attention, ours, and ours on real tokens."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...compat import dynamo, inductor
+from ...core.diagnostics import log, should_log
+from ...reporting import capture
+from ..prepared import PreparedModel
+from ..region import Call
+from . import interface, padding, probe
+from .batch import Batch, Layout
+from .blocks import Verdicts
+from .inputs import Inputs, mark_length_dynamic
+
+
+def install(prepared: PreparedModel) -> None:
+    if not prepared.options.fast_attention or interface.registry() is None:
+        return
+    masks = _Masks(prepared)
+    for block in masks.attentions:
+        prepared.add_hook(block, functools.partial(masks.in_block, block))
+        for module in masks.attentions[block]:
+            prepared.add_hook(module, functools.partial(_switch_again, [module]))
+    if masks.attentions:
+        probe.register()
+        prepared.add_hook(prepared.model, masks.in_model)
+        prepared.recomputation_hooks.append(masks.in_recomputation)
+
+
+def _takes_mask(module: nn.Module) -> bool:
+    return hasattr(getattr(module, "config", None), "_attn_implementation") and (
+        "attention_mask" in inspect.signature(module.forward).parameters
+    )
+
+
+def _switch_again(modules: list[nn.Module], call: Call) -> contextlib.AbstractContextManager[None]:
+    """A checkpoint that is no part of the block's graph recomputes outside the block's call."""
+    values = [*call.args, *call.kwargs.values()]
+    values += [x for f in values if isinstance(f, functools.partial) for x in f.keywords.values()]
+    has_ranges = any(isinstance(x, interface.Ranges) for x in values)
+    return interface.switched(modules) if has_ranges else contextlib.nullcontext()
+
+
+class _Masks:
+    def __init__(self, prepared: PreparedModel) -> None:
+        self._prepared, self._verdicts = prepared, Verdicts()
+        self._batch: ContextVar[Batch | None] = ContextVar("batch", default=None)
+        self._layouts = WeakIdKeyDictionary()
+        """By the mask's storage: a checkpoint around a block recomputes with an alias of it."""
+        self._forms: dict[nn.Module, set[bool]] = defaultdict(set)
+        self._logged: set[str] = set()
+        self._has_cuda_graphs = inductor.setting("triton.cudagraphs", prepared.compiler.patches)
+        self._parameters = list(inspect.signature(prepared.model.forward).parameters)
+
+        blocks = [x for x in prepared.blocks if x is not prepared.model]
+        inside = {x: [y for y in x.modules() if y is not x and _takes_mask(y)] for x in blocks}
+        self.attentions = {block: found for block, found in inside.items() if found}
+        parents = {x: prepared.names[x].rpartition(".")[0] for x in blocks}
+        self._stacks = {x: [y for y in blocks if parents[y] == parents[x]] for x in self.attentions}
+        models = [x for x in prepared.model.modules() if hasattr(x, "_supports_sdpa")]
+        self._has_sdpa = {y: x._supports_sdpa for x in models for y in x.modules() if y in inside}
+
+    @contextlib.contextmanager
+    def in_model(self, call: Call) -> Iterator[None]:
+        arguments = dict(zip(self._parameters, call.args, strict=False)) | call.kwargs
+        batch = Batch(arguments, self._prepared.options.skip_padding)
+        token = self._batch.set(batch)
+        try:
+            yield
+        finally:
+            self._batch.reset(token)
+            batch.close()
+
+    def in_recomputation(self, call: Call) -> contextlib.AbstractContextManager[None]:
+        function = call.args[0]
+        owners = getattr(function, "args", ()), [getattr(function, "__self__", None)]
+        blocks = [x for found in owners for x in found if isinstance(x, nn.Module)]
+        return _switch_again([y for x in blocks for y in self.attentions.get(x, ())], call)
+
+    @contextlib.contextmanager
+    def in_block(self, block: nn.Module, call: Call) -> Iterator[None]:
+        if dynamo.is_forced_eager():
+            yield
+            return
+        inputs = Inputs.of(call.args, call.kwargs)
+        layout, modules = self._decide(block, inputs, call)
+        if capture.wants_notes() or should_log(logging.INFO):
+            self._tell(layout)
+        self._forms[block].add(layout.ranges is None)
+        if len(self._forms[block]) > 1:  # or each form would get a static graph and a dynamic one
+            mark_length_dynamic(call.args, call.kwargs)
+        if inputs is None or layout.ranges is None:
+            yield
+            return
+        call.args = tuple(layout.ranges if x is inputs.mask else x for x in call.args)
+        call.kwargs = {k: layout.ranges if x is inputs.mask else x for k, x in call.kwargs.items()}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(interface.switched(modules))
+            if layout.tokens is not None:
+                stack.enter_context(layout.tokens.flatten(inputs, modules[0], call))
+            yield
+
+    def _decide(
+        self, block: nn.Module, inputs: Inputs | None, call: Call
+    ) -> tuple[Layout, list[nn.Module]]:
+        batch = self._batch.get()
+        config: Any = self.attentions[block][0].config
+        name = config._attn_implementation
+        if name != "sdpa" and (name != "eager" or self._has_sdpa.get(block, True)):
+            return Layout(f"you chose {name}"), []
+        if batch and batch.has_cache:
+            return Layout("the call has a KV cache"), []
+        if inputs is None:
+            mask = call.kwargs.get("attention_mask")
+            is_unknown = isinstance(mask, dict) or (type(mask) is Tensor and mask.dim() > 2)
+            return Layout("its mask is of an unknown form" if is_unknown else ""), []
+        layout = self._known_layout(inputs.mask, batch)
+        if layout is None and (refusal := self._refusal(inputs, batch)):
+            layout = self._keep_layout(inputs.mask, batch, Layout(refusal))
+        if layout and layout.refusal:
+            return layout, []
+        verdict, modules = self._verdicts.attention(block, inputs)
+        if verdict.refusal:
+            return Layout(verdict.refusal), []
+        if layout is None:
+            mixing = functools.partial(self._verdicts.mixing, self._stacks[block], inputs)
+            layout = (batch or Batch({}, "auto")).lay_out(inputs, mixing)
+            self._keep_layout(inputs.mask, batch, layout)
+        # Under an additive mask, a query without keys averages all values, unless it has a sink.
+        if layout.has_blind_queries and inputs.mask.is_floating_point() and not verdict.has_sinks:
+            return Layout("it gives padding that sees no token a value"), []
+        return layout, modules
+
+    def _refusal(self, inputs: Inputs, batch: Batch | None) -> str:
+        is_cuda = inputs.hidden.is_cuda
+        if batch and batch.has_custom_mask:
+            return "the call has a custom mask"
+        if batch is None and inputs.cache is not None:
+            return "the call has a KV cache"
+        if "attentions" in padding.collected() or inputs.kwargs.get("output_attentions"):
+            return "the call asks for its weights"
+        mask = inputs.mask
+        if mask.requires_grad or not (mask.dtype == torch.bool or mask.is_floating_point()):
+            return "its mask has gaps or biases"
+        if self._has_cuda_graphs or (is_cuda and torch.cuda.is_current_stream_capturing()):
+            return "a CUDA graph cannot follow the mask's lengths"
+        if not torch.backends.cuda.flash_sdp_enabled():
+            return "FlashAttention is turned off"
+        return ""
+
+    def _known_layout(self, mask: Tensor, batch: Batch | None) -> Layout | None:
+        """A recomputation is in no call of the model, and takes what forward decided."""
+        view, owner, layout = self._layouts.get(mask.untyped_storage(), (None, None, None))
+        return layout if view == _view(mask) and batch in (None, owner) else None
+
+    def _keep_layout(self, mask: Tensor, batch: Batch | None, layout: Layout) -> Layout:
+        self._layouts[mask.untyped_storage()] = _view(mask), batch, layout
+        return layout
+
+    def _tell(self, layout: Layout) -> None:
+        refusal = f"fast_attention: the model's own attention ran, because {layout.refusal}"
+        for note in (refusal,) if layout.refusal else layout.notes:
+            capture.add_note(note)
+            if (kind := re.sub(r"\d", "", note)) not in self._logged and should_log(logging.INFO):
+                self._logged.add(kind)
+                log.info(note)
+
+
+def _view(mask: Tensor) -> tuple[Any, ...]:
+    version = None if mask.is_inference() else mask._version
+    return mask.shape, mask.stride(), mask.storage_offset(), version

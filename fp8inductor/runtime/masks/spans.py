@@ -1,0 +1,157 @@
+"""Turns a dense attention mask into launches of the variable-length kernel.
+
+Nothing is assumed about how the mask was made. It is reduced to each query's span of keys, and a
+plan is used only if it gives every query exactly that span.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels.attention import UNBOUNDED, Launch
+
+_CHUNK = 1 << 26
+"""How many of a mask's elements are examined at a time, which bounds the temporaries."""
+
+
+class Spans(NamedTuple):
+    """On the host. Tokens are numbered through the batch, and query i sees ``start[i]:end[i]``."""
+
+    start: Tensor
+    end: Tensor
+
+    @property
+    def is_real(self) -> Tensor:
+        """Padding is what cannot see itself."""
+        token = torch.arange(len(self.start), device="cpu")
+        return (self.start <= token) & (token < self.end)
+
+    def without_padding(self) -> "Spans | None":
+        """Number the real tokens alone, unless one of them sees padding."""
+        is_real = self.is_real
+        before = torch.nn.functional.pad(is_real.cumsum(0), (1, 0))
+        kept = Spans(before[self.start[is_real]], before[self.end[is_real]])
+        return kept if torch.equal(kept.sizes, self.sizes[is_real]) else None
+
+    @property
+    def sizes(self) -> Tensor:
+        return self.end - self.start
+
+
+def read(mask: Tensor, flags: Sequence[Tensor]) -> tuple[Spans | None, Tensor]:
+    """Return the spans of a ``[batch, query, key]`` mask, or None if it has gaps or biases.
+
+    `flags` have a value for each token. They come to the host in the same copy, which is the only
+    wait for the device.
+    """
+    batch, length, _ = mask.shape
+    chunks = mask.split(max(_CHUNK // (batch * length), 1), dim=1)
+    rows = torch.cat([_reduce(x) for x in chunks], dim=2)
+    found = torch.cat([rows, *(x.to(rows)[None] for x in flags)]).cpu()
+    start, end = (found[:2] + length * torch.arange(batch, device="cpu")[:, None]).flatten(1)
+    return Spans(start, end) if found[2].all() else None, found[3:].flatten(1).bool()
+
+
+def _reduce(mask: Tensor) -> Tensor:
+    """Return each query's first key, the end of its keys, and whether these two say everything."""
+    length, is_bool = mask.shape[-1], mask.dtype == torch.bool
+    visible = mask if is_bool else mask == 0
+    has_keys, start = visible.view(torch.uint8).max(-1)
+    end = (length - visible.view(torch.uint8).flip(-1).argmax(-1)) * has_keys
+    key = torch.arange(length, dtype=torch.int32, device=mask.device)
+    in_span = (key >= start.int()[..., None]) & (key < end.int()[..., None])
+    is_wrong = in_span != visible
+    if not is_bool:
+        is_wrong |= visible == (mask <= torch.finfo(mask.dtype).min / 2)
+    return torch.stack([start, end, ~is_wrong.any(-1)])
+
+
+class _Pair(NamedTuple):
+    """Consecutive queries and their keys: a document, or the padding that looks at one."""
+
+    first_query: int
+    end_query: int
+    first_key: int
+    end_key: int
+    left: int
+    right: int
+
+
+def plan(spans: Spans, length: int) -> tuple[Tensor, Tensor] | None:
+    """Return the kernel's `offsets` and `launches`, or None if it cannot give these spans.
+
+    No pair crosses a multiple of `length`.
+    """
+    documents, padding = _pairs(spans, length)
+    if not documents:
+        return None
+    # A window is seen only in the documents that are longer than it.
+    left, right = max(x.left for x in documents), max(x.right for x in documents)
+    documents = [x._replace(left=left, right=right) for x in documents]
+    if not _gives(sorted(documents + padding), spans):
+        return None
+
+    groups: dict[tuple[int, int], list[_Pair]] = {}
+    for pair in padding:
+        groups.setdefault((pair.left, pair.right), []).append(pair)
+    offsets: list[tuple[int, int]] = []
+    launches, tokens = [], len(spans.start)
+    for pairs in (documents, *groups.values()):
+        corners = [
+            y for x in pairs for y in ((x.first_query, x.first_key), (x.end_query, x.end_key))
+        ]
+        corners = [(0, 0), *corners, (tokens, tokens)] if pairs is documents else corners
+        if any(a[1] > b[1] for a, b in itertools.pairwise(corners)):  # keys that two pairs share
+            return None
+        launches.append(_launch(corners, pairs, offsets))
+    return (
+        torch.tensor(offsets, dtype=torch.int32, device="cpu").t().contiguous(),
+        torch.tensor(launches, device="cpu").flatten(),
+    )
+
+
+def _pairs(spans: Spans, length: int) -> tuple[list[_Pair], list[_Pair]]:
+    """Return the documents, and the runs of padding that has keys."""
+    (start, end), is_real = spans, spans.is_real
+    token = torch.arange(len(start), device="cpu")
+    kind = (end > start).int() + is_real
+    begins = (token % length == 0) | (kind != kind.roll(1)) | (is_real & (start == token))
+    first, last = token[begins], token[begins.roll(-1)]
+    columns = kind[first], first, last, start[first], start[last], end[first], end[last]
+    found: tuple[list[_Pair], ...] = [], [], []
+    for which, q0, q1, start0, start1, end0, end1 in torch.stack(columns, 1).tolist():
+        left = end1 - 1 - start1 if start1 > start0 else UNBOUNDED
+        right = end0 - (end1 - (q1 - q0)) if end0 < end1 else UNBOUNDED
+        found[which].append(_Pair(q0, q1 + 1, start0, end1, max(left, -1), max(right, -1)))
+    return found[2], found[1]
+
+
+def _gives(pairs: Sequence[_Pair], spans: Spans) -> bool:
+    """Return whether the kernel would show each query of these pairs its span, and no more."""
+    table = torch.tensor(pairs, device="cpu")
+    by_query = table.repeat_interleave(table[:, 1] - table[:, 0], 0)
+    _, end_query, start, end, left, right = by_query.unbind(1)
+    has_keys = spans.sizes > 0
+    diagonal = has_keys.nonzero()[:, 0] - end_query + end
+    start = torch.where(left == UNBOUNDED, start, start.maximum(diagonal - left))
+    end = torch.where(right == UNBOUNDED, end, end.minimum(diagonal + right + 1))
+    return torch.equal(start, spans.start[has_keys]) and torch.equal(end, spans.end[has_keys])
+
+
+def _launch(
+    corners: Sequence[tuple[int, int]], pairs: Sequence[_Pair], offsets: list[tuple[int, int]]
+) -> Launch:
+    """Append to `offsets`. Between two pairs, the queries get no keys and the keys no queries."""
+    (q0, k0), (q1, k1) = corners[0], corners[-1]
+    starts, path = {(x.first_query, x.first_key) for x in pairs}, [corners[0]]
+    for here, there in itertools.pairwise(dict.fromkeys(corners)):
+        path += [there] if here in starts else [(there[0], here[1]), there]
+    path = list(dict.fromkeys(path))
+    # FlashAttention takes a longest length of 1 for decoding, and then lays its results out anew.
+    longest = max(2, *(max(b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(path)))
+    offsets += [(q - q0, k - k0) for q, k in path]
+    columns = len(offsets) - len(path), len(offsets)
+    return Launch(q0, q1, k0, k1, *columns, longest, pairs[0].left, pairs[0].right)
