@@ -92,7 +92,10 @@ class Compiler:
     def _compile_region(
         self, module: fx.GraphModule, inputs: Sequence[Any], decisions: Sequence[plan.Decision]
     ) -> Any:
-        with inductor.without_donated_buffers() if self.stamped else contextlib.nullcontext():
+        with (
+            inductor.without_donated_buffers() if self.stamped else contextlib.nullcontext(),
+            monkeypatches.keep_symbols_sources(),
+        ):
             return self.compile(module, inputs, decisions)
 
     def decide(

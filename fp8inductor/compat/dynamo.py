@@ -133,6 +133,10 @@ def hooks_of(module: nn.Module) -> list[Any]:
     return [*hooks, found["forward"]] if "forward" in found else hooks
 
 
+def forward_hook_dicts(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
 def has_global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 

@@ -17,6 +17,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx, decomposition
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental import proxy_tensor
 from torch.nn.attention import flex_attention
 
 from . import dispatch, dynamo
@@ -52,6 +53,22 @@ def keep_gemms(keep: Callable[[Mapping[str, Any]], bool]) -> Iterator[None]:
             stack.callback(table.update, originals)
             table.update({gemm: unless_kept(original) for gemm, original in originals.items()})
         yield
+
+
+def keep_symbols_sources() -> contextlib.AbstractContextManager[Any]:
+    """Stop a size from being traced to itself, which ends in a RecursionError (pytorch#152954).
+
+    The tracer finds a size that it has not seen, such as one in a DTensor's spec, by its symbol.
+    An op that simplifies to that symbol, as ``max(s0, 1)`` does, would become the symbol's source.
+    """
+    register = proxy_tensor._sym_register
+
+    def keeping(tracer: Any, *args: Any) -> None:
+        sources = dict(tracer.sympy_expr_tracker)
+        register(tracer, *args)
+        tracer.sympy_expr_tracker.update(sources)
+
+    return mock.patch.object(proxy_tensor, "_sym_register", keeping)
 
 
 @contextlib.contextmanager

@@ -34,6 +34,8 @@ class Runs:
 
     def __init__(self) -> None:
         self.count, self._started = 0, False
+        self.graphs = 0
+        """How many have been compiled."""
         self._observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
 
     def start(self) -> None:
@@ -56,4 +58,5 @@ class Runs:
                 observer(graph, inputs, outputs)
             return outputs
 
+        self.graphs += 1
         return run if self._started else compiled

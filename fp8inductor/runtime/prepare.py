@@ -10,7 +10,7 @@ from .. import backend
 from ..core.diagnostics import fp8_did_not_run
 from ..core.options import parse
 from ..planning import torchao_layers
-from . import audit, compiling, frozen, head_loss, monitor, stats, weights
+from . import audit, compiling, frozen, head_loss, monitor, stats, user_hooks, weights
 from .adapters import checkpoints, kv_cache, trainer
 from .masks import feature as masks
 from .prepared import PreparedModel, owners
@@ -30,6 +30,7 @@ FEATURES = (
     masks.install,
     checkpoints.install,
     kv_cache.install,
+    user_hooks.install,
 )
 """A region's hooks open in this order."""
 

@@ -14,6 +14,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
+    RowwiseParallel,
     parallelize_module,
 )
 
@@ -177,6 +178,21 @@ def test_async_tp_with_biases_and_a_dynamic_length(tokens, first):
     assert ranks.run(_fused_with_biases_and_a_dynamic_length, 2, tokens, fake_ranks=[0]) == [
         [first, "fused_scaled_matmul_reduce_scatter"]
     ]
+
+
+def _with_changing_lengths(device):
+    mlp = test_tp.build().mlp
+    plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
+    compiled = fp8(parallelize_module(mlp, init_device_mesh("cpu", (2,)), plan), dynamic=True)
+    x = torch.randn(2, 14, 64, requires_grad=True)
+    torch._dynamo.mark_static(x, [0, 2])
+    with monkeypatches.stop_before_codegen(lambda module, _: module.recompile()):
+        compiled(x).sum().backward()
+    return x.grad.shape
+
+
+def test_tp_traces_a_batch_of_dynamic_length():
+    assert ranks.run(_with_changing_lengths, 2, fake_ranks=[0]) == [(2, 14, 64)]
 
 
 def _beside_a_thin_sibling(device):

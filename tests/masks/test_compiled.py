@@ -38,8 +38,9 @@ def _in_fp8(plain, device, batches):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss", "qwen3_moe", "deepseek_v3"])
 def test_a_family_in_fp8(device, family):
     batches = padded((40, 21, 9)), packed([15, 19, 6]), padded((40, 21, 9), labels="all")
-    report = _in_fp8(build(family).train(), device, batches)
-    assert is_flat(report.notes[-1]) and not report.graph_breaks
+    report = _in_fp8(build(family, num_hidden_layers=2).train(), device, batches)
+    assert is_flat(report.notes[-1])
+    assert all("output_capturing" in x.source for x in report.graph_breaks)  # of router logits
 
 
 @pytest.mark.interpreted

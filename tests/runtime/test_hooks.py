@@ -212,3 +212,23 @@ def test_a_checkpoint_does_not_recompute_with_the_broken_graph_of_another_block(
     x = torch.randn(32, 64)
     actual, grad = step(prepared, x)
     torch.testing.assert_close(actual, step(model, x, grad)[0], atol=0.2, rtol=0.05)
+
+
+def test_a_hook_that_reads_what_it_has_collected_stops_causing_compiles(calls):
+    model, seen = fp8inductor.prepare(stack(), STRICT), {}
+
+    def collect(module, args, y):
+        seen[len(seen)] = y.detach()
+        return y * len(seen)
+
+    handle = model.layers[1].mlp.register_forward_hook(collect)
+    x, graphs = torch.randn(4, 64), []
+    with our_warnings() as said:
+        for _ in range(7):
+            actual = model(x)
+            graphs.append(counters["stats"]["unique_graphs"])
+    assert len(said) == 1 and "outside the graphs" in said[0]
+    assert len(seen) == 7 and graphs[0] < graphs[2] and graphs[3] == graphs[6]
+    seen.popitem()
+    torch.testing.assert_close(actual, fp8inductor.unprepare(model)(x))
+    assert model.layers[1].mlp._forward_hooks[handle.id] is collect

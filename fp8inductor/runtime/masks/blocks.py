@@ -13,7 +13,8 @@ from . import probe
 from .inputs import SCALARS, Inputs
 
 _BLIND_HOOKS = (
-    "fp8inductor.",
+    "fp8inductor.runtime.adapters.",
+    "fp8inductor.runtime.compiling",
     "transformers.utils.output_capturing",
     "torch.distributed.fsdp",
 )
