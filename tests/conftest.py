@@ -43,6 +43,8 @@ def _fresh_compiler(monkeypatch):
     for variable in [name for name in os.environ if name.startswith("FP8INDUCTOR_")]:
         monkeypatch.delenv(variable)
     torch.compiler.reset()
+    gc.collect()
+    gc.freeze()  # or each full collection would walk all that torch has cached in earlier tests
     diagnostics.forget_warnings()
     torch.manual_seed(0)
 

@@ -60,9 +60,10 @@ def _losses_on_one_rank(device):
 
 @pytest.mark.parametrize(
     ("replicas", "per_block"),
-    [pytest.param(1, False, marks=pytest.mark.slow), (2, True)],
+    [(1, False), (2, True)],
     ids=["tp", "fsdp-x-tp-per-block"],
 )
+@pytest.mark.slow
 @pytest.mark.interpreted
 def test_the_loss_follows_one_rank(device, replicas, per_block):
     expected = _losses_on_one_rank(device)

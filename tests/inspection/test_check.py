@@ -113,7 +113,8 @@ def test_a_wrong_gradient_fails_on_ranks():
         assert all("gradient of input is off by" in detail for _, detail in outcomes)
 
 
-@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1, 2])
 def test_under_torchrun_it_checks_the_cluster(tmp_path, size):
     if 0 < torch.cuda.device_count() < size:
         pytest.skip("torchrun needs a GPU for each rank: tests/distributed/test_check.py does not")

@@ -193,8 +193,9 @@ def test_a_fused_producer_gives_what_an_unfused_one_does(device, producer):
         pytest.param("llama", False, "tensorwise", marks=pytest.mark.slow),
         pytest.param("ragged-llama", False, "rowwise", marks=pytest.mark.slow),
         ("gated", False, "tensorwise"),
-        ("ragged-vit", True, "rowwise"),
-        ("gated", True, "blockwise"),
+        pytest.param("ragged-vit", True, "rowwise", marks=pytest.mark.slow),
+        ("gated", True, "rowwise"),
+        pytest.param("gated", True, "blockwise", marks=pytest.mark.slow),
         pytest.param("gated", True, "mxfp8", marks=pytest.mark.slow),
     ],
 )

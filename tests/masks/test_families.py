@@ -25,7 +25,7 @@ def _kinds(plain, model):
 @pytest.mark.parametrize(
     "family",
     [
-        *("qwen2", "phi3", "gpt2", "opt"),
+        *("qwen2", "phi3", "gpt2", "olmo2"),
         *("mistral", "gemma3_text"),  # windows
         *("mixtral", "qwen3_moe"),  # router losses
         "deepseek_v3",  # values narrower than keys

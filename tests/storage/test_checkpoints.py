@@ -79,9 +79,8 @@ def loaded_and_dequantized(kind, folder):
     "kind",
     [
         "rows",
-        "blocks",
         "experts",
-        *(pytest.param(x, marks=pytest.mark.slow) for x in ("tensor", "torchao")),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("blocks", "tensor", "torchao")),
     ],
 )
 def test_lora_trains_on_the_checkpoints_bytes(kind, tmp_path):
