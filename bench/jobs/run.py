@@ -109,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--contenders",
         nargs="+",
-        default=[*job_steps.RIVALS, "fp8"],
+        default=["bf16", "torchao", "fp8"],
         help="bf16, bf16-flex, torchao, whole-bf16, or fp8 and whole-fp8, which take options as in "
         "fp8+strict+head=all",
     )

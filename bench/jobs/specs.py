@@ -53,6 +53,17 @@ _QWEN2_7B = {
     "num_key_value_heads": 4,
     "vocab_size": 152064,
 }
+_QWEN3_1_7B = {
+    "model_type": "qwen3",
+    "num_hidden_layers": 28,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+}
 _GEMMA3_12B = {
     "model_type": "gemma3_text",
     "num_hidden_layers": 48,
@@ -167,6 +178,7 @@ JOBS = {
     "moe": Spec(_cut(_QWEN3_30B_A3B, 6), 2 * [(4, 4096)]),
     "fp32": Spec(_LLAMA_2560, [(4, 1500)], torch.float32),
 }
+_SHORT = Spec(_cut(_LLAMA_8B, 12), 4 * [(2, 768)], checkpointed=True, lora_rank=16)
 OPTIONAL_JOBS = {
     "vit": Spec(_VIT_L, [(128, 197)]),
     "prompts": JOBS["small"]._replace(prompt=0.5),
@@ -175,6 +187,10 @@ OPTIONAL_JOBS = {
     "packed": Spec(_cut(_QWEN2_7B, 6), 2 * [(1, 8192)], documents=12),
     "window": Spec(_cut(_GEMMA3_12B, 6), 2 * [(1, 8192)]),
     "sinks": Spec(_cut(_GPT_OSS_20B, 2), 2 * [(4, 2048)]),
+    "short": _SHORT,
+    "short-ragged": _SHORT._replace(micro_batches=[(2, 901), (2, 610), (2, 823), (2, 738)]),
+    "narrow": Spec(_QWEN3_1_7B, 2 * [(4, 1024)]),
+    "narrow-ragged": Spec(_QWEN3_1_7B, [(4, 1141), (4, 907)]),
 }
 """They run only if they are named. `vit` needs timm."""
 _SFT = Spec(_cut(_QWEN2_7B, 8), 12 * [(8, 1024)])

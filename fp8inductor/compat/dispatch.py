@@ -99,6 +99,10 @@ def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
+def is_in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor) and tensor.layout == torch.strided
 

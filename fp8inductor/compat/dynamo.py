@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import re
 import sys
 import types
@@ -131,6 +132,19 @@ def hooks_of(module: nn.Module) -> list[Any]:
     found = vars(module)
     hooks = [x for kind in _HOOKS if found[kind] for x in found[kind].values()]
     return [*hooks, found["forward"]] if "forward" in found else hooks
+
+
+def walk(root: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
+    """Return all modules, and those that have `hooks_of`. It is fast enough for every step."""
+    found: list[Any] = [root]
+    hooked, get_hooks = [], operator.itemgetter(*_HOOKS)
+    for module in found:
+        attributes = module.__dict__
+        if "forward" in attributes or any(get_hooks(attributes)):
+            hooked.append(module)
+        if children := attributes["_modules"]:
+            found += [x for x in children.values() if x is not None]
+    return found, hooked
 
 
 def forward_hook_dicts(module: nn.Module) -> tuple[dict[int, Any], ...]:

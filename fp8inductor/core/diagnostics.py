@@ -1,6 +1,7 @@
 """What the backend tells its user: the ``TORCH_LOGS=fp8inductor`` log, and warnings."""
 
 import logging
+import sys
 import warnings
 import weakref
 from collections.abc import Hashable
@@ -34,6 +35,13 @@ def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
         warnings.warn(f"fp8inductor: {message}", stacklevel=2)
+
+
+def say_once(message: str) -> None:
+    """Write a line that is no warning to rank 0's stderr."""
+    if message not in _warned and should_log(logging.WARNING):
+        _warned.add(message)
+        print(f"fp8inductor: {message}", file=sys.stderr, flush=True)
 
 
 def fp8_did_not_run(message: str, *, strict: bool) -> None:

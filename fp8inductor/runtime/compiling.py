@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import backend
-from ..compat import dynamo, monkeypatches
-from ..core.diagnostics import fp8_did_not_run
+from ..compat import dispatch, dynamo, monkeypatches
+from ..core.diagnostics import fp8_did_not_run, say_once
 from ..model import names
 from ..model.roles import Finding
 from ..reporting.runs import Graph
@@ -21,6 +21,7 @@ _NESTED = "nested tensors are not supported, so the blocks that are given one ru
 
 
 def install(prepared: PreparedModel) -> None:
+    prepared.add_hook(prepared.model, _announce)
     for module in prepared.compiled:
         region = prepared.region(module)
         call = dynamo.in_own_frame(_call, module) if dynamo.is_stock(module) else region.function
@@ -42,6 +43,13 @@ def compile_function(
     region = Region(torch.compile(function, backend=compiler))
     region.hooks.append(functools.partial(_configure_dynamo, count))
     return region
+
+
+def _announce(_: Call) -> contextlib.AbstractContextManager[None]:
+    """A cold compile can take a minute, which looks like a hang."""
+    if not (dynamo.is_forced_eager() or dispatch.is_in_fake_mode()):
+        say_once("compiling the model, so the first steps take longer")
+    return contextlib.nullcontext()
 
 
 def _configure_dynamo(count: int, _: Call) -> contextlib.AbstractContextManager[None]:

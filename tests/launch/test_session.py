@@ -50,9 +50,10 @@ def test_only_the_trained_model_is_prepared(session, capsys, tmp_path):
         assert in_fp8(train, model) == linears(model, "layers")
     train(model)
     assert (prepared(model), prepared(encoder), prepared(teacher), said) == ([model], [], [], [])
-    assert (
-        capsys.readouterr().err == "fp8inductor: prepared LlamaForCausalLM (2 blocks, tensorwise)\n"
-    )
+    assert capsys.readouterr().err.splitlines() == [
+        "fp8inductor: prepared LlamaForCausalLM (2 blocks, tensorwise)",
+        "fp8inductor: compiling the model, so the first steps take longer",
+    ]
     assert len(list(tmp_path.iterdir())) == 1
     assert session.summary() == [
         "LlamaForCausalLM ran 93.0% of its last step's matmul FLOPs in FP8"

@@ -60,7 +60,9 @@ def test_stats_names_what_is_wrong_with_its_argument():
         fp8inductor.prepare(llama(), monitor_every=True)
 
 
-@pytest.mark.parametrize("case", [pytest.param("plain", marks=pytest.mark.slow), "checkpointed", "graphed"])
+@pytest.mark.parametrize(
+    "case", [pytest.param("plain", marks=pytest.mark.slow), "checkpointed", "graphed"]
+)
 @pytest.mark.interpreted(but="cpu-plain")
 def test_monitoring_changes_no_result(device, case):
     plain = llama(attention_dropout=0.2, use_cache=case == "plain").to(device).train()

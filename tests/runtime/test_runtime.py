@@ -281,3 +281,13 @@ def test_a_copy_has_no_owner(no_inductor, tmp_path):
         fp8inductor.export(each, tmp_path / name)
     own, copied = (load_file(tmp_path / x / "model.safetensors") for x in ("own", "copy"))
     assert [x["layers.0.up.weight"].itemsize for x in (own, copied)] == [4, 1]
+
+
+def test_it_says_once_that_it_is_compiling(no_inductor, capsys):
+    model = fp8inductor.prepare(llama())
+    with torch.compiler.set_stance("force_eager"):
+        model(tokens())
+    assert not capsys.readouterr().err
+    for _ in range(2):
+        model(tokens())
+    assert capsys.readouterr().err.count("fp8inductor: compiling the model") == 1

@@ -41,7 +41,9 @@ def train(device, monkeypatch, tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("name", ["trainer", "accelerate", "lightning", pytest.param("lora", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["trainer", "accelerate", "lightning", pytest.param("lora", marks=pytest.mark.slow)]
+)
 def test_it_learns_in_fp8(train, name):
     sites, losses = train(name)
     assert set(sites.values()) == {"tensorwise" if name == "accelerate" else "rowwise"}

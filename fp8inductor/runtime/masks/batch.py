@@ -1,5 +1,6 @@
 """What one call of the model says about its tokens, and what follows for each of its masks."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from ...compat import dynamo
 from ...inspection.masks import IGNORED, SKIPPED
 from . import padding, probe, spans
+from .blocks import Survey
 from .inputs import Inputs, is_cache
 from .interface import Ranges
 from .padding import RealTokens
@@ -37,6 +39,7 @@ class Batch:
         self.has_cache = any(map(is_cache, arguments.values()))
         self.has_custom_mask = self._mask is not None and getattr(self._mask, "ndim", 0) != 2
         self._tokens: RealTokens | None = None
+        self.survey = functools.cache(Survey.of)
 
     def close(self) -> None:
         """Layouts live as long as their masks, and refer to this, so it must hold no mask."""

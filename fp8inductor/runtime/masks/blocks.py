@@ -2,8 +2,8 @@
 given a flat batch. A probe is repeated only when the block or its kind of inputs has changed.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,54 +21,61 @@ _BLIND_HOOKS = (
 """Hooks from these packages take any shape, and any mask."""
 
 
+class Survey(NamedTuple):
+    """A block as it is now. Users swap modules and add hooks between steps."""
+
+    modules: list[nn.Module]
+    identity: int
+    has_hooks: bool
+
+    @classmethod
+    def of(cls, block: nn.Module) -> "Survey":
+        modules, hooked = dynamo.walk(block)
+        identity = hash((*map(id, modules), *map(type, modules), *[x.training for x in modules]))
+        return cls(modules, identity, _has_hooks(hooked))
+
+
 class Verdicts:
     def __init__(self) -> None:
         self._by_identity: dict[Any, Any] = {}
         self._by_kind: dict[Any, Any] = {}
 
-    def attention(
-        self, block: nn.Module, inputs: Inputs
-    ) -> tuple[probe.Attention, list[nn.Module]]:
+    def attention(self, block: Survey, inputs: Inputs) -> tuple[probe.Attention, list[nn.Module]]:
         """Return the verdict, and the attention modules."""
-        found = self._cached(probe.attention, _walk(block), inputs)
-        paths = [_path(block, name) for name in found.modules]
-        if not found.refusal and _has_hooks([x for path in paths for x in path]):
+        found = self._cached(probe.attention, block, inputs, _kind_of_call(inputs))
+        paths = [_path(block.modules[0], name) for name in found.modules]
+        if block.has_hooks and not found.refusal and any(map(_has_hooks, paths)):
             found = found._replace(refusal="a hook on the block or its attention may use the mask")
         return found, [path[-1] for path in paths]
 
-    def mixing(self, stack: Sequence[nn.Module], inputs: Inputs) -> str:
+    def mixing(self, stack: Iterable[Survey], inputs: Inputs) -> str:
         """Return why these blocks need their padding, or "". One that mixes tokens would carry
         the others' zeros into real tokens.
         """
+        call = _kind_of_call(inputs)
         for block in stack:
-            modules = _walk(block)
-            if _has_hooks(modules):
+            if block.has_hooks:
                 return "a hook inside a block would see other shapes"
-            if how := self._cached(probe.mixing, modules, inputs):
-                return f"{type(block).__name__} {how}"
+            if how := self._cached(probe.mixing, block, inputs, call):
+                return f"{type(block.modules[0]).__name__} {how}"
         return ""
 
-    def _cached(self, run: Callable[..., Any], modules: list[nn.Module], inputs: Inputs) -> Any:
-        hidden = inputs.hidden
-        is_autocast = torch.is_autocast_enabled(hidden.device.type)
-        dtype = torch.get_autocast_dtype(hidden.device.type) if is_autocast else hidden.dtype
-        call = run, inputs.structure(), hidden.device, dtype, is_autocast
-        identity = call, *((id(x), type(x), x.training) for x in modules)
+    def _cached(self, run: Callable[..., Any], block: Survey, inputs: Inputs, call: Any) -> Any:
+        identity = run, call, block.identity
         if identity not in self._by_identity:
-            kind = call, *map(_settings, modules)
+            kind = run, call, *map(_settings, block.modules)
             if kind not in self._by_kind:
                 with probe.unobserved():
-                    self._by_kind[kind] = run(modules[0], inputs, dtype)
+                    self._by_kind[kind] = run(block.modules[0], inputs, dtype=call[0])
             self._by_identity[identity] = self._by_kind[kind]
         return self._by_identity[identity]
 
 
-def _walk(module: Any) -> list[nn.Module]:
-    """A faster `modules()`, which builds no names."""
-    found = [module]
-    for member in found:
-        found += [x for x in member._modules.values() if x is not None]
-    return found
+def _kind_of_call(inputs: Inputs) -> tuple[Any, ...]:
+    device = inputs.hidden.device
+    is_autocast = torch.is_autocast_enabled(device.type)
+    dtype = torch.get_autocast_dtype(device.type) if is_autocast else inputs.hidden.dtype
+    return dtype, is_autocast, device, inputs.structure()
 
 
 def _path(block: nn.Module, name: str) -> list[nn.Module]:

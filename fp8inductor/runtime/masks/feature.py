@@ -59,7 +59,7 @@ class _Masks:
         self._batch: ContextVar[Batch | None] = ContextVar("batch", default=None)
         self._layouts = WeakIdKeyDictionary()
         """By the mask's storage: a checkpoint around a block recomputes with an alias of it."""
-        self._forms: dict[nn.Module, set[bool]] = defaultdict(set)
+        self._forms: dict[tuple[nn.Module, bool], set[bool]] = defaultdict(set)
         self._logged: set[str] = set()
         self._has_cuda_graphs = inductor.setting("triton.cudagraphs", prepared.compiler.patches)
         self._parameters = list(inspect.signature(prepared.model.forward).parameters)
@@ -98,8 +98,9 @@ class _Masks:
         layout, modules = self._decide(block, inputs, call)
         if capture.wants_notes() or should_log(logging.INFO):
             self._tell(layout)
-        self._forms[block].add(layout.ranges is None)
-        if len(self._forms[block]) > 1:  # or each form would get a static graph and a dynamic one
+        forms = self._forms[block, torch.is_grad_enabled()]
+        forms.add(layout.ranges is None)
+        if len(forms) > 1:  # or each form would get a static graph and a dynamic one
             mark_length_dynamic(call.args, call.kwargs)
         if inputs is None or layout.ranges is None:
             yield
@@ -131,12 +132,13 @@ class _Masks:
             layout = self._keep_layout(inputs.mask, batch, Layout(refusal))
         if layout and layout.refusal:
             return layout, []
-        verdict, modules = self._verdicts.attention(block, inputs)
+        known = batch or Batch({}, "auto")
+        verdict, modules = self._verdicts.attention(known.survey(block), inputs)
         if verdict.refusal:
             return Layout(verdict.refusal), []
         if layout is None:
-            mixing = functools.partial(self._verdicts.mixing, self._stacks[block], inputs)
-            layout = (batch or Batch({}, "auto")).lay_out(inputs, mixing)
+            stack = map(known.survey, self._stacks[block])
+            layout = known.lay_out(inputs, lambda: self._verdicts.mixing(stack, inputs))
             self._keep_layout(inputs.mask, batch, layout)
         # Under an additive mask, a query without keys averages all values, unless it has a sink.
         if layout.has_blind_queries and inputs.mask.is_floating_point() and not verdict.has_sinks:
