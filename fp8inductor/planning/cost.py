@@ -4,6 +4,7 @@ Nothing is timed, so the same graph gets the same plan everywhere. Sites that sh
 priced together, because they share its casts and run as one GEMM.
 """
 
+import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -84,12 +85,7 @@ def predict(
     `work` defaults to the GEMMs that the sites run, with all their casts.
     """
     priced = work or Work(siblings[0].roles)
-    share = HostShare(0, 0) if cuda_graphs else share
-    gpu = replace(
-        gpu,
-        launch_seconds=share.launches * gpu.launch_seconds,
-        step_seconds=share.call * gpu.step_seconds if len(priced.roles) > 1 else 0,
-    )
+    gpu = _with_host(gpu, share, cuda_graphs, priced)
 
     def speedup_at(tokens: int) -> float:
         return _speedup(siblings, tokens, recipe, gpu, priced)
@@ -105,6 +101,32 @@ def predict(
     if site.symbolic_tokens >= threshold:
         return max(speedup_at(site.tokens), speedup_at(threshold))
     return min(speedup_at(site.tokens), speedup_at(threshold // 4))
+
+
+def break_even(
+    siblings: Sequence[Site],
+    share: HostShare,
+    recipe: Recipe,
+    gpu: Gpu,
+    cuda_graphs: bool,
+    work: Work,
+) -> int | None:
+    """Return the fewest tokens, over the sites' own, at which `predict` gives a gain."""
+    gpu = _with_host(gpu, share, cuda_graphs, work)
+    counts = range(siblings[0].tokens, _TOKEN_STEPS[-1])
+    at = bisect.bisect(
+        counts, False, key=lambda x: _speedup(siblings, x, recipe, gpu, work) >= MIN_SPEEDUP
+    )
+    return counts[at] if at < len(counts) else None
+
+
+def _with_host(gpu: Gpu, share: HostShare, cuda_graphs: bool, work: Work) -> Gpu:
+    share = HostShare(0, 0) if cuda_graphs else share
+    return replace(
+        gpu,
+        launch_seconds=share.launches * gpu.launch_seconds,
+        step_seconds=share.call * gpu.step_seconds if len(work.roles) > 1 else 0,
+    )
 
 
 def should_fuse_epilogue(k: int, n: int, program: Program, keeps_output: bool, gpu: Gpu) -> bool:

@@ -1,5 +1,6 @@
 """Decides for each site whether it runs in FP8, and records why."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -242,6 +243,13 @@ def _warn_of_mismatch(
         )
 
 
+def _break_even_note(site: Site, tokens: int | None) -> str:
+    if tokens is None or tokens <= site.tokens:
+        return ""
+    factor = math.ceil(10 * tokens / site.tokens) / 10
+    return f"; it gains from {factor} times this batch, or {tokens} tokens for each expert"
+
+
 def _decide_by_size(
     site: Site,
     siblings: Sequence[Site],
@@ -264,6 +272,8 @@ def _decide_by_size(
             gain = cost.predict(*setting, work._replace(loop_itemsize=itemsize))
             reason += f", and {gain:.2f}x over the loop that it replaces"
         worthwhile = gain >= cost.MIN_SPEEDUP
+        if site.is_grouped and site.tokens and not (worthwhile or site.is_loop):
+            reason += _break_even_note(site, cost.break_even(*setting, work))
         return Decision(site, worthwhile, reason, "" if worthwhile else "policy", speedup)
     comparison = "at least" if large else "smaller than"
     reason = f"the weight is {comparison} {MIN_WEIGHT} by {MIN_WEIGHT}"

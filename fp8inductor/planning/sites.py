@@ -36,6 +36,7 @@ _WEIGHT_ARGUMENTS: dict[str, list[tuple[int, str]]] = {
         (20, "v_proj_weight"),
     ],
 }
+NO_WEIGHT = "no operand is a weight"
 _GROUPED = {"_grouped_mm", "grouped_mm"}
 _CONVERTIBLE = {*_MATMULS, *_WEIGHT_ARGUMENTS, *_GROUPED}
 _FAST_PATHS = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
@@ -269,7 +270,7 @@ def _sites_of(node: fx.Node, provenance: Provenance) -> list[Site]:
     unconvertible = Site(node, module_name(node))
     weights = _weight_positions(node, provenance)
     if not weights:
-        return [replace(unconvertible, skip_reason="no operand is a weight")]
+        return [replace(unconvertible, skip_reason=NO_WEIGHT)]
     if skip_reason := _why_not_castable(node):
         return [_unsupported(unconvertible, skip_reason)]
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..model.roles import Role
+from ..planning.sites import NO_WEIGHT
 from .tables import Grid, as_text, fold, fold_groups
 
 FORMAT_VERSION = 1
@@ -124,9 +125,8 @@ def shape_text(shape: Sequence[int] | None) -> str:
 
 def summary(report: Report) -> Iterator[str]:
     converted = sum(site.converted for site in report.sites)
-    yield (
-        f"{converted} of {len(report.sites)} sites and {report.coverage:.1%} of matmul FLOPs in FP8"
-    )
+    total = sum(site.reason != NO_WEIGHT for site in report.sites)  # such as attention's
+    yield f"{converted} of {total} sites and {report.coverage:.1%} of matmul FLOPs in FP8"
     yield f"graph breaks: {len(report.graph_breaks)}"
     for found in report.graph_breaks:
         source = found.source.rpartition(f"site-packages{os.sep}")[2]

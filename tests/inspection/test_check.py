@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fp8inductor.cli.check import cluster, command, compare, machine
+from fp8inductor.core import devices
 from fp8inductor.core.recipes import RECIPES
 from fp8inductor.kernels import reference
 from tests.distributed import ranks
@@ -27,6 +28,7 @@ def one_case(monkeypatch):
     monkeypatch.setattr(machine, "_CASES", machine._CASES[1:2])
     monkeypatch.setattr(command, "RECIPES", {"rowwise": RECIPES["rowwise"]})
     monkeypatch.setattr(command, "_GATHER_RECIPES", ["rowwise"])
+    monkeypatch.setattr(machine, "experts", lambda *_: "left to another test")
 
 
 def python(*args):
@@ -37,6 +39,7 @@ def python(*args):
 def test_every_recipe_passes(cli):
     status, out, _ = cli("check")
     assert status == 0
+    assert re.search(r"experts +rowwise +(ok|skipped)", out)
     for recipe in RECIPES:
         assert re.search(rf"accuracy +{recipe} +(ok|skipped)", out)
 
@@ -69,6 +72,22 @@ def test_a_broken_kernel_fails_with_its_recipe_and_cause(cli, one_case, monkeypa
     assert re.search(r"accuracy +rowwise +FAILED", out)
     cause = "an illegal memory access" if fault == "raises" else "the output is off by"
     assert re.search(f"check failed: accuracy, rowwise: .*{cause}", err)
+
+
+@pytest.mark.interpreted
+def test_grouped_gemms_are_checked(device, monkeypatch):
+    if why := devices.why_not(torch.device(device), None, RECIPES["rowwise"], grouped=True):
+        pytest.skip(why)
+    assert command._outcome(machine.experts, "rowwise", torch.device(device))[0] == "ok"
+    sound = compare.step
+
+    def with_a_lost_token(model, run, x, grad):
+        found = sound(model, run, x, grad)
+        found["gradient of input"][300] *= run is model  # the one token of its expert
+        return found
+
+    monkeypatch.setattr(compare, "step", with_a_lost_token)
+    assert command._outcome(machine.experts, "rowwise", torch.device(device))[0] == "FAILED"
 
 
 def test_results_that_never_saw_fp8_fail():

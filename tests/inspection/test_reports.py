@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 import torch
@@ -332,3 +333,22 @@ def test_explain_rejects_what_the_backend_rejects():
         fp8inductor.explain(model, x, options={"strict": True})
     with pytest.raises(TypeError, match=r"takes an nn\.Module"):
         fp8inductor.explain(torch.relu, x)
+
+
+def test_it_states_the_batch_at_which_experts_convert_and_counts_sites_with_weights():
+    def explained(tokens):
+        def forward(self, x, offs):
+            return (x @ x.t()).sum(), nn.functional.grouped_mm(x, self.weight.mT, offs=offs)
+
+        with torch.device("meta"):
+            model = Lambda(forward, weight=torch.empty(64, 1536, 2048).bfloat16())
+            x, offs = torch.empty(64 * tokens, 2048).bfloat16(), torch.empty(64, dtype=torch.int32)
+        return fp8inductor.explain(model, x.requires_grad_(), offs, options={"target": "h100"})
+
+    report = explained(100)
+    assert "0 of 1 sites" in str(report) and len(report.sites) == 2
+    factor, tokens = re.search(
+        r"from (\S+) times .* or (\d+) tokens", report.sites[1].reason
+    ).groups()
+    assert float(factor) == pytest.approx(int(tokens) / 100, abs=0.1)
+    assert [explained(int(tokens) + x).sites[1].converted for x in (-1, 0)] == [False, True]

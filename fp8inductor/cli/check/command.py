@@ -103,6 +103,10 @@ def _rows(device: torch.device, seconds: int) -> Iterator[Row]:
         else attempt("accuracy", machine.accuracy, recipe)
         for recipe, why in skip_reasons.items()
     ]
+    if why := devices.why_not(device, target, RECIPES["rowwise"], grouped=True):
+        rows.append(Row("experts", "rowwise", "skipped", why))
+    else:
+        rows.append(attempt("experts", machine.experts, "rowwise"))
     if device.type == "cuda":
         rows.append(attempt("speed", machine.speed, recipes[0]))
     yield from rows

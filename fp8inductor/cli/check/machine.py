@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core import devices
@@ -19,6 +20,7 @@ _CASES = (
     (torch.float32, (3, 111, 200), 523),
 )
 """Each case's dtype, input shape and hidden width."""
+_GROUP_SIZES = [300, 0, 1, 77, 128, 0, 519]
 _LARGE = (16384, 4096, 14336)  # tokens, width, hidden width
 
 
@@ -45,6 +47,33 @@ def accuracy(recipe: str, device: torch.device) -> str:
         for model, x, y, exact in zip(models, inputs, outputs, expected, strict=True)
     ]
     return f"within {max(errors):.1%} of eager, in bf16, fp16 and fp32"
+
+
+class _Experts(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        count = len(_GROUP_SIZES)
+        self.up = nn.Parameter(torch.randn(count, hidden, width) / width**0.5)
+        self.down = nn.Parameter(torch.randn(count, width, hidden) / hidden**0.5)
+        self.register_buffer("offs", torch.tensor(_GROUP_SIZES).cumsum(0).int())
+
+    def _linear(self, x: Tensor, weights: Tensor) -> Tensor:
+        if x.dtype == torch.bfloat16:
+            return F.grouped_mm(x, weights.mT, offs=self.get_buffer("offs"))
+        return torch.cat(list(map(F.linear, x.split(_GROUP_SIZES), weights)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._linear(F.gelu(self._linear(x, self.up)), self.down)
+
+
+def experts(recipe: str, device: torch.device) -> str:
+    """Compare grouped GEMMs with a loop over the experts in fp32."""
+    model = _Experts(width=208, hidden=336).to(device, torch.bfloat16)
+    x, grad = torch.randn(2, sum(_GROUP_SIZES), 208).to(device, torch.bfloat16)
+    expected = compare.fp32_reference(model, x, grad)
+    compiled = torch.compile(model, backend="fp8", fullgraph=True, options=compare.options(recipe))
+    error = compare.worst_error(compare.step(model, compiled, x, grad), expected, "grouped GEMMs")
+    return f"within {error:.1%} of eager, with empty and uneven groups"
 
 
 def speed(recipe: str, device: torch.device) -> str:
