@@ -1,5 +1,6 @@
 """Dynamo's frames and graph breaks, and how a module is compiled in place."""
 
+import copy
 import functools
 import inspect
 import operator
@@ -159,9 +160,21 @@ def bare_copy(module: nn.Module) -> Any:
     """Return a module of the same class and settings, without children, tensors or hooks."""
     bare = object.__new__(type(module))
     nn.Module.__init__(bare)
-    vars(bare).update(vars(module) | vars(bare), training=module.training, _compiled_call_impl=None)
+    own = {key: _copy_containers(x) for key, x in vars(module).items() if key not in vars(bare)}
+    vars(bare).update(own, training=module.training, _compiled_call_impl=None)
     vars(bare).pop("forward", None)
     return bare
+
+
+def _copy_containers(x: Any) -> Any:
+    """A `forward` may cache into them."""
+    if not isinstance(x, dict | list | set):
+        return x
+    copied: Any = copy.copy(x)
+    for key, item in x.items() if isinstance(x, dict) else enumerate(x):
+        if isinstance(item, dict | list | set):
+            copied[key] = _copy_containers(item)
+    return copied
 
 
 def with_dynamic_size(x: torch.Tensor, dim: int) -> torch.Tensor:

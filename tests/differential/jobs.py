@@ -7,7 +7,7 @@ out, which is how a failure is shrunk.
 import random
 import textwrap
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fp8inductor.core.recipes import RECIPES
 from tests.differential.programs import Program, Step
@@ -92,9 +92,19 @@ def build():
 
 
 def loss_and_logits(model, ids):
-    output = model(ids, labels=ids)
-    return output.loss, output.logits
+    at = torch.arange(16, device=ids.device)
+    mask = torch.stack([at < 16, at < 9])
+    output = model(ids, {inputs})
+    return output.loss, output.logits{real}
 """
+
+_MASKS = {
+    "": "labels=ids",
+    "ignored padding": "mask, labels=ids.masked_fill(~mask, -100)",
+    "counted padding": "mask, labels=ids",
+    "left padding": "mask.flip(1), labels=ids",
+    "documents": "position_ids=torch.stack([at % 7, at % 11]), labels=ids",
+}
 
 _IN_A_BLOCK = {
     False: ("", ".norm", ".mlp", ".mlp.0", ".mlp.1", ".mlp.2"),
@@ -119,6 +129,8 @@ class Settings:
     cache_weights: bool = False
     monitor_every: int = 0
     fp8_frozen_weights: bool = False
+    mask: str = ""
+    """A Llama's. Outputs at ignored padding mean nothing, so nothing may read them."""
 
 
 class Writer:
@@ -133,7 +145,7 @@ class Writer:
 
     def module(self):
         s = self.settings
-        if self.random.random() < 0.15:
+        if self.random.random() < 0.15 and s.mask != "ignored padding":
             return "model.lm_head"
         layer = f"{'model.' * s.llama}layers.{self.random.randrange(s.blocks)}"
         return f"model.get_submodule({layer + self.choose(*_IN_A_BLOCK[s.llama])!r})"
@@ -156,6 +168,8 @@ class Writer:
             s=s,
             call="layer(x)" if s.reentrant is None else f"checkpoint(layer, x, {reentrant})",
             built="model" if s.reentrant is None else f"checkpointed(model, {reentrant})",
+            inputs=_MASKS[s.mask],
+            real="[:, :9]" * (s.mask == "ignored padding"),
             before_loss=place("before_loss", 2),
         )
         names = ("recipe", "head", "cache_weights", "monitor_every", "fp8_frozen_weights")
@@ -242,6 +256,8 @@ def logits_are_edited(w):
 
 
 def logits_gradient(w):
+    if w.settings.mask == "ignored padding":  # these logits are a slice, off the loss's path
+        return
     if w.settings.head != "high":  # that option goes around the logits, and warns of it
         return
     if w.choose(True, False):
@@ -290,4 +306,5 @@ def generate(seed):
     # Consecutive seeds go through all kinds of action, so that a short run has each of them.
     names = [list(ACTIONS)[seed % len(ACTIONS)], *rng.choices(list(ACTIONS), k=rng.randint(0, 3))]
     rng.shuffle(names)
-    return Job(settings, tuple(Step(name, rng.getrandbits(32)) for name in names))
+    steps = tuple(Step(name, rng.getrandbits(32)) for name in names)
+    return Job(replace(settings, mask=rng.choice([*_MASKS]) if settings.llama else ""), steps)

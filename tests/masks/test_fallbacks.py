@@ -1,19 +1,24 @@
 """When the model's own attention runs, or padding is computed. Results are then the model's own."""
 
 import copy
+import functools
 import gc
 import logging
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 import fp8inductor
 from tests.helpers import error
-from tests.masks.batches import compare, is_fast, is_flat, packed, padded, twins
+from tests.masks.batches import compare, is_fast, is_flat, packed, padded, step, twins
+from tests.masks.families import build
 from tests.models import checkpointed, llama
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -66,6 +71,7 @@ def _with_custom_mask():
         ({}, lambda: padded() | {"output_attentions": True}, "asks for its weights"),
         ({}, lambda: padded() | {"attention_mask": (torch.arange(60) % 4 < 3).view(3, 20)}, "gaps"),
         ({}, lambda: padded((0, 0), length=8, labels="all"), "not made of documents"),
+        ({}, lambda: packed(140 * [1, 2]), "too many and too short"),
     ],
 )
 def test_the_models_own_attention_runs(settings, batch, why):
@@ -169,7 +175,80 @@ class _Editing(transformers.LlamaModel):
 def test_an_edit_between_blocks_is_not_lost():
     plain = llama()
     plain.model = _Editing(plain.config)
-    assert is_flat(compare(*twins(plain), padded()))
+    assert is_flat(compare(*twins(plain, exclude=["*"], skip_padding="always"), padded()))
+
+
+class _Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def test_code_after_the_blocks_may_mix_tokens():
+    models = twins(llama())
+    for model in models:
+        model.model.norm.register_forward_hook(lambda _, args, out: out + out.mean(1, True))
+    assert "a hook on LlamaRMSNorm may carry" in compare(*models, padded())
+    plain = llama()
+    plain.model.norm = _Recurrent(64, 32, batch_first=True, bidirectional=True)
+    assert "_Recurrent may carry" in compare(*twins(plain), padded())
+
+
+class _Caching(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 64)
+        self.caches = {"default": []}
+
+    def forward(self, x):
+        self.caches["default"].append(x.device.type)
+        return super().forward(x)
+
+
+def test_a_probe_leaves_the_model_as_it_was():
+    plain = llama()
+    plain.model.layers[0].mlp = _Caching()
+    plain, model = twins(plain)
+    assert is_flat(compare(plain, model, padded()))
+    assert model.model.layers[0].mlp.caches == {"default": ["cpu"]}
+
+
+def test_a_probe_gives_no_kernel_a_null_pointer():
+    plain, pointers = llama(), []
+    for layer in plain.model.layers:
+        layer.mlp = _Mixer(lambda _, x: pointers.append(x.data_ptr()) or x)
+    assert "_Mixer needs" in compare(*twins(plain), padded())
+    assert pointers and all(pointers)
+
+
+class _CheckpointedAround(GPT2Block):
+    def __call__(self, *args, **kwargs):
+        call = functools.partial(nn.Module.__call__, self, **kwargs)
+        return checkpoint(call, *args, use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_offloaded_checkpoint_recomputes_what_forward_ran(reentrant):
+    plain = build("gpt2", attn_pdrop=0.0, resid_pdrop=0.5, embd_pdrop=0.0, use_cache=False).train()
+    for block in plain.transformer.h:
+        block.__class__, block.reentrant = _CheckpointedAround, reentrant
+    batch, gradients = padded(), []
+    for model in twins(plain):
+        torch.manual_seed(0)
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.clone):
+            gradients.append(step(model, batch)[1])
+    assert error(*gradients) < 1e-4
+
+
+def test_threads_that_share_a_model():
+    plain, model = twins(llama().eval())
+    batches = 20 * [padded(), padded((20, 20))]
+    with ThreadPoolExecutor(4) as pool:
+        losses = list(pool.map(lambda x: model(**x).loss, batches))
+    assert error(torch.stack(losses), torch.stack([plain(**x).loss for x in batches])) < 1e-5
+
+
+def test_a_decoder_with_cross_attention_fills_its_own_cache():
+    plain = build("gpt2", add_cross_attention=True)
+    assert "EncoderDecoderCache" in compare(*twins(plain), padded())
 
 
 def test_a_backbone_that_is_called_alone_keeps_its_padding():
@@ -184,6 +263,7 @@ def test_some_blocks_are_checkpointed_and_nothing_is_kept(reentrant):
     model.model.layers[2].gradient_checkpointing = False
     assert is_flat(compare(plain, model, padded()))
     kept = []
+    model = fp8inductor.prepare(model, exclude=["*"], skip_padding="always")
     model.model.norm.register_forward_pre_hook(lambda _, args: kept.append(weakref.ref(args[0])))
     model(**padded())
     gc.collect()

@@ -11,7 +11,7 @@ from ...compat import dynamo
 from ...inspection.masks import IGNORED, SKIPPED
 from . import padding, probe, spans
 from .blocks import Survey
-from .inputs import Inputs, is_cache
+from .inputs import Inputs, is_cache, is_plain_cache
 from .interface import Ranges
 from .padding import RealTokens
 
@@ -31,8 +31,10 @@ class Layout(NamedTuple):
 
 
 class Batch:
-    def __init__(self, arguments: Mapping[str, Any], skip_padding: str) -> None:
-        self._skip_padding = skip_padding
+    def __init__(
+        self, arguments: Mapping[str, Any], skip_padding: str, unknown_code: Callable[[], str] = str
+    ) -> None:
+        self._skip_padding, self._unknown_code = skip_padding, unknown_code
         self._mask: Any = arguments.get("attention_mask")
         self._shifted = arguments.get("shift_labels")
         self._labels: Any = arguments.get("labels") if self._shifted is None else self._shifted
@@ -71,6 +73,8 @@ class Batch:
             planned = spans.plan(found, length if tokens is None else len(tokens))
             if planned is None:
                 return Layout("its mask is not made of documents, windows and padding")
+            if not spans.fits_kernel(planned[0], batch * length):
+                return Layout("its sequences are too many and too short")
             offsets = planned[0].to(inputs.hidden.device, non_blocking=True)
         share = int(found.sizes.sum()) / (batch * length**2)
         return Layout(
@@ -93,6 +97,10 @@ class Batch:
             return "the call has no labels by token, so its loss may count padding"
         if set(padding.collected()) - {"router_logits"}:
             return "the call asks for the blocks' outputs"
+        if not is_plain_cache(inputs.cache):
+            return f"the blocks fill a cache of the kind {type(inputs.cache).__name__}"
+        if self._skip_padding == "auto" and (name := self._unknown_code()):
+            return f"{name} may carry padding into the loss. If it does not, pass 'always'"
         return ""
 
     def _why_these_stay(self, is_real: Tensor, flags: Tensor, batch: int) -> str:

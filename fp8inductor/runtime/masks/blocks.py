@@ -11,14 +11,7 @@ from torch import nn
 from ...compat import dynamo
 from . import probe
 from .inputs import SCALARS, Inputs
-
-_BLIND_HOOKS = (
-    "fp8inductor.runtime.adapters.",
-    "fp8inductor.runtime.compiling",
-    "transformers.utils.output_capturing",
-    "torch.distributed.fsdp",
-)
-"""Hooks from these packages take any shape, and any mask."""
+from .outside import BLIND_HOOKS
 
 
 class Survey(NamedTuple):
@@ -88,7 +81,7 @@ def _path(block: nn.Module, name: str) -> list[nn.Module]:
 def _has_hooks(modules: Sequence[nn.Module]) -> bool:
     hooks = (hook for module in modules for hook in dynamo.hooks_of(module))
     packages = (str(getattr(hook, "__module__", None)) for hook in hooks)
-    return dynamo.has_global_hooks() or not all(x.startswith(_BLIND_HOOKS) for x in packages)
+    return dynamo.has_global_hooks() or not all(x.startswith(BLIND_HOOKS) for x in packages)
 
 
 def _settings(module: nn.Module) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -14,12 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...compat import dynamo, inductor
+from ...compat import dispatch, dynamo, inductor
 from ...core.diagnostics import log, should_log
 from ...reporting import capture
 from ..prepared import PreparedModel
 from ..region import Call
-from . import interface, padding, probe
+from . import interface, outside, padding, probe
 from .batch import Batch, Layout
 from .blocks import Verdicts
 from .inputs import Inputs, mark_length_dynamic
@@ -30,6 +31,7 @@ def install(prepared: PreparedModel) -> None:
         return
     masks = _Masks(prepared)
     for block in masks.attentions:
+        prepared.add_hook(block, functools.partial(_one_thread, threading.RLock()))
         prepared.add_hook(block, functools.partial(masks.in_block, block))
         for module in masks.attentions[block]:
             prepared.add_hook(module, functools.partial(_switch_again, [module]))
@@ -37,6 +39,11 @@ def install(prepared: PreparedModel) -> None:
         probe.register()
         prepared.add_hook(prepared.model, masks.in_model)
         prepared.recomputation_hooks.append(masks.in_recomputation)
+
+
+def _one_thread(lock: Any, _: Call) -> contextlib.AbstractContextManager[Any]:
+    """A call switches the config of the block's attention, which other threads would read."""
+    return lock
 
 
 def _takes_mask(module: nn.Module) -> bool:
@@ -67,6 +74,7 @@ class _Masks:
         blocks = [x for x in prepared.blocks if x is not prepared.model]
         inside = {x: [y for y in x.modules() if y is not x and _takes_mask(y)] for x in blocks}
         self.attentions = {block: found for block, found in inside.items() if found}
+        self._unknown_code = functools.partial(outside.unknown_code, prepared.model, set(blocks))
         parents = {x: prepared.names[x].rpartition(".")[0] for x in blocks}
         self._stacks = {x: [y for y in blocks if parents[y] == parents[x]] for x in self.attentions}
         models = [x for x in prepared.model.modules() if hasattr(x, "_supports_sdpa")]
@@ -75,7 +83,7 @@ class _Masks:
     @contextlib.contextmanager
     def in_model(self, call: Call) -> Iterator[None]:
         arguments = dict(zip(self._parameters, call.args, strict=False)) | call.kwargs
-        batch = Batch(arguments, self._prepared.options.skip_padding)
+        batch = Batch(arguments, self._prepared.options.skip_padding, self._unknown_code)
         token = self._batch.set(batch)
         try:
             yield
@@ -128,6 +136,9 @@ class _Masks:
             is_unknown = isinstance(mask, dict) or (type(mask) is Tensor and mask.dim() > 2)
             return Layout("its mask is of an unknown form" if is_unknown else ""), []
         layout = self._known_layout(inputs.mask, batch)
+        is_recomputed = dispatch.current_sequence_nr() is not None
+        if _may_be_copied(inputs) or (is_recomputed and layout is None):
+            return Layout("a checkpoint around the block may recompute from a copy of the mask"), []
         if layout is None and (refusal := self._refusal(inputs, batch)):
             layout = self._keep_layout(inputs.mask, batch, Layout(refusal))
         if layout and layout.refusal:
@@ -178,6 +189,13 @@ class _Masks:
             if (kind := re.sub(r"\d", "", note)) not in self._logged and should_log(logging.INFO):
                 self._logged.add(kind)
                 log.info(note)
+
+
+def _may_be_copied(inputs: Inputs) -> bool:
+    """Offloading copies what a checkpoint saves: positional arguments, or all if reentrant."""
+    return dynamo.has_saved_tensor_hooks() and (
+        any(x is inputs.mask for x in inputs.args) or not torch.is_grad_enabled()
+    )
 
 
 def _view(mask: Tensor) -> tuple[Any, ...]:

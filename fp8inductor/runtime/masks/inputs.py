@@ -16,6 +16,11 @@ def is_cache(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
 
+def is_plain_cache(x: Any) -> bool:
+    """A `Recorder` can stand in for no other kind."""
+    return x is None or type(x) is sys.modules["transformers.cache_utils"].DynamicCache
+
+
 class Recorder:
     """Stands in for an empty KV cache, and keeps what the block puts into it."""
 

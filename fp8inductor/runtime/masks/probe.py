@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ...compat import dispatch, dynamo
 from ...compat.dispatch import tensors_in
@@ -170,8 +171,17 @@ def _run(
 
     twin = _twin(block, "", dtype, requests)
     args, kwargs = convert(inputs.args), {key: convert(x) for key, x in inputs.kwargs.items()}
-    with watch or contextlib.nullcontext():
+    with _NoPointers(), watch or contextlib.nullcontext():
         return twin, requests, (twin.forward(*args, **kwargs), recorder)
+
+
+class _NoPointers(TorchFunctionMode):
+    """A meta tensor's address is null, and Triton would launch a kernel on it all the same."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.data_ptr:
+            raise RuntimeError("it launches a kernel of its own")
+        return func(*args, **(kwargs or {}))
 
 
 def _meta(x: Tensor, dtype: torch.dtype, shape: Any) -> Tensor:

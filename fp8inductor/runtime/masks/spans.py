@@ -113,6 +113,11 @@ def plan(spans: Spans, length: int) -> tuple[Tensor, Tensor] | None:
     )
 
 
+def fits_kernel(offsets: Tensor, tokens: int) -> bool:
+    """Backward pads each sequence by 128 rows of fp32, and a CUDA grid has 65,535 rows at most."""
+    return offsets.shape[1] <= min(max(tokens // 16, 256), 65535)
+
+
 def _pairs(spans: Spans, length: int) -> tuple[list[_Pair], list[_Pair]]:
     """Return the documents, and the runs of padding that has keys."""
     (start, end), is_real = spans, spans.is_real
