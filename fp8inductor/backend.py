@@ -17,7 +17,7 @@ from .model.roles import Finding
 from .passes import runner
 from .passes.ir.context import Context
 from .passes.lowering.cached_casts import CachingCompiler
-from .planning import marks, plan, routes
+from .planning import loss_rewrite, marks, plan, routes
 from .planning.host_time import RepeatCounts
 from .planning.provenance import Provenance
 from .reporting import capture, messages
@@ -110,11 +110,17 @@ class Compiler:
     def compile(
         self, module: fx.GraphModule, inputs: Sequence[Any], decisions: Sequence[plan.Decision]
     ) -> Any:
-        used = {decision.site.device for decision in decisions if decision.converted}
-        if not used:
-            return inductor.run(module, inputs, self.patches)
+        used = {x.site.device for x in decisions if x.converted and not x.fused_loss}
         cached = _cached_inputs(module, decisions)
-        context = Context.of(self.options, used, marks.mark(module, decisions, self.options))
+        plans = marks.mark(module, decisions, self.options) if used else {}
+        fused = [decision for decision in decisions if decision.fused_loss]
+        for decision in fused:
+            loss_rewrite.rewrite(module, decision, self.options)
+        if not used:
+            # A fused op's backward is traced from our source, which only the passes put in a key.
+            with inductor.keyed_by(runner.source_hash() if fused else ""):
+                return inductor.run(module, inputs, self.patches)
+        context = Context.of(self.options, used, plans)
         patches = runner.install(self.patches, context, self.without)
         experts = [x.site for x in decisions if x.converted and x.site.is_grouped]
         on_cpu = any(x.type == "cpu" for x in used)

@@ -61,7 +61,7 @@ class Stage(inductor.InferenceAwarePass):
         self.hook, self.user_passes, self.context = hook, user_passes, context
         self.passes = [x for x in pipeline.STAGES[hook] if x.name not in without]
         # Every stage's key has all skipped passes, because its graph depends on them.
-        self.key = repr((_source_hash(), context, sorted(without)))
+        self.key = repr((source_hash(), context, sorted(without)))
 
     def __call__(self, graph: fx.Graph, **kwargs: bool) -> None:
         for user_pass in self.user_passes:
@@ -119,7 +119,7 @@ def install(
 
 
 @functools.cache
-def _source_hash() -> str:
+def source_hash() -> str:
     folders = (Path(ops.__file__).parent, Path(__file__).parent)
     files = {file.resolve() for folder in folders for file in folder.rglob("*.py")}
     return hashlib.sha256(b"".join(sorted(file.read_bytes() for file in files))).hexdigest()

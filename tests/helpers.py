@@ -2,14 +2,18 @@
 
 import contextlib
 import copy
+import itertools
 import logging
 import re
 import warnings
+from unittest import mock
 
 import torch
 from torch import nn
 
 from fp8inductor.core.recipes import RECIPES
+from fp8inductor.loss import chunks
+from fp8inductor.planning import fused_loss
 
 RECIPE_NAMES = list(RECIPES)
 
@@ -108,3 +112,27 @@ def our_warnings():
 
 def converted(sites):
     return {label for label, (is_converted, _) in sites.items() if is_converted}
+
+
+@contextlib.contextmanager
+def fusing_small_losses(rows=32):
+    """A head is fused with its loss whatever its vocabulary, in chunks of about so many rows."""
+    with (
+        mock.patch.object(fused_loss, "MIN_LOGITS", 1),
+        mock.patch.multiple(chunks, MAX_LOGITS=1, MIN_ROWS=rows),
+    ):
+        yield
+
+
+def peak_bytes(function, device="cpu"):
+    """The most memory that a call has allocated at once, beyond what there was before it."""
+    if device == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        function()
+    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
+    return max(itertools.accumulate(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())))

@@ -60,9 +60,19 @@ def without_meta_default() -> Iterator[None]:
         dynamo_utils.set_torch_function_mode_stack(modes)
 
 
+def call_as_plain_tensor(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function without the `__torch_function__` of its arguments' classes."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
+
+
+def is_higher_order(op: Any) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator)
+
+
 def fake_rule(op: Any) -> Callable[..., Any] | None:
     """Return a higher-order op's fake impl, if torch looks it up by the mode's exact class."""
-    if not isinstance(op, torch._ops.HigherOrderOperator) or op in registered_hop_fake_fns:
+    if not is_higher_order(op) or op in registered_hop_fake_fns:
         return None
     return op.python_key_table.get(FakeTensorMode)
 

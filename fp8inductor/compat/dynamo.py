@@ -69,7 +69,7 @@ def is_stock(module: nn.Module) -> bool:
 
 def in_own_frame(method: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
     """Bind `method` to a module, to give dynamo a frame that it will compile."""
-    return types.MethodType(_copy(method, repr(module)), module)
+    return types.MethodType(with_own_code(method, repr(module)), module)
 
 
 def is_in_own_frame(bound: Any, method: Callable[..., Any]) -> bool:
@@ -78,9 +78,13 @@ def is_in_own_frame(bound: Any, method: Callable[..., Any]) -> bool:
 
 
 @functools.cache
-def _copy(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
-    """Give each kind of module its own code object, and with it its own recompile limit."""
+def with_own_code(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    """Give each kind of caller its own code object, and with it its own recompile limit."""
     return types.FunctionType(function.__code__.replace(), function.__globals__)
+
+
+def prefer_dynamic(x: torch.Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(x, dim)
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:
@@ -118,6 +122,12 @@ def has_hooks(module: nn.Module) -> bool:
     return any(own) or "forward" in vars(module) or bool(nn.modules.module._has_any_global_hook())
 
 
+def has_hooks_besides_fsdps(module: nn.Module) -> bool:
+    """Return what `has_hooks` does, but for the hooks with which FSDP2 gathers the weights."""
+    is_changed = module._backward_hooks or module._backward_pre_hooks or "forward" in vars(module)
+    return bool(is_changed) or not has_only_hooks_of(module, ("torch.distributed.fsdp",))
+
+
 @untraced
 def has_only_hooks_of(module: nn.Module, packages: tuple[str, ...]) -> bool:
     """Return whether each of a module's forward hooks is defined in one of these packages."""
@@ -135,6 +145,12 @@ def is_forced_eager() -> bool:
 def has_saved_tensor_hooks() -> bool:
     """Return True inside an eager activation checkpoint, for example."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_in_checkpoint() -> bool:
+    """Return True inside an eager checkpoint, but not under other hooks on saved tensors."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 @untraced

@@ -72,8 +72,13 @@ def _keyed_by_autocast() -> contextlib.AbstractContextManager[Any]:
     }
     if not dtypes or torch.__version__ >= "2.13":
         return contextlib.nullcontext()
+    return keyed_by(str(dtypes))
+
+
+def keyed_by(text: str) -> contextlib.AbstractContextManager[Any]:
+    """Add a text to the keys of torch's caches."""
     settings: Any = torch.compiler.config
-    return settings.patch(cache_key_tag=f"{settings.cache_key_tag}{dtypes}")
+    return settings.patch(cache_key_tag=f"{settings.cache_key_tag}{text}")
 
 
 @contextlib.contextmanager
@@ -84,10 +89,9 @@ def without_donated_buffers() -> Iterator[None]:
     """
     from torch._functorch._aot_autograd import graph_compile
 
-    settings: Any = torch.compiler.config
     with (
         mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []),
-        settings.patch(cache_key_tag=f"{settings.cache_key_tag} undonated"),
+        keyed_by(" undonated"),
     ):
         yield
 

@@ -198,6 +198,10 @@ def has_fsdp_weights(module: fx.GraphModule) -> bool:
     return any(map(is_fsdp_weight, module.graph.find_nodes(op="placeholder")))
 
 
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 def is_untraceable_fsdp(module: nn.Module) -> bool:
     """Return whether this is an FSDP1 with ``use_orig_params=False``, which dynamo skips."""
     return getattr(module, "_fsdp_use_orig_params", None) is False

@@ -35,7 +35,9 @@ def mark(
     weighted = [x.site for x in decisions if x.site.weight_position is not None]
     same_graph = options.fp8_all_gather and not any(map(shards.has_empty_shard, weighted))
     provenance = Provenance(module)
-    converted = {str(index): x.site for index, x in enumerate(decisions) if x.converted}
+    converted = {
+        str(index): x.site for index, x in enumerate(decisions) if x.converted and not x.fused_loss
+    }
     plans = {
         tag: SitePlan(
             site.label,

@@ -14,10 +14,11 @@ from ..core.formats import Format
 from ..core.options import Options
 from ..core.recipes import RECIPES, GemmRole
 from ..distributed.gathered import GatheredWeight
-from ..model import layers
+from ..model import layers, roles
 from ..model.layers import MIN_WEIGHT
 from ..model.rules import Rule
-from . import buckets, cost, rules, shards, sites, stored, torchao_layers
+from . import buckets, cost, fused_loss, rules, shards, sites, stored, torchao_layers
+from .fused_loss import FusedLoss, NotFusableError
 from .heads import BackwardOnlySite, Heads, HeadSite
 from .host_time import HostTime, RepeatCounts
 from .provenance import Provenance, op_name, value_of
@@ -25,6 +26,7 @@ from .sites import Site
 
 BACKWARD_ONLY = "output head: backward only"
 GATHERED = "its weight is gathered in FP8"
+FUSED = "fused with its loss"
 FROZEN = "its weight is stored in FP8"
 
 
@@ -41,6 +43,8 @@ class Decision(NamedTuple):
     cached_bytes: int = 0
     uncached: str = ""
     """Why `cache_weights` does not apply to the site, if that option is set."""
+    fused_loss: FusedLoss | None = None
+    """Set if the site is a head that runs inside its loss's op."""
 
 
 class Setting(NamedTuple):
@@ -55,6 +59,42 @@ class Setting(NamedTuple):
 
 
 def decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[Decision]:
+    return _fuse_losses(module, _decide_bucket(module, options, setting), options, setting)
+
+
+def _fuse_losses(
+    module: fx.GraphModule, decisions: list[Decision], options: Options, setting: Setting
+) -> list[Decision]:
+    fused = [_with_fused_loss(module, x, options, setting) for x in decisions]
+    adapters = {x.fused_loss.path.adapter for x in fused if x.fused_loss}
+    nodes = {x.node for x in adapters if x}
+    reason = f"an adapter of a head that is {FUSED}"
+    return [Decision(x.site, False, reason) if x.site.node in nodes else x for x in fused]
+
+
+def _with_fused_loss(
+    module: fx.GraphModule, decision: Decision, options: Options, setting: Setting
+) -> Decision:
+    """Fuse a head that has many logits with its loss, or extend the reason by why it is not."""
+    site = decision.site
+    if site.skip_reason or not roles.is_head(site.finding):
+        return decision
+    try:
+        if setting.cuda_graphs or setting.freezing:
+            raise NotFusableError("CUDA graphs or freezing are on")
+        if decision.converted and options.monitor_every and setting.stamped:
+            raise NotFusableError("monitor_every samples its casts")
+        found = fused_loss.match(site, module)
+    except NotFusableError as obstacle:
+        note = f"; not {FUSED}, as {obstacle}" if fused_loss.is_large(site, guard=False) else ""
+        return decision._replace(reason=decision.reason + note)
+    if not fused_loss.is_large(site, guard=True):
+        return decision
+    reason = f"{decision.reason}; {FUSED}" + ", so it is not cached" * decision.is_cached
+    return decision._replace(reason=reason, fused_loss=found, is_cached=False, cached_bytes=0)
+
+
+def _decide_bucket(module: fx.GraphModule, options: Options, setting: Setting) -> list[Decision]:
     whole = dynamo.whole_graph(module)
     if whole is None:
         return _decide(module, options, setting)

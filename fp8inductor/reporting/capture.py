@@ -50,6 +50,12 @@ def add_listener(listener: Listener) -> Iterator[None]:
         _listeners.remove(listener)
 
 
+def add_note(text: str) -> None:
+    """Add a note to the report of the running call, if anything is compiled during it."""
+    for collector in _collectors:
+        collector.on_note(text)
+
+
 def record_compile(
     module: fx.GraphModule, decisions: Sequence[Decision], options: Options
 ) -> Callable[[Any], Any]:
@@ -83,6 +89,7 @@ class _Call:
         self.published: Report | None = None
         """The call's latest report. None until something has been compiled."""
         self.breaks: list[GraphBreak] = []
+        self.notes: dict[str, None] = {}
         self.weight_sizes = {
             name: math.prod(shape)
             for module, name in self.graph_runs.module_names.items()
@@ -101,7 +108,7 @@ class _Call:
             for name, size in self.weight_sizes.items()
             if not {name, names.join(name, "weight")} & reached
         )
-        return Report(sites, tuple(self.breaks), unreached, memory_notes(entries))
+        return Report(sites, tuple(self.breaks), unreached, (*memory_notes(entries), *self.notes))
 
 
 class _Collector:
@@ -120,6 +127,12 @@ class _Collector:
         call = self._current_call()
         call.graph_runs.record_run(graph, inputs)
         self._publish(call)
+
+    def on_note(self, text: str) -> None:
+        if active_calls():
+            call = self._current_call()
+            call.notes[text] = None
+            self._publish(call)
 
     def close(self) -> None:
         for call in self._calls.values():

@@ -106,7 +106,8 @@ def _cells(site: SiteReport) -> tuple[str, ...]:
     shard = f"{site.placement} {shape_text(site.weight_shape)}" if site.placement else ""
     source, reason = os.path.basename(site.source), site.reason
     if reason.startswith(Role.HEAD.value) and not site.converted:  # a stored report has only text
-        reason += ", so it is left alone. See the option `head`"
+        evidence, *notes = reason.split("; ")
+        reason = "; ".join([f"{evidence}, so it is left alone. See the option `head`", *notes])
     return site.recipe or "no", shape_text(site.shape), shard, source, reason
 
 

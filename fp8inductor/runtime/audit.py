@@ -15,6 +15,7 @@ from ..compat.dispatch import tensors_in
 from ..core.diagnostics import fp8_did_not_run, warn_once
 from ..model import layers, names
 from ..storage.freezing import is_in_fp8
+from .lazy_logits import LazyLogits
 from .prepared import PreparedModel
 from .region import Call
 
@@ -41,7 +42,7 @@ _OVERRULED = (
 _UNCALLED = (
     "{name} is included or is a head that `head` asks for, but the step never called it, so a "
     "loss that reads its weight runs in high precision. "
-    "Compile that loss with backend='fp8', or name {name} in `exclude`"
+    "If the loss is your own, compile it with backend='fp8'. If not, name {name} in `exclude`"
 )
 
 
@@ -64,11 +65,12 @@ def install(prepared: PreparedModel) -> None:
 
 
 @contextlib.contextmanager
-def expect_graphs(message: str, strict: bool, _: Call) -> Iterator[None]:
+def expect_graphs(message: str, strict: bool, call: Call) -> Iterator[None]:
     """Warn if the call ran no FP8 graph. A linear inside a graph never gets here."""
     before = backend.runs.count
     yield
-    if backend.runs.count == before and not dynamo.is_forced_eager():
+    is_deferred = isinstance(call.result, LazyLogits)  # it runs in its loss's graph
+    if backend.runs.count == before and not (is_deferred or dynamo.is_forced_eager()):
         fp8_did_not_run(message, strict=strict)
 
 
@@ -198,8 +200,8 @@ class _UncalledLinears:
         if torch.is_grad_enabled():
             self._waiting.pop(module, None)
         for x in tensors_in(call.result) if self._waiting else ():
-            if x.grad_fn is not None:  # the loss has been computed by the time that this runs
-                x.register_hook(self._check)
+            if not isinstance(x, LazyLogits) and x.grad_fn is not None:
+                x.register_hook(self._check)  # the loss has been computed by the time this runs
 
     @contextlib.contextmanager
     def _in_model(self, call: Call) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Compiles the loss that a model computes from its head's logits.
+"""Compiles the loss that a model computes from its head's logits, where `fused_head.py` does not.
 
 Under the option `head`, the head's backward pass joins that graph. The softmax's gradient is then
 computed inside its cast, and never written in high precision. The model calls its head as ever. The
@@ -21,6 +21,7 @@ from ..compat import dynamo, inductor, saved_tensors
 from ..core.diagnostics import warn_once
 from . import audit, compiling
 from .adapters import losses
+from .fused_head import FusedHead
 from .labels import CheckingLabels
 from .logits import Bypassed, LogitsTracer, Step, replay
 from .prepared import PreparedModel
@@ -71,7 +72,9 @@ def install(prepared: PreparedModel) -> None:
     state = HeadLoss(through_head, takes_cross_entropy=not models)
     prepared.add_hook(prepared.model, state.in_model)
     if models:
-        prepared.add_hook(prepared.model, functools.partial(losses.override, models, state.loss))
+        fused = FusedHead(prepared, state.loss)
+        prepared.add_hook(prepared.model, fused.in_model)
+        prepared.add_hook(prepared.model, functools.partial(losses.override, models, fused.loss))
     else:  # what is taken for a plain model's head may be a projection of its input
         for block in prepared.blocks:
             prepared.add_hook(block, state.in_block)
@@ -83,6 +86,8 @@ def install(prepared: PreparedModel) -> None:
         fuses = may_fuse and prepared.is_wanted_head(head)
         if fuses or not models:
             prepared.add_hook(head, functools.partial(state.in_head, head, fuses))
+    for head in known if models else ():
+        prepared.add_hook(head, functools.partial(fused.in_head, head))
 
 
 class HeadLoss:

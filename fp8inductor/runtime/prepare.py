@@ -11,7 +11,7 @@ from ..core.diagnostics import fp8_did_not_run
 from ..core.options import parse
 from ..planning import torchao_layers
 from . import audit, compiling, frozen, head_loss, monitor, stats, weights
-from .adapters import checkpoints, kv_cache, trainer
+from .adapters import checkpoints, kv_cache, trainer, trl
 from .prepared import PreparedModel, owners
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -19,6 +19,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 FEATURES = (
     frozen.install,  # first: it replaces the layers of a checkpoint's loader
     head_loss.install,  # outermost: it traces the logits, and the audit's look at them is no use
+    trl.install,
     trainer.install,
     audit.install,
     stats.install,

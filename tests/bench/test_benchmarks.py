@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from bench.blocks import chart, contenders, sweep, te, workloads
+from bench.blocks import chart, contenders, head, sweep, te, workloads
 from bench.blocks import run as blocks
 from bench.blocks.workloads import Workload
 from bench.common import processes
@@ -24,6 +24,7 @@ from fp8inductor.inspection import measure
 from fp8inductor.kernels import casts, indexing, writer
 from fp8inductor.kernels.gemm import epilogue, k_grouped, m_grouped, m_grouped_gather
 from fp8inductor.kernels.tiling import Tiling
+from tests.helpers import fusing_small_losses
 
 
 @pytest.fixture
@@ -206,6 +207,16 @@ def test_other_libraries_kernels_are_told_apart():
 def test_auto_is_compared_with_the_better_contender():
     assert sweep.ratios({"bf16": 4, "always": 1, "auto": 2}) == {"over_bf16": 2, "over_best": 0.5}
     assert sweep.ratios({"bf16": 1, "always": 4, "auto": 2})["over_best"] == 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.interpreted
+def test_the_heads_contenders_compute_the_same_loss():
+    names = ["bf16", "fp8", "fp8+head=all", *["trl"] * bool(importlib.util.find_spec("trl"))]
+    with fusing_small_losses():
+        rows = head.run_case(head.Case(96, 32, 128, 0.5), names, rounds=1)
+    for row in rows.values():
+        assert row["ms"] > 0 and row["loss"] == pytest.approx(rows["bf16"]["loss"], 0.01)
 
 
 def test_bars_are_as_tall_as_their_speeds():

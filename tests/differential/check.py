@@ -22,8 +22,9 @@ from fp8inductor.compat import dispatch, distributed, inductor, monkeypatches, s
 from fp8inductor.core.options import parse
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
-from fp8inductor.planning import cost
+from fp8inductor.planning import cost, fused_loss
 from fp8inductor.reporting.describe import describe, grouped_flops
+from tests.helpers import fusing_small_losses
 
 aten = torch.ops.aten
 
@@ -92,6 +93,9 @@ def _compiled(reference, name, options, codegen):
             enter(monkeypatches.stop_before_codegen(lambda module, _: module.recompile()))
         if getattr(program, "EPILOGUES", False):
             enter(mock.patch.object(cost, "should_fuse_epilogue", lambda *_: True))
+        if getattr(program, "FUSED_LOSS", False):
+            enter(fusing_small_losses(rows=16))
+            enter(mock.patch.object(fused_loss, "min_tokens", lambda *_: 1))
         enter(mock.patch.object(cost, "should_fuse_accumulation", lambda *_: True))
         try:
             results = _run(program, reference.device, _compiler(program, name, options))
@@ -250,7 +254,9 @@ class _Watcher:
         compile = backend.Compiler.compile
 
         def counted(compiler, module, inputs, decisions):
-            sites = [planned.site for planned in describe(module, decisions, compiler.options)]
+            by_passes = [x for x in decisions if not x.fused_loss]
+            self.matches["fused_loss"] += len(decisions) - len(by_passes)
+            sites = [planned.site for planned in describe(module, by_passes, compiler.options)]
             self._rewritten = 0  # dynamo may have abandoned an earlier attempt
             compiled = compile(compiler, module, inputs, decisions)
             reported = sum(x.fp8_flops // (_RANKS if x.placement else 1) for x in sites)

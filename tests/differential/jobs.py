@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 OPTIONS = {options}
+FUSED_LOSS = {s.fused_loss}
 {model}
 
 def job(device, prepare):
@@ -119,6 +120,8 @@ class Settings:
     cache_weights: bool = False
     monitor_every: int = 0
     fp8_frozen_weights: bool = False
+    fused_loss: bool = False
+    """Whether a Llama's head is fused with its loss although its logits are few."""
 
 
 class Writer:
@@ -286,6 +289,7 @@ def generate(seed):
         cache_weights=rng.random() < 0.15,
         monitor_every=rng.choice([0, 0, 0, 0, 1, 2]),
         fp8_frozen_weights=rng.random() < 0.15,
+        fused_loss=seed % 3 != 0,
     )
     # Consecutive seeds go through all kinds of action, so that a short run has each of them.
     names = [list(ACTIONS)[seed % len(ACTIONS)], *rng.choices(list(ACTIONS), k=rng.randint(0, 3))]

@@ -29,7 +29,7 @@ OPTIONS = {options}
 SHAPES = {shapes}  # of the input, in each step
 DTYPE, AUTOCAST, DYNAMIC = torch.{s.dtype}, {s.autocast}, {s.dynamic}
 TRAINS, INPUT_REQUIRES_GRAD, EPILOGUES = {s.trains}, {s.input_requires_grad}, {s.epilogues}
-UNUSED_OUTPUTS = {unused}
+UNUSED_OUTPUTS, FUSED_LOSS = {unused}, {s.fused_loss}
 TP_PLAN, EXPERT_PARALLEL = {{{plan}}}, {exchanges}
 
 
@@ -64,6 +64,8 @@ class Settings:
     fp8_all_gather: bool = False
     cache_weights: bool = False
     fp8_activations: bool = False
+    fused_loss: bool = False
+    """Whether a head is fused with its loss although its logits are few."""
 
 
 class Step(NamedTuple):
@@ -113,6 +115,7 @@ def generate(seed):
         fp8_all_gather=seed % 3 != 0,
         cache_weights=seed % 5 == 4,
         fp8_activations=seed % 7 in (1, 4),
+        fused_loss=seed % 4 != 0,
     )
     # Consecutive seeds go through all kinds of step, so that a short run has each of them.
     names = [list(STEPS)[seed % len(STEPS)], *rng.choices(list(STEPS), k=rng.randint(0, 3))]

@@ -99,7 +99,7 @@ def main():
 
 
 def _print_matches(matched):
-    passes = dict.fromkeys(graph_pass.name for graph_pass in pipeline.PASSES)
+    passes = dict.fromkeys(["fused_loss", *(graph_pass.name for graph_pass in pipeline.PASSES)])
     print("\nprograms in which each pass matched:")
     print(*(f"  {name:<26}{matched[name]}" for name in passes), sep="\n")
     idle = [x for x in passes if not matched[x] and x not in _NEED_NCCL]

@@ -14,6 +14,7 @@ FAVOURABLE = {
     "gate": _STATIC_BF16 | {"recipe": "rowwise"},
     "fused_gate": _STATIC_BF16 | {"recipe": "rowwise", "fp8_activations": True},
     "nested_region": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
+    "head": {"fused_loss": True},
     "routed_experts": _STATIC_BF16,
     "expert_parallel": _STATIC_BF16 | {"recipe": "rowwise", "fp8_all_gather": True},
     "tensor_parallel": _STATIC_BF16 | {"tokens": (2, 24), "async_tp": True, "fp8_all_gather": True},
@@ -329,7 +330,14 @@ def head(w):
     if w.chance(0.3):
         x = w.let(f"{x} + F.embedding({labels}.relu(), {layer}.weight).view({x}.shape)", x.width)
     logits = w.let(w.choose("{}", "{}", "({} / 3).tanh() * 3").format(f"{layer}({x})"), n)
-    w.outputs.append((f"F.cross_entropy({logits}.float().flatten(0, -2), {labels})", True))
+    flat = w.let(f"{logits}.float().flatten(0, -2)", n)
+    settings = w.choose(
+        *("", "", ", reduction='sum'", ", reduction='none'", ", label_smoothing=0.1"),
+        f", torch.linspace(0.5, 2, {n}, device={x}.device), label_smoothing=0.2",
+    )
+    w.outputs.append((f"F.cross_entropy({flat}, {labels}{settings})", True))
+    if w.chance(0.2):
+        w.outputs.append((f"{flat}.logsumexp(-1).square()", True))
     if w.chance(0.3):
         w.outputs.append((str(logits), w.chance(0.5)))
     w.result(y := _project(w, x), y.width)

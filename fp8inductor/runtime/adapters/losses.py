@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...compat import dynamo
+from ..lazy_logits import LazyLogits
 from ..region import Call
 
 _OVERRIDE = "_loss_function"
@@ -48,7 +49,7 @@ def _is_stock(loss: Any) -> bool:
 
 @dynamo.untraced
 def _run(loss: Any, compiled: Callable[..., Any], /, logits: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(logits) is not Tensor:  # such as the DTensor of ``loss_parallel``
+    if type(logits) not in (Tensor, LazyLogits):  # such as the DTensor of ``loss_parallel``
         return loss(logits, *args, **kwargs)
     kwargs = {key: kwargs[key] for key in kwargs if key in _ARGUMENTS}
     return compiled(loss, logits, *args, **kwargs)

@@ -1,0 +1,245 @@
+"""Logits that are computed only if someone reads them.
+
+A `LazyLogits` is a real node of the autograd graph, whose data is one NaN. Scaling, soft-capping or
+casting it gives another. Any other use fills all of a call's lazy logits with their values, and
+turns them into plain tensors in place.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..compat.dispatch import call_as_plain_tensor, tensors_in
+from ..core.formats import HIGH_PRECISION
+
+Expression = tuple[Any, ...]
+"""("linear", index), ("add", a, b), ("tanh", a), ("to", a, dtype), or ("mul" or "div", a, number).
+
+A number is a string, because dynamo would make a float dynamic once it had seen two.
+"""
+
+_QUERIES = {
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__),
+    *(Tensor.is_floating_point, torch.is_floating_point),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "_base")),
+    *(getattr(Tensor, name).__get__ for name in ("is_cuda", "is_cpu", "requires_grad")),
+}
+_CASTS = {Tensor.float, Tensor.bfloat16, Tensor.half, Tensor.to, Tensor.contiguous}
+_ARITHMETIC = {
+    **dict.fromkeys((Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul), "mul"),
+    **dict.fromkeys((Tensor.div, Tensor.__truediv__, torch.div), "div"),
+    **dict.fromkeys((Tensor.add, Tensor.__add__, torch.add), "add"),
+    **dict.fromkeys((Tensor.tanh, torch.tanh), "tanh"),
+}
+_UNSEEN = (
+    "fp8inductor: these logits are computed when they are first read, which cannot happen inside "
+    "TorchScript, an extension or fullgraph=True. Pass `logits.clone()` to such a function"
+)
+_STALE = (
+    "fp8inductor: these logits were not computed during the forward pass, and the head's weight or "
+    "input has changed since. Read them before that change, or after their loss's backward pass"
+)
+
+
+def evaluate(expression: Expression, linear: Callable[[int], Tensor]) -> Tensor:
+    name = expression[0]
+    if name == "linear":
+        return linear(expression[1])
+    x = evaluate(expression[1], linear)
+    if name == "add":
+        return x + evaluate(expression[2], linear)
+    if name == "tanh":
+        return x.tanh()
+    return x.to(expression[2]) if name == "to" else getattr(x, name)(float(expression[2]))
+
+
+def autocast_state(device: torch.device) -> tuple[str, torch.dtype, bool]:
+    kind = device.type
+    return kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+
+def compute(expression: Expression, operands: Sequence[Any], autocast: tuple[Any, ...]) -> Tensor:
+    """Return an expression's values. `operands` has each linear's input, weight and bias."""
+    kind, dtype, is_enabled = autocast
+    precision = torch.autocast(kind, dtype, is_enabled, cache_enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), precision:
+        return evaluate(expression, lambda at: F.linear(*operands[3 * at : 3 * at + 3]))
+
+
+class Progress:
+    """What autograd's nodes may keep of a `Deferred`. They live as long as the loss does."""
+
+    def __init__(self, deferred: "Deferred") -> None:
+        self.deferred, self.autocast = weakref.ref(deferred), deferred.autocast
+        self.has_loss = self.is_read = self.has_backward = False
+
+
+class Deferred:
+    """The linears of one call of a head, which its lazy logits keep alive."""
+
+    def __init__(self, device: torch.device, on_early_read: Callable[[str], None]) -> None:
+        self.autocast = autocast_state(device)
+        self.progress = Progress(self)
+        self.operands: list[Tensor | None] = []
+        """Each linear's input, weight and bias, detached."""
+        self._versions: list[int | None] = []
+        self._copies: dict[int, Tensor] = {}
+        self._members: list[weakref.ref[Tensor]] = []
+        self._on_early_read = on_early_read
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        expression = ("linear", len(self.operands) // 3)
+        for operand in (x, weight, bias):
+            self.operands.append(None if operand is None else operand.detach())
+            self._versions.append(None if operand is None else operand._version)
+        _, dtype, is_autocast = self.autocast
+        shape, dtype = (*x.shape[:-1], len(weight)), dtype if is_autocast else x.dtype
+        logits = _Linear.apply(self.progress, shape, dtype, x, weight, bias)
+        return self._adopt(logits, expression)
+
+    def step(self, name: str, parents: Sequence[Any], dtype: torch.dtype, *rest: Any) -> Tensor:
+        expression = (name, *(x.expression for x in parents), *rest)
+        return self._adopt(_Step.apply(self, expression, dtype, *parents), expression)
+
+    def _adopt(self, x: Tensor, expression: Expression) -> Tensor:
+        vars(x).update(deferred=self, expression=expression)
+        x.__class__ = LazyLogits
+        self._members.append(weakref.ref(x))
+        return x
+
+    def is_unchanged(self) -> bool:
+        return all(at in self._copies or self._is_current(at) for at in range(len(self.operands)))
+
+    def _is_current(self, at: int) -> bool:
+        return (x := self.operands[at]) is None or x._version == self._versions[at]
+
+    def copy_operands(self) -> None:
+        """Keep the logits computable after an optimiser's step, or after FSDP has freed weights."""
+        for at, x in enumerate(self.operands):
+            if x is not None and at not in self._copies and self._is_current(at):
+                self._copies[at] = x.clone()
+
+    def materialize(self, reader: str) -> None:
+        if not self.is_unchanged():
+            raise RuntimeError(_STALE)
+        operands = [self._copies.get(at, x) for at, x in enumerate(self.operands)]
+        members = [x for x in (member() for member in self._members) if x is not None]
+        values = [compute(vars(x)["expression"], operands, self.autocast) for x in members]
+        for x, data in zip(members, values, strict=True):
+            x.__class__ = Tensor
+            del vars(x)["deferred"], vars(x)["expression"]
+            x.data = data
+        self.progress.is_read = True
+        self.operands, self._copies, self._members = [], {}, []
+        if not self.progress.has_backward:
+            self._on_early_read(reader)
+
+
+class LazyLogits(Tensor):
+    deferred: Deferred
+    expression: Expression
+
+    @classmethod
+    @torch.compiler.disable(reason=_UNSEEN)
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _QUERIES or (func is Tensor.register_hook and _is_fsdps(*args[1:], **kwargs)):
+            return call_as_plain_tensor(func, args, kwargs)
+        tensors = tensors_in([*args, *kwargs.values()])
+        if args and isinstance(args[0], LazyLogits) and torch.is_grad_enabled():
+            result = _defer(func, args, kwargs, tensors)
+            if result is not None:
+                return result
+        # A property's getter and setter have no names of their own.
+        reader = getattr(getattr(func, "__self__", func), "__name__", "an op")
+        for x in tensors:
+            if isinstance(x, LazyLogits):
+                x.deferred.materialize(reader)
+        return func(*args, **kwargs)
+
+
+def _is_fsdps(hook: Any) -> bool:
+    """FSDP2 hooks each output, only to learn when backward starts."""
+    return str(getattr(hook, "__module__", None)).startswith("torch.distributed.fsdp")
+
+
+def _defer(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> Tensor | None:
+    """Return the op's result as lazy logits, or None if it is a read."""
+    x, *rest = args
+    deferred, name = x.deferred, _ARITHMETIC.get(func)
+    if func in _CASTS and len(tensors) == 1:
+        empty = torch.empty(0, dtype=x.dtype, device=x.device)
+        if (cast := func(empty, *rest, **kwargs)) is empty:
+            return x
+        if cast.device == x.device and cast.dtype in HIGH_PRECISION and cast.dtype != x.dtype:
+            return deferred.step("to", [x], cast.dtype, cast.dtype)
+    if kwargs or deferred.progress.has_loss:
+        return None
+    if name == "tanh":
+        return deferred.step(name, [x], x.dtype)
+    if name in ("mul", "div") and type(rest[0]) in (int, float):
+        return deferred.step(name, [x], x.dtype, repr(rest[0]))
+    other = rest[0] if name == "add" else None
+    if isinstance(other, LazyLogits) and other.deferred is deferred and other.shape == x.shape:
+        return deferred.step("add", [x, other], torch.promote_types(x.dtype, other.dtype))
+    return None
+
+
+def _placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).detach()
+
+
+class _Linear(torch.autograd.Function):
+    """A linear whose forward is deferred. It gets no gradient unless its result was read."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, progress: Progress, shape: Sequence[int], dtype: torch.dtype, *operands: Any
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.progress = progress
+        ctx.save_for_backward(*operands[:2])
+        return _placeholder(shape, dtype, operands[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 6
+        if not ctx.progress.is_read:  # the gradient was computed from the placeholder
+            raise RuntimeError(_UNSEEN)
+        (x, weight), rows = ctx.saved_tensors, gradient.flatten(0, -2)
+        *_, needs_input, needs_weight, needs_bias = ctx.needs_input_grad
+        return (
+            *(None, None, None),
+            gradient @ weight.to(rows.dtype) if needs_input else None,
+            rows.t() @ x.flatten(0, -2).to(rows.dtype) if needs_weight else None,
+            rows.sum(0) if needs_bias else None,
+        )
+
+
+class _Step(torch.autograd.Function):
+    """A pointwise op on lazy logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, deferred: Deferred, expression: Expression, dtype: torch.dtype, *parents: Tensor
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.expression, ctx.autocast, ctx.parents = expression, deferred.autocast, len(parents)
+        if expression[0] == "tanh":
+            ctx.save_for_backward(*deferred.operands)
+        return _placeholder(parents[0].shape, dtype, parents[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        name = ctx.expression[0]
+        if gradient is not None and name == "tanh":
+            result = compute(ctx.expression, ctx.saved_tensors, ctx.autocast)
+            gradient = torch.ops.aten.tanh_backward(gradient, result)
+        elif gradient is not None and name in ("mul", "div"):
+            gradient = getattr(gradient, name)(float(ctx.expression[2]))
+        return None, None, None, *[gradient] * ctx.parents

@@ -1,0 +1,305 @@
+"""Under `prepare`, a transformers model's head is fused with its loss, and its logits are lazy."""
+
+import copy
+import gc
+import io
+import logging
+import weakref
+
+import peft
+import pytest
+import torch
+import transformers
+from accelerate.utils import convert_outputs_to_fp32
+from torch.utils.checkpoint import checkpoint
+
+import fp8inductor
+from fp8inductor.runtime import lazy_logits
+from fp8inductor.runtime.lazy_logits import LazyLogits
+from tests.helpers import error, fusing_small_losses, our_warnings, peak_bytes
+from tests.models import SIZES, llama
+
+slow = pytest.mark.slow
+interpreted = pytest.mark.interpreted
+
+
+@pytest.fixture(autouse=True)
+def _small():
+    with fusing_small_losses():
+        yield
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """Gains an entry whenever lazy logits are materialized."""
+    readers, materialize = [], lazy_logits.Deferred.materialize
+
+    def record(deferred, reader):
+        readers.append(reader)
+        materialize(deferred, reader)
+
+    monkeypatch.setattr(lazy_logits.Deferred, "materialize", record)
+    return readers
+
+
+def gemma():
+    sizes = SIZES | {"head_dim": 16, "num_key_value_heads": 4, "use_cache": False}
+    config = transformers.Gemma2Config(**sizes, final_logit_softcapping=0.5)
+    return transformers.Gemma2ForCausalLM(config)
+
+
+def with_lora(*targets, **settings):
+    config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **settings)
+    return peft.get_peft_model(llama(), config)
+
+
+MODELS = {
+    "llama": llama,
+    "soft-capped and tied": gemma,
+    "adapted head": lambda: with_lora("lm_head", "up_proj"),
+    "frozen head": lambda: with_lora("up_proj"),
+    "saved head": lambda: with_lora("up_proj", modules_to_save=["lm_head"]),
+    "scaled": lambda: transformers.GraniteForCausalLM(
+        transformers.GraniteConfig(**SIZES, logits_scaling=0.25, use_cache=False)
+    ),
+}
+
+
+def both(build=llama, device="cpu", **options):
+    plain = build().to(device)
+    options = {"exclude": ["*.layers.*"], "policy": "always"} | options
+    return fp8inductor.prepare(copy.deepcopy(plain), options), plain
+
+
+def batch(device="cpu", length=40):
+    x = torch.randint(3, 96, (2, length), device=device)
+    return {"input_ids": x, "labels": x.masked_fill(x < 40, -100)}
+
+
+def gradient_error(model, plain):
+    pairs = zip(model.parameters(), plain.parameters(), strict=True)
+    return max(error(a.grad, b.grad) for a, b in pairs if b.grad is not None)
+
+
+def head_of(report):
+    return next(x for x in report.sites if "lm_head" in x.name)
+
+
+@pytest.mark.parametrize(
+    "name", [*list(MODELS)[1:3], *(pytest.param(x, marks=slow) for x in ("llama", *[*MODELS][3:]))]
+)
+def test_a_step_never_computes_the_logits(device, no_inductor, computed, name):
+    models, inputs, losses = both(MODELS[name], device), batch(device), []
+    with fp8inductor.capture() as reports:
+        for model in models:
+            losses.append(model(**inputs, num_items_in_batch=7).loss)
+            (losses[-1] / 3).backward()
+    assert head_of(reports[0]).reason.endswith("; fused with its loss") and not computed
+    assert error(*losses) < 1e-6 and gradient_error(*models) < 1e-4
+
+
+@pytest.mark.parametrize("head", ["backward", pytest.param("all", marks=slow)])
+@interpreted
+def test_it_follows_the_option_head(device, computed, head):
+    (model, plain), inputs = both(device=device, head=head, strict=True), batch(device)
+    with fp8inductor.capture() as reports, our_warnings() as said:
+        for each in (model, plain):
+            each(**inputs).loss.backward()
+    site, (report,) = head_of(reports[0]), reports
+    assert site.name == "lm_head" and site.converted and not (said or computed or report.unreached)
+    assert 0.01 < gradient_error(model, plain) < 0.1
+    assert fp8inductor.stats(model)["fp8/coverage"] == pytest.approx(report.coverage)
+
+
+def _hook(output):
+    output.logits.register_hook(lambda gradient: gradient * -2)
+
+
+def _retain(output):
+    output.logits.retain_grad()
+    output.loss.backward(retain_graph=True)
+    return output.logits.grad
+
+
+def _edit(output):
+    output.logits.data.div_(0.1)
+    return output.logits
+
+
+def _edit_with_gradients(output):
+    output.logits[:, 3:] *= 3
+    output.loss += output.logits.square().mean()
+
+
+class _Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def _own_function(output):
+    output.loss += _Reversal.apply(output.logits).square().mean()
+
+
+def _z_loss(output):
+    output.loss += output.logits.bfloat16().logsumexp(-1).square().mean()
+
+
+def _save(output):
+    torch.save(output.logits, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+READS = {
+    "hook": _hook,
+    "edit": _edit,
+    "z-loss": _z_loss,
+    "autograd.grad": lambda x: torch.autograd.grad(x.loss, x.logits, retain_graph=True)[0],
+    "retain_grad": _retain,
+    "edit with gradients": _edit_with_gradients,
+    "own function": _own_function,
+    "save": _save,
+    "numpy": lambda x: torch.from_numpy(x.logits.numpy(force=True)),
+    "in a list": lambda x: torch.cat(tensors=[x.logits, x.logits]),
+    "compiled": lambda x: torch.compile(lambda y: y.softmax(-1), backend="eager")(x.logits),
+}
+
+
+@pytest.mark.parametrize(
+    "read", [*list(READS)[:3], *(pytest.param(x, marks=slow) for x in list(READS)[3:])]
+)
+def test_whoever_reads_the_logits_gets_eagers_values_and_gradients(no_inductor, caplog, read):
+    models, inputs = both(gemma), batch()
+    for kind in (LazyLogits, torch.Tensor):  # the second step expects the read
+        found = []
+        for model in models:
+            model.zero_grad()
+            output = model(**inputs)
+            assert model is models[1] or type(output.logits) is kind
+            with caplog.at_level(logging.INFO, "fp8inductor"):
+                found.append(READS[read](output))
+            output.loss.backward()
+            assert type(output.logits) is torch.Tensor
+        assert found[0] is None or error(*found) < 1e-5
+        assert gradient_error(*models) < 1e-3
+    assert "lm_head is not fused with its loss, as its logits are read before" in caplog.text
+
+
+def test_logits_may_be_read_after_the_optimizers_step(device, no_inductor):
+    """Through accelerate's wrapper, and in autocast. Such a read leaves the head fused."""
+    models, inputs, found = both(device=device), batch(device), []
+    for model in models:
+        model.forward = convert_outputs_to_fp32(
+            torch.autocast(device, torch.bfloat16)(model.forward)
+        )
+        output = model(**inputs)
+        output.loss.backward()
+        torch.optim.SGD(model.parameters(), 10, fused=True).step()
+        found.append(output.logits)
+    assert [type(x) for x in found] == [LazyLogits, torch.Tensor]
+    assert found[0].dtype == torch.float32 and error(*found) < 0.01
+    assert type(models[0](**inputs).logits) is LazyLogits
+
+
+def test_what_stays_as_it_was(no_inductor, computed):
+    (model, plain), inputs = both(), batch()
+    assert type(model(inputs["input_ids"]).logits) is torch.Tensor
+    with torch.no_grad():
+        assert type(model(**inputs).logits) is torch.Tensor
+    checkpoint(lambda: model(**inputs).loss, use_reentrant=False).backward()
+    plain(**inputs).loss.backward()
+    assert gradient_error(model, plain) < 1e-4
+    model.lm_head.register_forward_hook(lambda *_: None)
+    torch.compiler.reset()
+    with fp8inductor.capture() as reports:
+        assert type(model(**inputs).logits) is torch.Tensor
+    assert reports[0].notes[0].startswith("lm_head is not fused with its loss, as it has a hook")
+    assert not computed and "forward" not in vars(model.lm_head)
+
+
+@slow
+def test_a_users_own_loss_reads_the_logits(no_inductor):
+    models, inputs = both(), batch()
+    for model in models:
+        model.loss_function = lambda logits, **_: logits.square().mean()
+        model(**inputs).loss.backward()
+    assert gradient_error(*models) < 1e-4
+
+
+def test_stale_logits_are_an_error_and_a_loss_keeps_nothing_alive(no_inductor):
+    (model, _), inputs = both(), batch()
+    output = model(**inputs)
+    with torch.no_grad():
+        model.lm_head.weight.neg_()
+    with pytest.raises(RuntimeError, match="has changed since"):
+        output.logits.sum()
+    output = model(**inputs)
+    loss, deferred = output.loss, weakref.ref(output.logits.deferred)
+    loss.backward()
+    gc.disable()
+    try:
+        del output
+        assert deferred() is None
+    finally:
+        gc.enable()
+
+
+@slow
+def test_a_read_that_python_cannot_see_is_an_error(no_inductor):
+    def square(x):
+        return (x * x).mean()
+
+    (model, _), inputs = both(), batch()
+    compiled = torch.compile(square, backend="eager", fullgraph=True)
+    for function in (torch.jit.script(square), compiled):
+        with pytest.raises(RuntimeError, match=r"Pass `logits.clone\(\)`"):
+            function(model(**inputs).logits).backward()
+    compiled(model(**inputs).logits.clone()).backward()
+    assert model.lm_head.weight.grad.isfinite().all()
+
+
+@slow
+def test_a_step_takes_less_memory_than_its_logits(device):
+    model, _ = both(lambda: llama(vocab_size=2**14), device)
+    inputs = batch(device, 512)
+    with fusing_small_losses(rows=128):
+        model(**inputs).loss.backward()
+        peak = peak_bytes(lambda: model(**inputs).loss.backward(), device)
+    assert peak < 0.4 * inputs["labels"].numel() * 2**14 * 4
+
+
+@slow
+@interpreted
+def test_the_trainer_does_not_read_the_logits(computed, tmp_path):
+    models, data = both(), [{k: x[0] for k, x in batch().items()} for _ in range(8)]
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "bf16": True}
+    args = transformers.TrainingArguments(
+        tmp_path, num_train_epochs=1, use_cpu=True, save_strategy="no", report_to=[], **settings
+    )
+    with fp8inductor.capture() as reports:
+        losses = [transformers.Trainer(m, args, train_dataset=data).train()[1] for m in models]
+    assert head_of(reports[0]).reason.endswith("; fused with its loss") and not computed
+    assert losses[0] == pytest.approx(losses[1], 1e-3)
+
+
+@pytest.mark.parametrize("build", [gemma, pytest.param(MODELS["frozen head"], marks=slow)])
+@interpreted
+def test_trls_fused_head_follows_the_option_head(device, build):
+    utils = pytest.importorskip("trl.trainer.utils")
+    if not hasattr(utils, "add_fused_lm_head"):
+        pytest.skip("this TRL has no fused head")
+    models, inputs = both(build, device, head="backward", strict=True), batch(device, 80)
+    original, outputs = utils._ChunkedLogProbFunction, []
+    with torch.no_grad():  # so that some tokens are predicted
+        inputs["labels"][:, 1::2] = models[1](**inputs).logits.argmax(-1)[:, ::2]
+    with fp8inductor.capture() as reports:
+        for model in models:
+            base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+            utils.add_fused_lm_head(base, 0.7, outputs=("log_probs", "entropy", "is_top1"))
+            outputs.append(output := model(**inputs, fused_lm_head=True))
+            (output.loss + output.entropy.mean()).backward()
+    site = head_of(reports[0])
+    assert site.converted and site.reason.endswith("; fused with its loss")
+    for field in ("loss", "log_probs", "entropy", "is_top1"):
+        torch.testing.assert_close(*(x[field] for x in outputs))
+    assert outputs[0].is_top1.any() and 0.01 < gradient_error(*models) < 0.1
+    assert utils._ChunkedLogProbFunction is original
