@@ -6,9 +6,10 @@ The softmax's input may also feed ``logsumexp``, as for a z-loss, ``argmax`` and
 """
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 import torch.nn.functional as F
 from torch import fx
@@ -25,6 +26,7 @@ MIN_LOGITS = 2**27
 _CASTS = {"float", "bfloat16", "half", "to", "type", "type_as", "contiguous", "clone"}
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _QUERIES = {"size", "dim", "numel"}
+_OPERANDS = ("input", "weight", "bias")
 _GRAD_MODE = "_set_grad_enabled"
 _LOSS_DEFAULTS = {
     **dict.fromkeys(("input", "target", "weight", "size_average")),
@@ -37,11 +39,19 @@ class NotFusableError(Exception):
 
 
 class Linear(NamedTuple):
+    """A ``linear`` or a ``matmul``. Marking another site may replace the node of its input."""
+
     node: fx.Node
-    input: fx.Node
-    weight: fx.Node
-    bias: fx.Node | None
-    is_out_by_in: bool
+
+    @property
+    def operands(self) -> list[Any]:
+        """The input, the weight and the bias, if there is one."""
+        named = dict(zip(_OPERANDS, self.node.args, strict=False)) | self.node.kwargs
+        return [named[name] for name in _OPERANDS if named.get(name) is not None]
+
+    @property
+    def is_out_by_in(self) -> bool:
+        return op_name(self.node) == "linear"
 
 
 class Path(NamedTuple):
@@ -74,10 +84,16 @@ def min_tokens(in_features: int, classes: int) -> int:
     return max(-(-MIN_LOGITS // classes), in_features)
 
 
-def is_large(site: Site, *, guard: bool) -> bool:
-    """Return whether the logits are worth fusing. With `guard`, other answers recompile."""
+def guardable_sizes(module: fx.GraphModule) -> set[sympy.Expr]:
+    """Return the dynamic sizes that may be guarded on. Ask before any guard narrows a range."""
+    values = map(value_of, module.graph.find_nodes(op="placeholder"))
+    return {symbolic.expression(x) for x in values if symbolic.can_guard(x)}
+
+
+def is_large(site: Site, guardable: Set[sympy.Expr] = frozenset()) -> bool:
+    """Return whether the logits are worth fusing. Another answer recompiles, if it may."""
     tokens = site.symbolic_tokens
-    tokens = tokens if guard and symbolic.can_guard(tokens) else site.tokens
+    tokens = tokens if symbolic.expression(tokens).free_symbols <= guardable else site.tokens
     return bool(tokens >= min_tokens(site.in_features, site.out_features))
 
 
@@ -85,7 +101,7 @@ def match(site: Site, module: fx.GraphModule) -> FusedLoss:
     """Return the head's loss, or raise a `NotFusableError`."""
     if site.node.graph is not module.graph:
         raise NotFusableError("it is inside a checkpoint or another higher-order op")
-    if not (head := _as_linear(site.node)) or head.weight is not site.weight:
+    if not (head := _as_linear(site.node)) or head.operands[1] is not site.weight:
         raise NotFusableError("it is not a linear of plain tensors")
     readers = list(_readers(site.node, Path(), head))
     losses = [node for node, name, _ in readers if name == "loss"]
@@ -103,14 +119,10 @@ def match(site: Site, module: fx.GraphModule) -> FusedLoss:
 
 def _as_linear(node: fx.Node) -> Linear | None:
     name = op_name(node) if is_torch_op(node) else ""
-    if name == "linear":
-        named: Any = dict(zip(("input", "weight", "bias"), node.args, strict=False)) | node.kwargs
-        linear = Linear(node, named["input"], named["weight"], named.get("bias"), True)
-    elif name in ("matmul", "mm") and len(node.args) == 2 and not node.kwargs:
-        linear = Linear(node, node.all_input_nodes[0], node.all_input_nodes[-1], None, False)
-    else:
+    if name != "linear" and not (name in ("matmul", "mm") and len(node.args) == 2):
         return None
-    values = [value_of(x) for x in (node, linear.input, linear.weight, linear.bias) if x]
+    linear = Linear(node)
+    values = [value_of(x) for x in (node, *linear.operands)]
     if not all(_is_plain(x) and x.dtype in HIGH_PRECISION for x in values):
         return None
     result, x, weight, *bias = values
@@ -235,7 +247,7 @@ def _adapter_path(node: fx.Node, head: Linear) -> Path | None:
         if adapter := _as_linear(node):
             is_narrower = _width(adapter) < _width(head)
             shapes = (value_of(x).shape for x in (node, head.node))
-            is_match = is_narrower and adapter.bias is None and symbolic.same_shape(*shapes)
+            is_match = is_narrower and len(adapter.operands) == 2 and symbolic.same_shape(*shapes)
             return Path(adapter=adapter, adapter_scale=scale) if is_match else None
         factor = 1.0 if op_name(node) in _CASTS and is_torch_op(node) else _factor(node)
         if factor is None or value_of(node).dtype not in HIGH_PRECISION:
@@ -245,7 +257,7 @@ def _adapter_path(node: fx.Node, head: Linear) -> Path | None:
 
 
 def _width(linear: Linear) -> int:
-    return symbolic.hint(value_of(linear.input).size(-1))
+    return symbolic.hint(value_of(linear.operands[0]).size(-1))
 
 
 def _loss_arguments(loss: fx.Node) -> dict[str, Any]:
@@ -271,7 +283,7 @@ def _check_order(found: FusedLoss) -> None:
     """Check that the head, and the extras ahead of the loss, may move to the loss's place."""
     nodes, early = list(found.loss.graph.nodes), early_readers(found)
     linears = [x for x in (found.head, found.path.adapter) if x]
-    operands = [value_of(x) for y in linears for x in (y.input, y.weight, y.bias) if x]
+    operands = [value_of(x) for y in linears for x in y.operands]
     first, last = min(nodes.index(x.node) for x in linears), nodes.index(found.loss)
     for node in nodes[first:last]:
         written = tensor_values(mutated_inputs(node)).values()

@@ -71,7 +71,7 @@ def _emit(found: FusedLoss, settings: Settings, tracer: Any) -> tuple[Any, Any]:
         return node and fx.Proxy(node, tracer)
 
     def operands_of(linear: Linear) -> list[Any]:
-        x, weight = proxy(linear.input), proxy(linear.weight)
+        x, weight = map(proxy, linear.operands[:2])
         width = x.size(-1)
         for node in found.path.slices:
             shape = proxy(node.all_input_nodes[0]).size()[:-1] + (width,)  # noqa: RUF005
@@ -79,14 +79,13 @@ def _emit(found: FusedLoss, settings: Settings, tracer: Any) -> tuple[Any, Any]:
         return [x.reshape(-1, width), weight if linear.is_out_by_in else weight.t()]
 
     head, adapter, named = found.head, found.path.adapter, found.arguments
-    operands, sources = operands_of(head), [head.input, head.weight]
+    operands, sources = operands_of(head), head.operands[:2]
     if adapter:
         x, weight = operands_of(adapter)
         operands += [x * found.path.adapter_scale, weight]
-        sources += [adapter.input, adapter.weight]
-    if head.bias:
-        operands.append(proxy(head.bias))
-        sources.append(head.bias)
+        sources += adapter.operands
+    operands += map(proxy, head.operands[2:])
+    sources += head.operands[2:]
     target, class_weight = proxy(named["target"]), proxy(named["weight"])
     labels, reduction = target.reshape(-1), named["reduction"]
     inputs = (operands, labels, class_weight, settings.encode())

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -59,13 +59,9 @@ class Setting(NamedTuple):
 
 
 def decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[Decision]:
-    return _fuse_losses(module, _decide_bucket(module, options, setting), options, setting)
-
-
-def _fuse_losses(
-    module: fx.GraphModule, decisions: list[Decision], options: Options, setting: Setting
-) -> list[Decision]:
-    fused = [_with_fused_loss(module, x, options, setting) for x in decisions]
+    guardable = fused_loss.guardable_sizes(module)
+    decisions = _decide_bucket(module, options, setting)
+    fused = [_with_fused_loss(module, x, options, setting, guardable) for x in decisions]
     adapters = {x.fused_loss.path.adapter for x in fused if x.fused_loss}
     nodes = {x.node for x in adapters if x}
     reason = f"an adapter of a head that is {FUSED}"
@@ -73,7 +69,11 @@ def _fuse_losses(
 
 
 def _with_fused_loss(
-    module: fx.GraphModule, decision: Decision, options: Options, setting: Setting
+    module: fx.GraphModule,
+    decision: Decision,
+    options: Options,
+    setting: Setting,
+    guardable: set[Any],
 ) -> Decision:
     """Fuse a head that has many logits with its loss, or extend the reason by why it is not."""
     site = decision.site
@@ -86,9 +86,9 @@ def _with_fused_loss(
             raise NotFusableError("monitor_every samples its casts")
         found = fused_loss.match(site, module)
     except NotFusableError as obstacle:
-        note = f"; not {FUSED}, as {obstacle}" if fused_loss.is_large(site, guard=False) else ""
+        note = f"; not {FUSED}, as {obstacle}" if fused_loss.is_large(site) else ""
         return decision._replace(reason=decision.reason + note)
-    if not fused_loss.is_large(site, guard=True):
+    if not fused_loss.is_large(site, guardable):
         return decision
     reason = f"{decision.reason}; {FUSED}" + ", so it is not cached" * decision.is_cached
     return decision._replace(reason=reason, fused_loss=found, is_cached=False, cached_bytes=0)

@@ -30,6 +30,8 @@ from .prepared import PreparedModel
 from .region import Call
 
 _PLAIN = (Tensor, nn.Parameter)
+_VARIANTS = 4
+"""A policy and its reference share a loss's code, and run it with and without gradients."""
 
 Linears = Sequence[tuple[nn.Linear, Tensor]]
 """A head and any adapter of it, each with its input."""
@@ -57,7 +59,7 @@ def compile_for(
 ) -> Callable[..., Any]:
     """Compile a function as a method of the head, so that reports and `stats` count it there."""
     bound = dynamo.in_own_frame(method, head)
-    region = compiling.compile_function(bound, CheckingLabels(prepared.compiler))
+    region = compiling.compile_function(bound, CheckingLabels(prepared.compiler), _VARIANTS)
     region.hooks.append(functools.partial(prepared.stats.in_compiled, prepared.names[head]))
     return region
 
@@ -243,13 +245,12 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        progress = ctx.progress
+        progress, saved = ctx.progress, ctx.saved_tensors
         progress.has_backward = True
         if not progress.is_read:
             if deferred := progress.deferred():  # its logits are alive, and may yet be read
                 deferred.copy_operands()
             return gradient, None, None, None
-        saved = ctx.saved_tensors
         leaves = [y if x is None else x for x, y in zip(saved, ctx.leaves, strict=False)]
         args, kwargs = dispatch.tree_unflatten(leaves, ctx.structure)
         logits = compute(ctx.expression, saved[len(leaves) :], progress.autocast).requires_grad_()

@@ -207,11 +207,12 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors  # activation offloading expects each to be unpacked
         if gradient is None:
             return (None,) * 6
         if not ctx.progress.is_read:  # the gradient was computed from the placeholder
             raise RuntimeError(_UNSEEN)
-        (x, weight), rows = ctx.saved_tensors, gradient.flatten(0, -2)
+        rows = gradient.flatten(0, -2)
         *_, needs_input, needs_weight, needs_bias = ctx.needs_input_grad
         return (
             *(None, None, None),
@@ -236,9 +237,9 @@ class _Step(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        name = ctx.expression[0]
+        name, saved = ctx.expression[0], ctx.saved_tensors
         if gradient is not None and name == "tanh":
-            result = compute(ctx.expression, ctx.saved_tensors, ctx.autocast)
+            result = compute(ctx.expression, saved, ctx.autocast)
             gradient = torch.ops.aten.tanh_backward(gradient, result)
         elif gradient is not None and name in ("mul", "div"):
             gradient = getattr(gradient, name)(float(ctx.expression[2]))

@@ -1,6 +1,7 @@
 """A head whose logits feed only a cross-entropy becomes one op, which works in chunks."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8inductor
+from fp8inductor.compat.dispatch import FakeTensorMode
 from fp8inductor.kernels.gemm import scaled
 from fp8inductor.loss import head
+from fp8inductor.planning import fused_loss
 from tests.helpers import RECIPE_NAMES, Lambda, error, fp8, fusing_small_losses, peak_bytes
 
 WIDTH, CLASSES = 32, 101
@@ -171,15 +174,33 @@ def test_ignored_labels_are_not_computed(device, monkeypatch):
 
 @slow
 @pytest.mark.interpreted
-def test_dynamic_shapes_and_inference(device):
-    model = build(everything, device)
+@pytest.mark.parametrize("name", ["mean", "everything"])
+def test_dynamic_shapes_and_inference(device, name):
+    model = build(LOSSES[name], device)
     compiled = fp8(model, dynamic=True)
-    for length, expects_fusion in [(50, True), (37, None), (9, False)]:
+    # None: the last graph serves. A shift narrows the sizes' ranges, and then no guard is added.
+    for length, expects_fusion in [(50, True), (37, None), (9, False if name == "mean" else None)]:
         site, errors = compare(model, *batch(device, length), compiled)
         assert max(errors) < 1e-5 and (is_fused(site) if site else None) == expects_fusion
     with torch.no_grad():
         inputs = batch(device)
         assert error(compiled(*inputs), model(*inputs)) < 1e-5
+
+
+def test_a_graph_for_few_tokens_is_not_kept_for_many(no_inductor):
+    """The cost model's guard on the tokens comes first."""
+    model = Lambda(plain, lm_head=nn.Linear(1024, 8192, False)).requires_grad_(False)
+    options = {"head": "all", "target": "h100", "policy": "auto"}
+    compiled, fused = fp8(model, dynamic=True, **options), []
+    with (
+        mock.patch.object(fused_loss, "min_tokens", lambda *_: 2**20),
+        FakeTensorMode(allow_non_fake_inputs=True),
+    ):
+        for length in (2**17, 2**20):
+            with fp8inductor.capture() as reports:
+                compiled(torch.empty(2, length, 1024), torch.empty(2, length, dtype=torch.int64))
+            fused += [is_fused(x) for report in reports for x in report.sites if x.converted]
+    assert fused == [False, True]
 
 
 def _edited_input(m, x, y):

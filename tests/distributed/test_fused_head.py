@@ -74,7 +74,7 @@ def test_under_prepare(device, name):
 
 
 def _compiled_whole(device, name):
-    layers = {"up": nn.Linear(32, 32), "lm_head": nn.Linear(32, 96)}
+    layers = {"up": nn.Linear(32, 32), "lm_head": nn.Linear(32, 2**14)}
     plain = Lambda(lambda m, x, y: alone.plain(m, m.up(x), y), **layers).to(device)
     model, mesh = copy.deepcopy(plain), init_device_mesh(device, (2,))
     head, inputs = model.lm_head, alone.batch(device)
@@ -83,8 +83,8 @@ def _compiled_whole(device, name):
         parallelize_module(model, mesh, {"lm_head": style})
     elif name == "fsdp":
         fully_shard(model, mesh=mesh)
-    else:  # with a bucket, and so a graph, for each linear
-        model = DistributedDataParallel(model, bucket_cap_mb=1e-3)
+    else:  # the head fills a bucket, and so gets a graph of its own
+        model = DistributedDataParallel(model)
     with fusing_small_losses(), fp8inductor.capture() as reports, loss_parallel():
         fp8(model, exclude=["*up"])(*inputs).backward()
     plain(*inputs).backward()

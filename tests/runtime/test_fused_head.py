@@ -258,6 +258,22 @@ def test_a_read_that_python_cannot_see_is_an_error(no_inductor):
 
 
 @slow
+@interpreted
+def test_every_offloaded_tensor_comes_back_and_the_model_is_freed():
+    (model, _), packed, unpacked = both(gemma), [], []
+    pack, unpack = (
+        lambda x, seen=seen: seen.append(None) or x.detach() for seen in (packed, unpacked)
+    )
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        loss = model(**batch()).loss
+    loss.backward()
+    assert len(packed) == len(unpacked)
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None
+
+
+@slow
 def test_a_step_takes_less_memory_than_its_logits(device):
     model, _ = both(lambda: llama(vocab_size=2**14), device)
     inputs = batch(device, 512)
