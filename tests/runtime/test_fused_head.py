@@ -319,3 +319,27 @@ def test_trls_fused_head_follows_the_option_head(device, build):
         torch.testing.assert_close(*(x[field] for x in outputs))
     assert outputs[0].is_top1.any() and 0.01 < gradient_error(*models) < 0.1
     assert utils._ChunkedLogProbFunction is original
+
+
+@slow
+@interpreted
+def test_trls_sft_logs_the_same_entropy_and_accuracy(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    from examples.trainers import toy
+
+    models, logs = both(lambda: llama(vocab_size=300), head="backward", strict=True), []
+    data = datasets.Dataset.from_dict({"input_ids": torch.randint(3, 9, (12, 50)).tolist()})
+    settings = {"per_device_train_batch_size": 2, "learning_rate": 0.01, "logging_steps": 1}
+    settings |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "report_to": "none"}
+    for model in models:
+        config = trl.SFTConfig(tmp_path, max_steps=3, gradient_checkpointing=False, **settings)
+        trainer = trl.SFTTrainer(
+            model, config, train_dataset=data, processing_class=toy.tokenizer()
+        )
+        trainer.train()
+        logs.append(trainer.state.log_history[:3])
+    assert fp8inductor.stats(models[0])["fp8/coverage"] > 0.1
+    for actual, expected in zip(*logs, strict=True):
+        for key in ("loss", "entropy", "mean_token_accuracy"):
+            assert actual[key] == pytest.approx(expected[key], abs=0.03)
+    assert logs[0][-1]["mean_token_accuracy"] > 0.05
