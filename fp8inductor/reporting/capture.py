@@ -55,7 +55,7 @@ def wants_notes() -> bool:
 
 
 def add_note(text: str) -> None:
-    """Add to the report of the model's call that is under way."""
+    """Add a note to the report of the running call, if anything is compiled during it."""
     for collector in _collectors:
         collector.on_note(text)
 
@@ -133,7 +133,10 @@ class _Collector:
         self._publish(call)
 
     def on_note(self, text: str) -> None:
-        self._current_call().notes[text] = None
+        if active_calls():
+            call = self._current_call()
+            call.notes[text] = None
+            self._publish(call)
 
     def close(self) -> None:
         for call in self._calls.values():
