@@ -66,6 +66,23 @@ def call_as_plain_tensor(function: Callable[..., Any], args: Any, kwargs: Any) -
         return function(*args, **kwargs)
 
 
+def as_subclass(x: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tensor:
+    """Unlike `Tensor.as_subclass`, this takes a class with a `__torch_dispatch__`."""
+    return torch.Tensor._make_subclass(kind, x)
+
+
+def swap_tensors(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Unlike `torch.utils.swap_tensors`, this takes tensors in use, and leaves attributes."""
+    a.__class__, b.__class__ = type(b), type(a)
+    torch._C._swap_tensor_impl(a, b)
+
+
+def forbid_access(x: torch.Tensor, message: str) -> None:
+    """Make any use of this tensor's address raise. Only torch's builds for CUDA can."""
+    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        forbid(x.untyped_storage()._cdata, message)
+
+
 def is_higher_order(op: Any) -> bool:
     return isinstance(op, torch._ops.HigherOrderOperator)
 

@@ -86,10 +86,6 @@ def with_own_code(function: Callable[..., Any], kind: str) -> Callable[..., Any]
     return types.FunctionType(function.__code__.replace(), function.__globals__)
 
 
-def prefer_dynamic(x: torch.Tensor, dim: int) -> None:
-    torch._dynamo.maybe_mark_dynamic(x, dim)
-
-
 def plain_call(module: nn.Module) -> Callable[..., Any]:
     """Return what calling a module runs, hooks included, if it is not compiled."""
     return module._call_impl

@@ -93,10 +93,10 @@ def _high_precision(a: Tensor, b: Tensor, dtype: torch.dtype, add_to: Tensor | N
 @functools.cache
 def _has_fp32_output(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether 16-bit GEMMs can write and accumulate into fp32. Some torches refuse."""
-    x = torch.zeros(ALIGNMENT, ALIGNMENT, dtype=dtype, device=device)
+    x = torch.ones(ALIGNMENT, ALIGNMENT, dtype=dtype, device=device)
     try:
         total = torch.mm(x, x, out_dtype=torch.float32)
         torch.addmm(total, x, x, out_dtype=torch.float32, out=total)
     except RuntimeError:
         return False
-    return True
+    return bool((total == 2 * ALIGNMENT).all())

@@ -38,7 +38,7 @@ class Softmax:
         # Dynamo would guard on the sizes of a view's base.
         logits, columns = logits.detach(), {name: x.detach() for name, x in columns.items()}
         for x in (logits, *columns.values()):
-            dynamo.prefer_dynamic(x, 0)
+            dynamo.with_dynamic_size(x, 0)
         return _compile(function, kind)(*self._constants, logits, self._class_weight, columns)
 
 

@@ -105,6 +105,8 @@ class FusedHead:
                 now.deferred.progress.has_loss or now.deferred.progress.is_read
             ):
                 now.deferred.materialize("the caller")
+            elif now.deferred:  # only now, when the loss's chunks have been freed
+                now.deferred.copy_operands()
         finally:
             vars(now).clear()
 
@@ -201,7 +203,7 @@ class FusedHead:
         result = self._compiled[head](x, adapters, logits.expression, loss, (args, kwargs))
         logits.deferred.progress.has_loss = True
         unfused = functools.partial(self._unfused_loss, loss)
-        return _Route.apply(result, logits, unfused, (args, kwargs))
+        return _Route.apply(result, logits.plain, (logits,), unfused, (args, kwargs))
 
 
 class _Notes:
@@ -232,8 +234,9 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, result: Tensor, logits: LazyLogits, unfused: Any, arguments: tuple[Any, Any]
+        ctx: Any, result: Tensor, _: Tensor, lazy: tuple[LazyLogits], unfused: Any, arguments: Any
     ) -> Tensor:
+        (logits,) = lazy  # in a tuple, so that the edge goes to the plain tensor alone
         leaves, ctx.structure = dispatch.tree_flatten(arguments)
         ctx.leaves = [None if isinstance(x, Tensor) else x for x in leaves]
         ctx.expression, ctx.progress = logits.expression, logits.deferred.progress
@@ -248,12 +251,10 @@ class _Route(torch.autograd.Function):
         progress, saved = ctx.progress, ctx.saved_tensors
         progress.has_backward = True
         if not progress.is_read:
-            if deferred := progress.deferred():  # its logits are alive, and may yet be read
-                deferred.copy_operands()
-            return gradient, None, None, None
+            return gradient, None, None, None, None
         leaves = [y if x is None else x for x, y in zip(saved, ctx.leaves, strict=False)]
         args, kwargs = dispatch.tree_unflatten(leaves, ctx.structure)
         logits = compute(ctx.expression, saved[len(leaves) :], progress.autocast).requires_grad_()
         with torch.enable_grad():
             result = ctx.unfused(logits, *args, **kwargs)
-        return None, *torch.autograd.grad(result, logits, gradient), None, None
+        return None, *torch.autograd.grad(result, logits, gradient), None, None, None

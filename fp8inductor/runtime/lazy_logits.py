@@ -1,8 +1,8 @@
 """Logits that are computed only if someone reads them.
 
-A `LazyLogits` is a real node of the autograd graph, whose data is one NaN. Scaling, soft-capping or
-casting it gives another. Any other use fills all of a call's lazy logits with their values, and
-turns them into plain tensors in place.
+A `LazyLogits` wraps a plain tensor that has its place in the autograd graph, but no values.
+Scaling, soft-capping or casting it gives another. Any other use, from Python or from C++, fills all
+of a call's plain tensors, and swaps each with its wrapper.
 """
 
 import weakref
@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..compat import dispatch
 from ..compat.dispatch import call_as_plain_tensor, tensors_in
 from ..core.formats import HIGH_PRECISION
 
@@ -36,12 +37,12 @@ _ARITHMETIC = {
     **dict.fromkeys((Tensor.tanh, torch.tanh), "tanh"),
 }
 _UNSEEN = (
-    "fp8inductor: these logits are computed when they are first read, which cannot happen inside "
-    "TorchScript, an extension or fullgraph=True. Pass `logits.clone()` to such a function"
+    "fp8inductor: these logits are computed when they are first read, which cannot happen through "
+    "their address. Pass `logits.clone()` instead"
 )
 _STALE = (
-    "fp8inductor: these logits were not computed during the forward pass, and the head's weight or "
-    "input has changed since. Read them before that change, or after their loss's backward pass"
+    "fp8inductor: the model changed its head's weight or input in place before it read the logits. "
+    "A forward hook on the head makes it compute them at once"
 )
 
 
@@ -73,8 +74,8 @@ def compute(expression: Expression, operands: Sequence[Any], autocast: tuple[Any
 class Progress:
     """What autograd's nodes may keep of a `Deferred`. They live as long as the loss does."""
 
-    def __init__(self, deferred: "Deferred") -> None:
-        self.deferred, self.autocast = weakref.ref(deferred), deferred.autocast
+    def __init__(self, autocast: tuple[Any, ...]) -> None:
+        self.autocast = autocast
         self.has_loss = self.is_read = self.has_backward = False
 
 
@@ -83,7 +84,7 @@ class Deferred:
 
     def __init__(self, device: torch.device, on_early_read: Callable[[str], None]) -> None:
         self.autocast = autocast_state(device)
-        self.progress = Progress(self)
+        self.progress = Progress(self.autocast)
         self.operands: list[Tensor | None] = []
         """Each linear's input, weight and bias, detached."""
         self._versions: list[int | None] = []
@@ -103,11 +104,12 @@ class Deferred:
 
     def step(self, name: str, parents: Sequence[Any], dtype: torch.dtype, *rest: Any) -> Tensor:
         expression = (name, *(x.expression for x in parents), *rest)
-        return self._adopt(_Step.apply(self, expression, dtype, *parents), expression)
+        plain = _Step.apply(self, expression, dtype, *(x.plain for x in parents))
+        return self._adopt(plain, expression)
 
-    def _adopt(self, x: Tensor, expression: Expression) -> Tensor:
-        vars(x).update(deferred=self, expression=expression)
-        x.__class__ = LazyLogits
+    def _adopt(self, plain: Tensor, expression: Expression) -> Tensor:
+        x = _Wrap.apply(plain)
+        vars(x).update(deferred=self, expression=expression, plain=plain)
         self._members.append(weakref.ref(x))
         return x
 
@@ -118,7 +120,7 @@ class Deferred:
         return (x := self.operands[at]) is None or x._version == self._versions[at]
 
     def copy_operands(self) -> None:
-        """Keep the logits computable after an optimiser's step, or after FSDP has freed weights."""
+        """Keep the logits computable. A fused optimiser or FSDP changes a weight without trace."""
         for at, x in enumerate(self.operands):
             if x is not None and at not in self._copies and self._is_current(at):
                 self._copies[at] = x.clone()
@@ -130,9 +132,11 @@ class Deferred:
         members = [x for x in (member() for member in self._members) if x is not None]
         values = [compute(vars(x)["expression"], operands, self.autocast) for x in members]
         for x, data in zip(members, values, strict=True):
-            x.__class__ = Tensor
+            other = vars(x).pop("plain")
             del vars(x)["deferred"], vars(x)["expression"]
-            x.data = data
+            other.data = data
+            dispatch.swap_tensors(x, other)
+            vars(other).update(deferred=None, plain=data)  # C++ may still hold the wrapper
         self.progress.is_read = True
         self.operands, self._copies, self._members = [], {}, []
         if not self.progress.has_backward:
@@ -142,24 +146,46 @@ class Deferred:
 class LazyLogits(Tensor):
     deferred: Deferred
     expression: Expression
+    plain: Tensor
 
     @classmethod
-    @torch.compiler.disable(reason=_UNSEEN)
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _QUERIES or (func is Tensor.register_hook and _is_fsdps(*args[1:], **kwargs)):
-            return call_as_plain_tensor(func, args, kwargs)
         tensors = tensors_in([*args, *kwargs.values()])
-        if args and isinstance(args[0], LazyLogits) and torch.is_grad_enabled():
+        if func in _QUERIES or not any(map(_is_unread, tensors)):
+            return call_as_plain_tensor(func, args, kwargs)
+        if func is Tensor.register_hook and _is_fsdps(*args[1:], **kwargs):
+            return args[0].plain.register_hook(*args[1:], **kwargs)
+        if args and _is_unread(args[0]) and torch.is_grad_enabled():
             result = _defer(func, args, kwargs, tensors)
             if result is not None:
                 return result
         # A property's getter and setter have no names of their own.
         reader = getattr(getattr(func, "__self__", func), "__name__", "an op")
-        for x in tensors:
-            if isinstance(x, LazyLogits):
-                x.deferred.materialize(reader)
+        _read(tensors, reader)
         return func(*args, **kwargs)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """TorchScript, extensions and `torch.tensor` come here without `__torch_function__`."""
+        _read(tensors_in((args, kwargs)), func.__name__)
+        args, kwargs = dispatch.tree_map_only(LazyLogits, lambda x: x.plain, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+# Dynamo's errors under fullgraph=True quote the class's name, and nothing else of ours.
+LazyLogits.__name__ = "LazyLogits of fp8inductor. Pass `logits.clone()` instead"
+
+
+def _is_unread(x: Any) -> bool:
+    return isinstance(x, LazyLogits) and x.deferred is not None
+
+
+def _read(tensors: Sequence[Any], reader: str) -> None:
+    for x in filter(_is_unread, tensors):
+        x.deferred.materialize(reader)
 
 
 def _is_fsdps(hook: Any) -> bool:
@@ -190,7 +216,20 @@ def _defer(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> 
 
 
 def _placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).detach()
+    nan = torch.full((), torch.nan, dtype=dtype, device=device)
+    dispatch.forbid_access(nan, _UNSEEN)
+    return nan.expand(shape).detach()
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plain: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return dispatch.as_subclass(plain.detach(), LazyLogits)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient
 
 
 class _Linear(torch.autograd.Function):

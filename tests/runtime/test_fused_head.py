@@ -17,6 +17,7 @@ import fp8inductor
 from fp8inductor.runtime import lazy_logits
 from fp8inductor.runtime.lazy_logits import LazyLogits
 from tests.helpers import error, fusing_small_losses, our_warnings, peak_bytes
+from tests.masks.batches import is_flat, padded
 from tests.models import SIZES, llama
 
 slow = pytest.mark.slow
@@ -98,6 +99,15 @@ def test_a_step_never_computes_the_logits(device, no_inductor, computed, name):
     assert error(*losses) < 1e-6 and gradient_error(*models) < 1e-4
 
 
+def test_a_padded_batch_skips_padding_in_blocks_and_head(no_inductor, computed):
+    models, inputs = both(), padded((40, 21, 9), labels="answer")
+    with fp8inductor.capture() as reports:
+        for model in models:
+            model(**inputs).loss.backward()
+    assert head_of(reports[0]).reason.endswith("; fused with its loss") and not computed
+    assert is_flat(reports[0].notes[-1]) and gradient_error(*models) < 1e-4
+
+
 @pytest.mark.parametrize("head", ["backward", pytest.param("all", marks=slow)])
 @interpreted
 def test_it_follows_the_option_head(device, computed, head):
@@ -149,8 +159,17 @@ def _save(output):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def _squares(x):
+    return (x[:, 1:] * x[:, 1:]).mean() + (x * x).mean()
+
+
+def _torchscript(output):
+    output.loss += torch.jit.script(_squares)(output.logits)
+
+
 READS = {
     "hook": _hook,
+    "TorchScript": _torchscript,
     "edit": _edit,
     "z-loss": _z_loss,
     "autograd.grad": lambda x: torch.autograd.grad(x.loss, x.logits, retain_graph=True)[0],
@@ -158,6 +177,8 @@ READS = {
     "edit with gradients": _edit_with_gradients,
     "own function": _own_function,
     "save": _save,
+    "torch.tensor": lambda x: torch.tensor(x.logits),
+    "as_tensor": lambda x: torch.as_tensor(x.logits, dtype=torch.float64),
     "numpy": lambda x: torch.from_numpy(x.logits.numpy(force=True)),
     "in a list": lambda x: torch.cat(tensors=[x.logits, x.logits]),
     "compiled": lambda x: torch.compile(lambda y: y.softmax(-1), backend="eager")(x.logits),
@@ -225,13 +246,12 @@ def test_a_users_own_loss_reads_the_logits(no_inductor):
     assert gradient_error(*models) < 1e-4
 
 
-def test_stale_logits_are_an_error_and_a_loss_keeps_nothing_alive(no_inductor):
-    (model, _), inputs = both(), batch()
+def test_logits_outlast_their_weight_and_a_loss_keeps_nothing_alive(no_inductor):
+    (model, plain), inputs = both(), batch()
     output = model(**inputs)
-    with torch.no_grad():
-        model.lm_head.weight.neg_()
-    with pytest.raises(RuntimeError, match="has changed since"):
-        output.logits.sum()
+    model.lm_head.weight.data.neg_()
+    assert error(output.logits, plain(**inputs).logits) < 1e-5
+    model, _ = both()
     output = model(**inputs)
     loss, deferred = output.loss, weakref.ref(output.logits.deferred)
     loss.backward()
@@ -244,17 +264,21 @@ def test_stale_logits_are_an_error_and_a_loss_keeps_nothing_alive(no_inductor):
 
 
 @slow
-def test_a_read_that_python_cannot_see_is_an_error(no_inductor):
-    def square(x):
-        return (x * x).mean()
-
+def test_a_read_in_a_full_graph_is_an_error(no_inductor):
     (model, _), inputs = both(), batch()
-    compiled = torch.compile(square, backend="eager", fullgraph=True)
-    for function in (torch.jit.script(square), compiled):
-        with pytest.raises(RuntimeError, match=r"Pass `logits.clone\(\)`"):
-            function(model(**inputs).logits).backward()
+    compiled = torch.compile(lambda x: (x * x).mean(), backend="eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match=r"Pass `logits.clone\(\)`"):
+        compiled(model(**inputs).logits)
     compiled(model(**inputs).logits.clone()).backward()
     assert model.lm_head.weight.grad.isfinite().all()
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of torch for CUDA")
+def test_a_read_by_address_is_an_error(no_inductor):
+    alias = torch.empty(0)
+    alias.data = both()[0](**batch()).logits
+    with pytest.raises(RuntimeError, match=r"Pass `logits.clone\(\)`"):
+        alias.sum()
 
 
 @slow
