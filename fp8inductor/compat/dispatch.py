@@ -72,14 +72,21 @@ def as_subclass(x: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tensor:
 
 
 def swap_tensors(a: torch.Tensor, b: torch.Tensor) -> None:
-    """Unlike `torch.utils.swap_tensors`, this takes tensors in use, and leaves attributes."""
+    """Unlike `torch.utils.swap_tensors`, this takes tensors that are in use."""
     a.__class__, b.__class__ = type(b), type(a)
+    a.__dict__, b.__dict__ = vars(b), vars(a)
     torch._C._swap_tensor_impl(a, b)
+
+
+def is_in_function_forward() -> bool:
+    """An `autograd.Function` turns off forward-mode gradients, which `no_grad` does not."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def forbid_access(x: torch.Tensor, message: str) -> None:
     """Make any use of this tensor's address raise. Only torch's builds for CUDA can."""
-    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+    forbid = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+    if forbid and not torch.autograd._profiler_enabled():  # which takes each input's address
         forbid(x.untyped_storage()._cdata, message)
 
 

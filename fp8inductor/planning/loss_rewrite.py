@@ -34,7 +34,7 @@ def rewrite(module: fx.GraphModule, decision: Decision, options: Options) -> Non
         with graph.inserting_before(node):
             shape: Any = fx.Proxy(source, tracer).size()
             extra = outputs[1 + settings.extras.index(name)].reshape(shape[:-1])
-            keeps_dim = value_of(node).dim() == value_of(source).dim()
+            keeps_dim = node.args[2] if len(node.args) > 2 else node.kwargs.get("keepdim")
             extra = extra.unsqueeze(-1) if keeps_dim else extra
         _replace(node, extra)
     _replace(found.loss, loss)

@@ -1,5 +1,6 @@
 """Tracks which values of a dynamo graph and its subgraphs are weights, and which activations."""
 
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -66,11 +67,16 @@ def mutated_inputs(node: fx.Node) -> list[fx.Node]:
     """Return the inputs that the node mutates."""
     targets = schemas.written_arguments(node.target, node.args, node.kwargs)
     targets.append(node.kwargs.get("out"))
-    if _INPLACE.fullmatch(op_name(node)) or node.kwargs.get("inplace"):
+    if _INPLACE.fullmatch(op_name(node)) or _is_told_inplace(node):
         targets.append(node.args[0] if node.args else node.all_input_nodes[:1])
     written: list[fx.Node] = []
     fx.map_arg(targets, written.append)
     return written
+
+
+def _is_told_inplace(node: fx.Node) -> bool:
+    names = inspect.getfullargspec(node.target).args if inspect.isfunction(node.target) else []
+    return bool((dict(zip(names, node.args, strict=False)) | node.kwargs).get("inplace"))
 
 
 def dotted_name(source: str) -> str:

@@ -79,7 +79,7 @@ def _head_and_loss(
 class _ModelCall(threading.local):
     """The state of one call of the model."""
 
-    is_open = has_labels = False
+    is_open = has_labels = is_captured = False
     deferred: Deferred | None = None
     linears: Linears = ()
     weights: Sequence[Tensor] = ()
@@ -149,6 +149,9 @@ class FusedHead:
             return "its weight is not a plain parameter"
         if dispatch.current_sequence_nr() is not None or dynamo.is_in_checkpoint():
             return "it is inside a checkpoint"
+        if head.weight.is_cuda and torch.cuda.is_current_stream_capturing():
+            self._now.is_captured = bool(self._compiled)
+            return "a CUDA graph would not compute the logits again"
         return self._notes.obstacle or why_never_fused(self._prepared, head)
 
     @torch.compiler.disable
@@ -174,9 +177,16 @@ class FusedHead:
     @dynamo.untraced
     def loss(self, loss: Callable[..., Any], logits: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Return ``loss(logits, ...)``, fused with the head if the logits are still lazy."""
+        if self._is_captured():
+            return loss(logits, *args, **kwargs)
         if not self._can_fuse(logits):
             return self._unfused_loss(loss, logits, *args, **kwargs)
         return self._fused_loss(loss, logits, args, kwargs)
+
+    @torch.compiler.disable
+    def _is_captured(self) -> bool:
+        """The warm-up has compiled only the fused loss, and a capture cannot compile."""
+        return self._now.is_captured
 
     @torch.compiler.disable
     def _can_fuse(self, logits: Tensor) -> bool:
@@ -203,7 +213,7 @@ class FusedHead:
         result = self._compiled[head](x, adapters, logits.expression, loss, (args, kwargs))
         logits.deferred.progress.has_loss = True
         unfused = functools.partial(self._unfused_loss, loss)
-        return _Route.apply(result, logits.plain, (logits,), unfused, (args, kwargs))
+        return _Route.apply(result, logits, unfused, (args, kwargs))
 
 
 class _Notes:
@@ -234,9 +244,8 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, result: Tensor, _: Tensor, lazy: tuple[LazyLogits], unfused: Any, arguments: Any
+        ctx: Any, result: Tensor, logits: LazyLogits, unfused: Any, arguments: tuple[Any, Any]
     ) -> Tensor:
-        (logits,) = lazy  # in a tuple, so that the edge goes to the plain tensor alone
         leaves, ctx.structure = dispatch.tree_flatten(arguments)
         ctx.leaves = [None if isinstance(x, Tensor) else x for x in leaves]
         ctx.expression, ctx.progress = logits.expression, logits.deferred.progress
@@ -248,13 +257,13 @@ class _Route(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        progress, saved = ctx.progress, ctx.saved_tensors
+        progress, saved = ctx.progress, ctx.progress.saved_by(ctx)
         progress.has_backward = True
         if not progress.is_read:
-            return gradient, None, None, None, None
+            return gradient, None, None, None
         leaves = [y if x is None else x for x, y in zip(saved, ctx.leaves, strict=False)]
         args, kwargs = dispatch.tree_unflatten(leaves, ctx.structure)
         logits = compute(ctx.expression, saved[len(leaves) :], progress.autocast).requires_grad_()
         with torch.enable_grad():
             result = ctx.unfused(logits, *args, **kwargs)
-        return None, *torch.autograd.grad(result, logits, gradient), None, None, None
+        return None, *torch.autograd.grad(result, logits, gradient), None, None

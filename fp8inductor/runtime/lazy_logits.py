@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..compat import dispatch
+from ..compat import dispatch, dynamo
 from ..compat.dispatch import call_as_plain_tensor, tensors_in
 from ..core.formats import HIGH_PRECISION
 
@@ -29,6 +29,7 @@ _QUERIES = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "_base")),
     *(getattr(Tensor, name).__get__ for name in ("is_cuda", "is_cpu", "requires_grad")),
 }
+_EXPORTS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__reduce_ex__, Tensor.__repr__}
 _CASTS = {Tensor.float, Tensor.bfloat16, Tensor.half, Tensor.to, Tensor.contiguous}
 _ARITHMETIC = {
     **dict.fromkeys((Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul), "mul"),
@@ -77,6 +78,11 @@ class Progress:
     def __init__(self, autocast: tuple[Any, ...]) -> None:
         self.autocast = autocast
         self.has_loss = self.is_read = self.has_backward = False
+        self._is_offloaded = dynamo.has_saved_tensor_hooks()
+
+    def saved_by(self, ctx: Any) -> Sequence[Tensor]:
+        """Unread logits need no operands, so those may have changed. An offloader expects each."""
+        return ctx.saved_tensors if self.is_read or self._is_offloaded else ()
 
 
 class Deferred:
@@ -91,6 +97,8 @@ class Deferred:
         self._copies: dict[int, Tensor] = {}
         self._members: list[weakref.ref[Tensor]] = []
         self._on_early_read = on_early_read
+        self._streams = torch.get_device_module(device)
+        self._device, self._stream = device, self._streams.current_stream(device)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         expression = ("linear", len(self.operands) // 3)
@@ -104,8 +112,7 @@ class Deferred:
 
     def step(self, name: str, parents: Sequence[Any], dtype: torch.dtype, *rest: Any) -> Tensor:
         expression = (name, *(x.expression for x in parents), *rest)
-        plain = _Step.apply(self, expression, dtype, *(x.plain for x in parents))
-        return self._adopt(plain, expression)
+        return self._adopt(_Step.apply(self, expression, dtype, *parents), expression)
 
     def _adopt(self, plain: Tensor, expression: Expression) -> Tensor:
         x = _Wrap.apply(plain)
@@ -130,21 +137,29 @@ class Deferred:
             raise RuntimeError(_STALE)
         operands = [self._copies.get(at, x) for at, x in enumerate(self.operands)]
         members = [x for x in (member() for member in self._members) if x is not None]
-        values = [compute(vars(x)["expression"], operands, self.autocast) for x in members]
+        with self._streams.stream(self._stream):  # which owns the copies' memory
+            values = [compute(vars(x)["expression"], operands, self.autocast) for x in members]
+        self._streams.current_stream(self._device).wait_stream(self._stream)
         for x, data in zip(members, values, strict=True):
-            other = vars(x).pop("plain")
-            del vars(x)["deferred"], vars(x)["expression"]
-            other.data = data
-            dispatch.swap_tensors(x, other)
-            vars(other).update(deferred=None, plain=data)  # C++ may still hold the wrapper
+            _fill(x, data)
         self.progress.is_read = True
         self.operands, self._copies, self._members = [], {}, []
         if not self.progress.has_backward:
             self._on_early_read(reader)
 
 
+def _fill(wrapper: Tensor, data: Tensor) -> None:
+    plain = vars(wrapper)["plain"]
+    vars(wrapper).update(deferred=None, expression=(), plain=data)
+    wrapper.data = plain.data = data
+    # A Function's input must stay what it is, or autograd would take it for a new output.
+    if not dispatch.is_in_function_forward():
+        dispatch.swap_tensors(wrapper, plain)  # C++ may still hold the wrapper
+
+
 class LazyLogits(Tensor):
     deferred: Deferred
+    """None once they have been read."""
     expression: Expression
     plain: Tensor
 
@@ -153,6 +168,8 @@ class LazyLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = tensors_in([*args, *kwargs.values()])
+        if func in _EXPORTS and not _is_unread(args[0]):
+            return func(args[0].plain, *args[1:], **kwargs)
         if func in _QUERIES or not any(map(_is_unread, tensors)):
             return call_as_plain_tensor(func, args, kwargs)
         if func is Tensor.register_hook and _is_fsdps(*args[1:], **kwargs):
@@ -246,12 +263,12 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors  # activation offloading expects each to be unpacked
+        saved = ctx.progress.saved_by(ctx)
         if gradient is None:
             return (None,) * 6
         if not ctx.progress.is_read:  # the gradient was computed from the placeholder
             raise RuntimeError(_UNSEEN)
-        rows = gradient.flatten(0, -2)
+        (x, weight), rows = saved, gradient.flatten(0, -2)
         *_, needs_input, needs_weight, needs_bias = ctx.needs_input_grad
         return (
             *(None, None, None),
@@ -269,16 +286,16 @@ class _Step(torch.autograd.Function):
         ctx: Any, deferred: Deferred, expression: Expression, dtype: torch.dtype, *parents: Tensor
     ) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.expression, ctx.autocast, ctx.parents = expression, deferred.autocast, len(parents)
+        ctx.expression, ctx.progress, ctx.parents = expression, deferred.progress, len(parents)
         if expression[0] == "tanh":
             ctx.save_for_backward(*deferred.operands)
         return _placeholder(parents[0].shape, dtype, parents[0].device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        name, saved = ctx.expression[0], ctx.saved_tensors
+        name, saved = ctx.expression[0], ctx.progress.saved_by(ctx)
         if gradient is not None and name == "tanh":
-            result = compute(ctx.expression, saved, ctx.autocast)
+            result = compute(ctx.expression, saved, ctx.progress.autocast)
             gradient = torch.ops.aten.tanh_backward(gradient, result)
         elif gradient is not None and name in ("mul", "div"):
             gradient = getattr(gradient, name)(float(ctx.expression[2]))

@@ -38,7 +38,8 @@ def everything(m, x, y):
     z_loss = logits.logsumexp(-1).square().mean()
     loss = F.cross_entropy(logits, y, CLASS_WEIGHT.to(x.device), label_smoothing=0.1)
     entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
-    return loss + 0.1 * z_loss + entropy.mean() + (logits.argmax(-1) % 2).float().mean()
+    is_odd = logits.argmax(-1).unsqueeze_(-1) % 2
+    return loss + 0.1 * z_loss + entropy.mean() + (is_odd * logits.logsumexp(-1, True)).mean()
 
 
 def adapted(m, x, y):
@@ -210,6 +211,13 @@ def _edited_input(m, x, y):
     return F.cross_entropy(logits.flatten(0, 1), y.flatten())
 
 
+def _rectified_input(m, x, y):
+    x = x * 2
+    logits = F.linear(x, m.lm_head.weight.detach())
+    F.relu(x, True)
+    return F.cross_entropy(logits.flatten(0, 1), y.flatten())
+
+
 def _edited_logits(m, x, y):
     logits = m.lm_head(x).flatten(0, 1)
     logits /= 3
@@ -237,6 +245,7 @@ OBSTACLES = {
     ),
     "it is inside a checkpoint": lambda *args: checkpoint(plain, *args, use_reentrant=False),
     "an operand changes": _edited_input,
+    "an operand changes between": _rectified_input,
 }
 
 
