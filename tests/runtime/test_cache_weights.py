@@ -295,8 +295,10 @@ def test_copies_are_freed_with_their_weights():
 
 
 def test_each_model_owns_its_copies_and_the_last_one_removes_the_observers():
+    last = pair(Model())  # a model that was only collected leaves the observers on
     for leftover in list(store.stores):
         leftover.close()
+    del last
 
     def observers():
         return "data" in vars(nn.Parameter), len(optimizers._global_optimizer_pre_hooks)
