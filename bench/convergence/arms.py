@@ -33,6 +33,13 @@ class Setup(NamedTuple):
         batches = self.held_out_batches + self.trunk_steps + self.branch_steps
         return batches * self.batch * self.context + 1
 
+    def rates(self, arm: str | None) -> list[float]:
+        """Return an arm's learning rates, or the trunk's. A warm-up may reach into the branches."""
+        steps = self.steps_of(arm) if arm else 0
+        decay = [1.0] * self.trunk_steps + [1 - i / steps for i in range(steps)]
+        ramp = (min((i + 1) / self.warm_up_steps, 1) * x for i, x in enumerate(decay))
+        return [self.learning_rate * x for x in ramp][self.trunk_steps if arm else 0 :]
+
     def steps_of(self, arm: str) -> int:
         return self.branch_steps * 4 // 5 if arm == SHORT else self.branch_steps
 
@@ -42,6 +49,7 @@ TINY = Setup(2, 128, 256, 2, 384, 32, 4, 3e-3, 2, trunk_steps=4, branch_steps=5,
 BASE, SHORT, TORCHAO = "bf16", "bf16-short", "torchao"
 _OPTIONS: dict[str, dict[str, Any]] = {
     "default": {},
+    "head-backward": {"head": "backward"},
     "everything": {"head": "backward", "fp8_activations": True},
     "head-all": {"head": "all", "fp8_activations": True},
 }

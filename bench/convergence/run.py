@@ -121,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--stages", nargs="*", choices=_STAGES, default=_STAGES)
     parser.add_argument("--arms", nargs="+", choices=FP8_ARMS, default=FP8_ARMS, help="beside bf16")
     parser.add_argument("--seeds", type=int, default=3, help="how many; more can be added later")
-    parser.add_argument("--trunk-steps", type=int)
+    parser.add_argument("--trunk-steps", type=int, help="0 trains every arm from scratch")
     parser.add_argument("--branch-steps", type=int)
     parser.add_argument("--learning-rate", type=float)
     parser.add_argument(
@@ -143,7 +143,7 @@ def main() -> None:
     setup = setup._replace(
         **{k: v for k, v in vars(args).items() if k in Setup._fields and v is not None}
     )
-    if not (min(args.seeds, setup.trunk_steps, setup.steps_of(SHORT), setup.learning_rate) > 0):
+    if not (min(args.seeds, setup.trunk_steps + 1, setup.steps_of(SHORT), setup.learning_rate) > 0):
         parser.error("seeds, steps and the rate must be positive, and a branch at least 2 steps")
     if args.stages and not args.tiny and processes.machine()["card"] == "cpu":
         parser.error("this benchmark needs a CUDA GPU, except with --tiny")
@@ -163,4 +163,6 @@ def main() -> None:
     print(convergence_summary.as_text(summary, experiment.report["ms"]), flush=True)
     if summary.keys() & FP8_ARMS:
         (args.out / "convergence.svg").write_text(convergence_summary.draw(summary))
+        curves = convergence_summary.draw_curves(experiment.report["runs"])
+        (args.out / "curves.svg").write_text(curves)
     processes.exit_if_any(experiment.errors)

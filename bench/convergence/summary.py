@@ -102,6 +102,29 @@ def draw(summary: Summary) -> str:
     axes.set_ylim(len(gaps) - 0.4, -0.6)
     axes.locator_params("x", nbins=5)
     axes.set_xlabel("held-out loss, % above bf16: each seed, and the mean with its 95% interval")
+    return _as_svg(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def draw_curves(runs: Runs) -> str:
+    """Plot each run's training loss above the first seed's bf16. Other seeds show the noise."""
+    figure = Figure(figsize=(6, 3))
+    axes, base = figure.subplots(), next(iter(runs[BASE].values()))["curve"]
+    width = max(len(base) // 50, 1)
+    starts = range(0, len(base), width)
+    for color, arm in enumerate(x for x in (BASE, *FP8_ARMS) if x in runs):
+        for at, run in enumerate(runs[arm].values()):
+            ratios = (
+                fmean(run["curve"][i : i + width]) / fmean(base[i : i + width]) for i in starts
+            )
+            gaps = [100 * (x - 1) for x in ratios]
+            axes.plot(starts, gaps, f"C{color}", label=None if at else arm)
+    axes.set(xlabel="step of the branch", ylabel="training loss, % above bf16's first seed")
+    axes.legend()
+    return _as_svg(figure)
+
+
+def _as_svg(figure: Figure) -> str:
     svg = io.StringIO()
     figure.savefig(svg, format="svg", bbox_inches="tight", metadata={"Date": None, "Creator": None})
     return svg.getvalue()

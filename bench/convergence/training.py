@@ -103,22 +103,21 @@ def split(tokens: Tensor, setup: Setup, seed: int) -> tuple[Tensor, ...]:
 
 def _trunks(setup: Setup, folder: Folder, seeds: Sequence[int]) -> None:
     trainer, tokens = Trainer(BASE, setup), torch.load(folder.tokens)
-    ramp = [min((i + 1) / setup.warm_up_steps, 1) for i in range(setup.trunk_steps)]
     for seed in seeds:
         trainer.plain.load_state_dict(Llama(setup, seed).state_dict())
         trainer.reset_optimizer()
         _, batches, _ = split(tokens, setup, seed)
-        curve = trainer.train(batches, [setup.learning_rate * x for x in ramp])
+        curve = trainer.train(batches, setup.rates(None)) if setup.trunk_steps else []
         state = {"model": trainer.plain.state_dict(), "optimizer": trainer.optimizer.state_dict()}
         save(state | {"curve": curve}, folder.trunk(seed))
-        print(f"seed {seed} {TRUNK}: last training loss {curve[-1]:.4f}", flush=True)
+        if curve:
+            print(f"seed {seed} {TRUNK}: last training loss {curve[-1]:.4f}", flush=True)
 
 
 def _branches(setup: Setup, folder: Folder, job: Job) -> Iterator[tuple[int, Any] | None]:
     """Compiles while the trunks train, and then trains next to the other arms, a seed at a time."""
     trainer, tokens = Trainer(job.arm, setup), torch.load(folder.tokens)
     torch.cuda.empty_cache()
-    steps = setup.steps_of(job.arm)
     yield None
     for seed in job.seeds:
         yield None  # it needs no stage with the machine to itself
@@ -126,8 +125,7 @@ def _branches(setup: Setup, folder: Folder, job: Job) -> Iterator[tuple[int, Any
         trainer.plain.load_state_dict(state.pop("model"))
         trainer.optimizer.load_state_dict(state.pop("optimizer"))
         held_out, _, batches = split(tokens, setup, seed)
-        rates = [setup.learning_rate * (1 - i / steps) for i in range(steps)]
-        run = {"curve": trainer.train(batches, rates), **trainer.held_out(held_out)}
+        run = {"curve": trainer.train(batches, setup.rates(job.arm)), **trainer.held_out(held_out)}
         yield seed, run | ({"trunk_curve": state["curve"]} if job.arm == BASE else {})
 
 

@@ -1,10 +1,13 @@
 """The training jobs that `bench.jobs` times, and their models."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+import fp8inductor
 from fp8inductor.inspection import masks, measure
 
 _LLAMA_8B = {
@@ -22,6 +25,12 @@ _LLAMA_1B = _LLAMA_8B | {
     "hidden_size": 2048,
     "intermediate_size": 8192,
     "tie_word_embeddings": True,
+}
+_LLAMA_70B = _LLAMA_8B | {
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
 }
 _LLAMA_2560 = _LLAMA_8B | {
     "num_hidden_layers": 16,
@@ -126,6 +135,8 @@ class Spec(NamedTuple):
     """How many are packed into each sequence."""
     prompt: float = 0
     """The share of each sequence whose labels are ignored."""
+    base_in_fp8: bool = False
+    """The blocks are made and cast one at a time, as they would not fit in 16 bits."""
 
     @property
     def layers(self) -> int:
@@ -191,6 +202,8 @@ OPTIONAL_JOBS = {
     "short-ragged": _SHORT._replace(micro_batches=[(2, 901), (2, 610), (2, 823), (2, 738)]),
     "narrow": Spec(_QWEN3_1_7B, 2 * [(4, 1024)]),
     "narrow-ragged": Spec(_QWEN3_1_7B, [(4, 1141), (4, 907)]),
+    "lora-checkpointed": Spec(_LLAMA_8B, [(1, 4096)], checkpointed=True, lora_rank=16),
+    "70b": Spec(_LLAMA_70B, [(1, 2048)], checkpointed=True, lora_rank=16, base_in_fp8=True),
 }
 """They run only if they are named. `vit` needs timm."""
 _SFT = Spec(_cut(_QWEN2_7B, 8), 12 * [(8, 1024)])
@@ -237,6 +250,16 @@ def build_model(spec: Spec) -> Any:
     return _build_vit(spec) if spec.is_vit else _build_causal_lm(spec)
 
 
+def _build_in_fp8(build: Callable[[Any], Any], config: Any) -> Any:
+    layers, config.num_hidden_layers = config.num_hidden_layers, 1
+    model = build(config)
+    first, config.num_hidden_layers = model.model.layers.pop(0), layers
+    for index in range(layers):
+        block = type(first)(config, index).to(model.dtype).requires_grad_(False)
+        model.model.layers.append(fp8inductor.prepare(block, fp8_frozen_weights=True, include="*"))
+    return model
+
+
 def _build_causal_lm(spec: Spec) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -245,7 +268,8 @@ def _build_causal_lm(spec: Spec) -> Any:
         settings["experts_implementation"] = "grouped_mm"
     with torch.device(measure.device()):
         config = AutoConfig.for_model(**spec.config, use_cache=False)
-        model = AutoModelForCausalLM.from_config(config, **settings)
+        build = functools.partial(AutoModelForCausalLM.from_config, **settings)
+        model = _build_in_fp8(build, config) if spec.base_in_fp8 else build(config)
         if spec.checkpointed:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if spec.lora_rank:

@@ -127,10 +127,18 @@ def test_the_experiment_resumes_and_pairs_its_runs(
     assert "was made with another text" in capfd.readouterr().err
 
 
+def test_a_run_from_scratch_warms_up_in_its_branch():
+    setup = Setup(learning_rate=8, warm_up_steps=2, trunk_steps=0, branch_steps=4)
+    assert (setup.rates(None), setup.rates("default")) == ([], [4, 6, 4, 2])
+    setup = setup._replace(trunk_steps=3)
+    assert (setup.rates(None), setup.rates("default")) == ([4, 8, 8], [8, 6, 4, 2])
+
+
 @pytest.mark.slow
 @pytest.mark.interpreted
 def test_every_arm_trains_in_its_own_precision_and_is_timed(script, tmp_path):
-    script(convergence, f"--seeds 1 --source {_SOURCE} --out {tmp_path}")
+    script(convergence, f"--seeds 1 --trunk-steps 0 --source {_SOURCE} --out {tmp_path}")
+    assert "head-backward" in (tmp_path / "curves.svg").read_text()
     summary = json.loads(Folder(tmp_path).report.read_text())["summary"]
     rows = [summary[arm] for arm in convergence_arms.FP8_ARMS]
     assert len({row["gap_percent"]["mean"] for row in rows} - {0}) == len(rows)

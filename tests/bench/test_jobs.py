@@ -19,6 +19,7 @@ from bench.jobs import timing as job_timing
 from bench.jobs.specs import JOBS, OPTIONAL_JOBS, SFT_JOBS, build_model
 from bench.jobs.timing import Job
 from fp8inductor.inspection import measure
+from fp8inductor.storage.freezing import is_in_fp8
 
 
 @pytest.fixture
@@ -121,6 +122,15 @@ def test_a_job_with_a_mask_compiles_nothing_late(job, forking, tmp_path):
     names = ["bf16", "fp8+policy=always", "fp8+policy=always+fast_attention=false"]
     _, rows = next(jobs.run_jobs([Job(job, OPTIONAL_JOBS[job].tiny(), names, 1)], tmp_path))
     assert [row.get("error") or row["late_compiles"] for row in rows.values()] == [0, 0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.interpreted
+def test_the_70b_is_built_in_fp8_and_trains(forking, tmp_path):
+    spec = OPTIONAL_JOBS["70b"].tiny()
+    assert sum(map(is_in_fp8, job_steps.Shared(spec).contender("fp8").model.parameters())) == 21
+    _, rows = next(jobs.run_jobs([Job("70b", spec, ["fp8"], 1)], tmp_path))
+    assert (rows["fp8"].get("error") or rows["fp8"]["fp8_sites"]) == 21
 
 
 @pytest.mark.slow

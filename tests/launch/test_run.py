@@ -170,6 +170,44 @@ def test_grpo_starts_at_a_kl_of_zero():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["whole", "lora"])
+def test_a_diffusers_script(kind, tmp_path):
+    pytest.importorskip("diffusers")
+    source = """
+import sys, accelerate, diffusers, peft, torch
+
+torch.manual_seed(0)
+vae = diffusers.AutoencoderKL(latent_channels=16).requires_grad_(False)
+model = diffusers.SD3Transformer2DModel(
+    8, num_layers=3, attention_head_dim=16, num_attention_heads=4, joint_attention_dim=64,
+    caption_projection_dim=64, pooled_projection_dim=32,
+)
+if sys.argv[1] == "lora":
+    model.requires_grad_(False).add_adapter(peft.LoraConfig(r=4, target_modules=["to_q", "to_v"]))
+model.enable_gradient_checkpointing()
+weights = [x for x in model.parameters() if x.requires_grad]
+ema, accelerator = diffusers.EMAModel(weights), accelerate.Accelerator(cpu=True)
+model, optimizer = accelerator.prepare(model, torch.optim.AdamW(weights, 3e-3))
+latents = vae.encode(torch.randn(4, 3, 8, 8)).latent_dist.sample()
+conditions = torch.randn(4, 12, 64), torch.randn(4, 32), torch.arange(4)
+for _ in range(4):
+    loss = (model(latents, *conditions).sample - latents).square().mean()
+    accelerator.backward(loss)
+    optimizer.step()
+    optimizer.zero_grad()
+    ema.step(weights)
+    print(loss.item())
+"""
+    done = run(tmp_path, source, "job.py", kind, flags=["--strict", "--policy", "always"])
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("prepared") == done.stderr.count("prepared SD3Transformer2D") == 1
+    assert float(re.search(r"ran ([\d.]+)% of its last step", done.stderr)[1]) > 70
+    eager = run(tmp_path, source, "job.py", kind, launcher=[sys.executable])
+    actual, expected = ([*map(float, x.stdout.split())] for x in (done, eager))
+    assert actual != expected and actual == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.slow
 def test_lightnings_own_ranks_run_in_fp8(tmp_path):
     source = """
 import lightning, torch

@@ -109,7 +109,8 @@ def _compare(spmd_backend, *, tp=2, flex=False):
     for rank in fp8:
         assert len(rank["converted"]) == 10
         assert rank["converted"] == rank["linears"] - {"lm_head"}
-        assert rank["said"] == []
+        (said,) = rank["said"]  # the option is for TP's gathers, and `enable` does not reach FSDP2
+        assert "a graph's weights are gathered in high precision" in said
     actual, expected = fp8[0]["results"], plain[0]["results"]
     return {name: error(actual[name], expected[name]) for name in expected}, fp8[0]["gathered"]
 
