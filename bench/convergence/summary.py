@@ -114,10 +114,8 @@ def draw_curves(runs: Runs) -> str:
     starts = range(0, len(base), width)
     for color, arm in enumerate(x for x in (BASE, *FP8_ARMS) if x in runs):
         for at, run in enumerate(runs[arm].values()):
-            ratios = (
-                fmean(run["curve"][i : i + width]) / fmean(base[i : i + width]) for i in starts
-            )
-            gaps = [100 * (x - 1) for x in ratios]
+            parts = ((run["curve"][i : i + width], base[i : i + width]) for i in starts)
+            gaps = [100 * (fmean(ours) / fmean(theirs) - 1) for ours, theirs in parts]
             axes.plot(starts, gaps, f"C{color}", label=None if at else arm)
     axes.set(xlabel="step of the branch", ylabel="training loss, % above bf16's first seed")
     axes.legend()
