@@ -1,9 +1,7 @@
 """How each contender of `bench.jobs` sets up a model, and the step that all of them run."""
 
 import copy
-import functools
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from torch import Tensor, nn
 from torch._dynamo import pgo
 
 import fp8inductor
+from fp8inductor.compat import dynamo
 from fp8inductor.core import options
 from fp8inductor.inspection import measure
 from fp8inductor.inspection.steps import shared_parameters
@@ -46,12 +45,6 @@ def _head_loss(norm: nn.Module, head: nn.Module, hidden: Tensor, labels: Tensor)
     return F.cross_entropy(head(norm(hidden)).flatten(0, 1).float(), labels.flatten())
 
 
-@functools.cache
-def _compiled_head_loss(contender: str) -> Callable[..., Tensor]:
-    """Dynamo keeps its graphs on the code object, so each contender gets a copy."""
-    return torch.compile(types.FunctionType(_head_loss.__code__.replace(), globals()))
-
-
 def _compile_each(blocks: Any) -> None:
     for i, block in enumerate(blocks):
         blocks[i] = torch.compile(block)
@@ -69,7 +62,7 @@ class _Rival(nn.Module):
         self.model, self.lm_head, self.norm = model.model, model.lm_head, model.model.norm
         self.model.norm = nn.Identity()
         _compile_each(self.model.layers)
-        self.head_loss = _compiled_head_loss(name)
+        self.head_loss = torch.compile(dynamo.with_own_code(_head_loss, name))
 
     def forward(self, labels: Tensor, **inputs: Tensor) -> Tensor:
         hidden = self.model(**inputs).last_hidden_state

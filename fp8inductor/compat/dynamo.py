@@ -126,10 +126,15 @@ def has_hooks_besides_fsdps(module: nn.Module) -> bool:
 
 
 @untraced
+def is_defined_in(function: Any, packages: str | tuple[str, ...]) -> bool:
+    return str(getattr(function, "__module__", None)).startswith(packages)
+
+
+@untraced
 def has_only_hooks_of(module: nn.Module, packages: tuple[str, ...]) -> bool:
     """Return whether each of a module's forward hooks is defined in one of these packages."""
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-        if not str(getattr(hook, "__module__", None)).startswith(packages):
+        if not is_defined_in(hook, packages):
             return False
     return not nn.modules.module._has_any_global_hook()
 
@@ -259,7 +264,7 @@ def is_tracing_for(tx: InstructionTranslator, package: str) -> bool:
     splitter = getattr(backend, "__self__", None)
     backend = inspect.unwrap(getattr(splitter, "backend_compile_fn", backend))
     backend = getattr(backend, "compiler_fn", backend)
-    return str(getattr(backend, "__module__", None)).startswith(package)
+    return is_defined_in(backend, package)
 
 
 def whole_graph(piece: fx.GraphModule) -> fx.GraphModule | None:

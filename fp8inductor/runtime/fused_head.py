@@ -7,7 +7,6 @@ pass, the loss's gradient goes through them as in eager, and later calls compute
 
 import contextlib
 import functools
-import logging
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -18,11 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..compat import dispatch, distributed, dynamo, inductor, sources
-from ..core.diagnostics import log, should_log
 from ..core.formats import HIGH_PRECISION
 from ..planning import fused_loss
 from ..planning.plan import FUSED
-from ..reporting import capture
+from ..reporting.notes import Notes
 from . import compiling
 from .labels import CheckingLabels
 from .lazy_logits import Deferred, Expression, LazyLogits, autocast_state, compute, evaluate
@@ -222,7 +220,7 @@ class _Notes:
     def __init__(self) -> None:
         self.obstacle: str | None = None
         """What an earlier call has run into. Later calls would too, so they do not defer."""
-        self._logged: set[str] = set()
+        self._said = Notes()
 
     def on_read(self, name: str, reader: str) -> None:
         self.give_up(name, f"its logits are read before the backward pass, by {reader}")
@@ -233,10 +231,7 @@ class _Notes:
 
     def add(self, name: str, reason: str) -> None:
         text = f"{name} is not {FUSED}, as {reason}"
-        capture.add_note(text)
-        if text not in self._logged and should_log(logging.INFO):
-            self._logged.add(text)
-            log.info("%s", text)
+        self._said.add(text, kind=text)
 
 
 class _Route(torch.autograd.Function):

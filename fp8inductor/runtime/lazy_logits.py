@@ -207,7 +207,7 @@ def _read(tensors: Sequence[Any], reader: str) -> None:
 
 def _is_fsdps(hook: Any) -> bool:
     """FSDP2 hooks each output, only to learn when backward starts."""
-    return str(getattr(hook, "__module__", None)).startswith("torch.distributed.fsdp")
+    return dynamo.is_defined_in(hook, "torch.distributed.fsdp")
 
 
 def _defer(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> Tensor | None:

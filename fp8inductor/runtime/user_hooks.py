@@ -83,5 +83,5 @@ def _traced_hooks(blocks: Sequence[nn.Module]) -> list[tuple[dict[int, Any], int
     return [
         (hooks, key)
         for hooks, key in _hooks(blocks)
-        if not str(getattr(hooks[key], "__module__", None)).startswith((*_LIBRARIES, __name__))
+        if not dynamo.is_defined_in(hooks[key], (*_LIBRARIES, __name__))
     ]

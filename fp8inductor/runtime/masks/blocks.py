@@ -80,8 +80,7 @@ def _path(block: nn.Module, name: str) -> list[nn.Module]:
 
 def _has_hooks(modules: Sequence[nn.Module]) -> bool:
     hooks = (hook for module in modules for hook in dynamo.hooks_of(module))
-    packages = (str(getattr(hook, "__module__", None)) for hook in hooks)
-    return dynamo.has_global_hooks() or not all(x.startswith(BLIND_HOOKS) for x in packages)
+    return dynamo.has_global_hooks() or not all(dynamo.is_defined_in(x, BLIND_HOOKS) for x in hooks)
 
 
 def _settings(module: nn.Module) -> tuple[Any, ...]:

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...compat import dispatch, dynamo, inductor
-from ...core.diagnostics import log, should_log
+from ...core.diagnostics import should_log
 from ...reporting import capture
+from ...reporting.notes import Notes
 from ..prepared import PreparedModel
 from ..region import Call
 from . import interface, outside, padding, probe
@@ -67,7 +68,7 @@ class _Masks:
         self._layouts = WeakIdKeyDictionary()
         """By the mask's storage: a checkpoint around a block recomputes with an alias of it."""
         self._forms: dict[tuple[nn.Module, bool], set[bool]] = defaultdict(set)
-        self._logged: set[str] = set()
+        self._notes = Notes()
         self._has_cuda_graphs = inductor.setting("triton.cudagraphs", prepared.compiler.patches)
         self._parameters = list(inspect.signature(prepared.model.forward).parameters)
 
@@ -185,10 +186,7 @@ class _Masks:
     def _tell(self, layout: Layout) -> None:
         refusal = f"fast_attention: the model's own attention ran, because {layout.refusal}"
         for note in (refusal,) if layout.refusal else layout.notes:
-            capture.add_note(note)
-            if (kind := re.sub(r"\d", "", note)) not in self._logged and should_log(logging.INFO):
-                self._logged.add(kind)
-                log.info(note)
+            self._notes.add(note, kind=re.sub(r"\d", "", note))
 
 
 def _may_be_copied(inputs: Inputs) -> bool:

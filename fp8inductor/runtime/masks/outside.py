@@ -44,5 +44,4 @@ def unknown_code(model: nn.Module, blocks: Container[nn.Module]) -> str:
 
 def _is_known(function: Any) -> bool:
     function = inspect.unwrap(function)
-    function = getattr(function, "func", function)
-    return str(getattr(function, "__module__", None)).startswith(_KNOWN)
+    return dynamo.is_defined_in(getattr(function, "func", function), _KNOWN)
