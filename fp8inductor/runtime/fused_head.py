@@ -23,7 +23,15 @@ from ..planning.plan import FUSED
 from ..reporting.notes import Notes
 from . import compiling
 from .labels import CheckingLabels
-from .lazy_logits import Deferred, Expression, LazyLogits, autocast_state, compute, evaluate
+from .lazy_logits import (
+    Deferred,
+    Expression,
+    LazyLogits,
+    autocast_state,
+    compute,
+    evaluate,
+    is_unread,
+)
 from .prepared import PreparedModel
 from .region import Call
 
@@ -187,9 +195,9 @@ class FusedHead:
         return self._now.is_captured
 
     @torch.compiler.disable
-    def _can_fuse(self, logits: Tensor) -> bool:
+    def _can_fuse(self, logits: Any) -> bool:
         """Return True, or leave the logits materialized."""
-        if not isinstance(logits, LazyLogits):
+        if not is_unread(logits):
             return False
         now, deferred = self._now, logits.deferred
         weights = zip(now.linears, now.weights, strict=True)

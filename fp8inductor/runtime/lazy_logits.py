@@ -168,13 +168,13 @@ class LazyLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = tensors_in([*args, *kwargs.values()])
-        if func in _EXPORTS and not _is_unread(args[0]):
+        if func in _EXPORTS and not is_unread(args[0]):
             return func(args[0].plain, *args[1:], **kwargs)
-        if func in _QUERIES or not any(map(_is_unread, tensors)):
+        if func in _QUERIES or not any(map(is_unread, tensors)):
             return call_as_plain_tensor(func, args, kwargs)
         if func is Tensor.register_hook and _is_fsdps(*args[1:], **kwargs):
             return args[0].plain.register_hook(*args[1:], **kwargs)
-        if args and _is_unread(args[0]) and torch.is_grad_enabled():
+        if args and is_unread(args[0]) and torch.is_grad_enabled():
             result = _defer(func, args, kwargs, tensors)
             if result is not None:
                 return result
@@ -196,12 +196,12 @@ class LazyLogits(Tensor):
 LazyLogits.__name__ = "LazyLogits of fp8inductor. Pass `logits.clone()` instead"
 
 
-def _is_unread(x: Any) -> bool:
+def is_unread(x: Any) -> bool:
     return isinstance(x, LazyLogits) and x.deferred is not None
 
 
 def _read(tensors: Sequence[Any], reader: str) -> None:
-    for x in filter(_is_unread, tensors):
+    for x in filter(is_unread, tensors):
         x.deferred.materialize(reader)
 
 

@@ -223,6 +223,20 @@ def test_logits_may_be_read_after_the_optimizers_step(device, no_inductor):
     assert type(models[0](**inputs).logits) is LazyLogits
 
 
+class _InspectingForCausalLM(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels):
+        logits = self.lm_head(self.model(input_ids).last_hidden_state)
+        penalty = _Reversal.apply(logits).square().mean()
+        return self.loss_function(logits, labels, self.config.vocab_size) + penalty
+
+
+def test_a_function_may_read_the_logits_ahead_of_the_loss(no_inductor, computed):
+    models, inputs = both(lambda: _InspectingForCausalLM(llama().config)), batch()
+    for model in models:
+        model(**inputs).backward()
+    assert computed and gradient_error(*models) < 1e-4
+
+
 def test_the_input_of_a_frozen_head_may_be_edited(no_inductor):
     models, inputs = both(MODELS["frozen head"]), batch()
     for model in models:
