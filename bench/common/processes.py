@@ -9,7 +9,6 @@ are forked from the caller, which saves a fork server's imports too.
 """
 
 import contextlib
-import fcntl
 import functools
 import inspect
 import multiprocessing
@@ -24,6 +23,7 @@ from unittest import mock
 
 import torch
 import triton
+from filelock import FileLock
 from torch._inductor.output_code import CompiledFxGraph
 
 from fp8inductor.inspection import measure
@@ -160,10 +160,10 @@ def taking_turns() -> Any:
     Inductor tunes a kernel when it first runs, and would choose badly on a busy card.
     """
     call = CompiledFxGraph.__call__
+    turn = FileLock(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "turn.lock"))
 
     def run_alone(graph: CompiledFxGraph, inputs: Any) -> Any:
-        with Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "turn.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with turn:  # it is reentrant: the fused loss runs graphs inside a graph
             outputs = call(graph, inputs)
             measure.synchronize()
         return outputs

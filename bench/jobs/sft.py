@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import tempfile
+import time
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ class Run(NamedTuple):
     job: str
     spec: Spec
     contender: str
+    together: bool = False
+    """The first pass runs beside those of the other runs, and so is not timed."""
 
 
 def chats(spec: Spec) -> dict[str, list[list[int]]]:
@@ -78,14 +81,37 @@ def build_trainer(run: Run, folder: str) -> Any:
     return SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer)
 
 
+def _stopwatch(row: dict[str, float]) -> Any:
+    """Time the steps alone. `train` first sets up, and collects garbage, for up to 0.5 s."""
+    from transformers import TrainerCallback
+
+    class Stopwatch(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            measure.synchronize()
+            self.start = time.perf_counter()
+
+        def on_train_end(self, *_: Any, **__: Any) -> None:
+            measure.synchronize()
+            row["steps_s"] = time.perf_counter() - self.start
+
+    return Stopwatch()
+
+
 def time_passes(run: Run) -> Generator[None, None, dict[str, float]]:
-    """Both passes have the same batches, and the machine to themselves."""
-    yield
+    """Both passes have the same batches. One that is timed has the machine to itself."""
     with tempfile.TemporaryDirectory() as folder:
+        if not run.together:
+            yield
         trainer = build_trainer(run, folder)
-        first, second = (measure.elapsed_ms(trainer.train) / 1000 for _ in range(2))
+        row = {"first_pass_s": measure.elapsed_ms(trainer.train) / 1000}
+        if run.together:
+            row.clear()
+            torch.cuda.empty_cache()
+            yield
+        trainer.add_callback(_stopwatch(row))
+        row["seconds"] = measure.elapsed_ms(trainer.train) / 1000
     peak = torch.cuda.max_memory_allocated() if measure.device() == "cuda" else 0
-    return {"first_pass_s": first, "seconds": second, "peak_gib": peak / 2**30}
+    return row | {"peak_gib": peak / 2**30}
 
 
 def main() -> None:
@@ -93,6 +119,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=SFT_JOBS, default=list(SFT_JOBS))
     parser.add_argument("--contenders", nargs="+", default=[*RIVALS, "fp8"])
     parser.add_argument("--tiny", action="store_true", help="shrink the jobs, to try them on a CPU")
+    parser.add_argument("--together", action="store_true", help="run first passes side by side")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     try:
@@ -104,7 +131,7 @@ def main() -> None:
     if report["card"] == "cpu" and not args.tiny:
         parser.error("this benchmark needs a CUDA GPU, except with --tiny")
     specs = {job: SFT_JOBS[job].tiny() if args.tiny else SFT_JOBS[job] for job in args.jobs}
-    runs = [Run(*job, name) for job in specs.items() for name in names]
+    runs = [Run(*job, name, args.together) for job in specs.items() for name in names]
     errors: dict[str, str] = {}
     for run, row, error in processes.run(time_passes, runs):
         results[run.job][run.contender] = {"error": error} if error else row

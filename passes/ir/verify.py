@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+import torch
 from torch import fx
 
 from ...core.formats import E4M3, E5M2
@@ -20,6 +21,10 @@ def verify(graph: fx.Graph, done: Collection[str]) -> None:
             raise AssertionError(f"fp8inductor: after {last}, {node.format_node()} {problem}")
 
 
+def _is_host_list(node: fx.Node) -> bool:
+    return node.op == "placeholder" and val(node).is_cpu and val(node).dtype == torch.int64
+
+
 def _problems(node: fx.Node, done: Collection[str]) -> Iterator[str]:
     is_joint = "trace_fused_collectives" not in done
     if Gemm.matches(node) and Gemm(node).role and "rewrite_gemms" in done:
@@ -35,7 +40,9 @@ def _problems(node: fx.Node, done: Collection[str]) -> Iterator[str]:
         return
     if any("val" not in x.meta for x in (node, *node.all_input_nodes)):
         yield "lacks a fake value, or an input of it does"
-    if len({val(x).device for x in filter(graphs.is_tensor, node.all_input_nodes)}) > 1:
+    # Attention's launches stay on the host.
+    operands = [x for x in filter(graphs.is_tensor, node.all_input_nodes) if not _is_host_list(x)]
+    if len({val(x).device for x in operands}) > 1:
         yield "has inputs on several devices"
 
     if cast := Quantize.of(node):

@@ -257,6 +257,7 @@ def test_the_profiler_records_shapes(no_inductor):
 @pytest.mark.gpu
 def test_a_cuda_graph_computes_the_logits_in_each_replay():
     (model, plain), inputs, graph = both(device="cuda"), batch("cuda"), torch.cuda.CUDAGraph()
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"]).tril(30)
     with torch.cuda.stream(torch.cuda.Stream()):
         model(**inputs)
     torch.cuda.synchronize()

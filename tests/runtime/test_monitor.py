@@ -71,15 +71,17 @@ def test_monitoring_changes_no_result(device, case):
     for every in (0, 2):
         model = copy.deepcopy(plain)
         model = checkpointed(model) if case == "checkpointed" else model
+        model.model.embed_tokens.requires_grad_(device == "cpu")  # a GPU adds in any order
         calls = []
         model.model.layers[0].register_forward_hook(lambda *_, calls=calls: calls.append(0))
         fp8inductor.prepare(model, options, monitor_every=every)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         torch.manual_seed(0)
-        with our_warnings() as said, torch.autocast(device, torch.bfloat16):
+        with our_warnings() as said:
             for _ in range(3):
                 torch.compiler.cudagraph_mark_step_begin()
-                train(model, x)
+                with torch.autocast(device, torch.bfloat16):
+                    train(model, x)
                 optimizer.step()
                 optimizer.zero_grad()
         results.append((model.state_dict(), torch.rand(1, device=device), len(calls)))

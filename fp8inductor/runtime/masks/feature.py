@@ -168,8 +168,11 @@ class _Masks:
         mask = inputs.mask
         if mask.requires_grad or not (mask.dtype == torch.bool or mask.is_floating_point()):
             return "its mask has gaps or biases"
-        if self._has_cuda_graphs or (is_cuda and torch.cuda.is_current_stream_capturing()):
+        if self._has_cuda_graphs:
             return "a CUDA graph cannot follow the mask's lengths"
+        if is_cuda and torch.cuda.current_stream() != torch.cuda.default_stream():
+            # The warm-up must compile the graph that the capture will run.
+            return "it is on a side stream, as a CUDA graph and its warm-up are"
         if not torch.backends.cuda.flash_sdp_enabled():
             return "FlashAttention is turned off"
         return ""
