@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     runner.always_verify = True
+    torch._inductor.config.triton.autotune_pointwise = False  # it compiles each kernel many times
     gc.set_threshold(50_000)  # tracing makes millions of objects
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)

@@ -119,7 +119,7 @@ def fusing_small_losses(rows=32):
     """A head is fused with its loss whatever its vocabulary, in chunks of about so many rows."""
     with (
         mock.patch.object(fused_loss, "MIN_LOGITS", 1),
-        mock.patch.multiple(chunks, MAX_LOGITS=1, MIN_ROWS=rows),
+        mock.patch.object(chunks, "ROWS", rows),
     ):
         yield
 

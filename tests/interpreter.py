@@ -37,7 +37,7 @@ _binary_op = interpreter.InterpreterBuilder.binary_op
 _patch_lang_tensor = interpreter._patch_lang_tensor
 _FEW_BLOCKS = mock.patch.object(tiling, "_SMS", 1)  # so that blocks loop even over a small matrix
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_LIBDEVICE = {name: name for name in ("expm1", "log1p", "erfc", "atan", "pow")}
+_LIBDEVICE = {name: name for name in ("expm1", "log1p", "erfc", "atan", "pow", "tanh")}
 
 
 def _convert_float(data, source, target, rounding_mode):
@@ -53,7 +53,8 @@ def _through_torch(function, dtype=tl.float32):
     def call(*args):
         result = function(*(torch.from_numpy(np.array(x.handle.data)) for x in args)).numpy()
         handle = interpreter.TensorHandle(result, dtype)
-        return tl.tensor(handle, tl.block_type(dtype, list(result.shape)))
+        is_block = args[0].type.is_block()
+        return tl.tensor(handle, tl.block_type(dtype, list(result.shape)) if is_block else dtype)
 
     return call
 

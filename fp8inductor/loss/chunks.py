@@ -9,26 +9,30 @@ from torch import Tensor
 from ..kernels.program import aligned, block_count
 from .settings import Settings
 
-MAX_LOGITS = 2**28
-"""The elements of a chunk's logits, unless that is fewer than `MIN_ROWS` rows."""
-MIN_ROWS = 3072
-"""Each chunk reads and writes the weight's whole gradient, which a shorter GEMM cannot hide."""
+ROWS = 2048
+"""The tokens of a chunk. In a batch of over `MAX_ROUNDINGS` such chunks, it has twice as many.
+
+Each chunk reads and writes the weight's whole gradient, which a shorter GEMM cannot hide. Chunks
+of other sizes leave part of the GPU idle in the GEMM of the hidden states' gradient.
+"""
+MAX_ROUNDINGS = 4
+"""A bf16 weight's gradient is accumulated in bf16 over so many chunks, and over more in fp32."""
 _TILE = 128
 _FP8_SIZES = 8
-"""The cast kernels are compiled for each number of rows, so chunks come in about so many sizes."""
+"""The cast kernels are compiled for each number of rows, so chunks come in so many sizes."""
 
 
 class Chunks:
     """Iterates over tensors of token indices. The index ``len(labels)`` pads a chunk."""
 
-    def __init__(self, settings: Settings, labels: Tensor, classes: int) -> None:
+    def __init__(self, settings: Settings, labels: Tensor) -> None:
         tokens = len(labels)
-        limit = max(MAX_LOGITS // classes, MIN_ROWS)
-        coarse = 2 ** (max(limit // _FP8_SIZES, 16).bit_length() - 1)
+        limit = ROWS if tokens <= MAX_ROUNDINGS * ROWS else 2 * ROWS
+        coarse = max(limit // _FP8_SIZES, 16)
         self._multiple = coarse if settings.formats else min(coarse, _TILE)
-        self.most = int(block_count(tokens, limit))
+        self._rows = int(aligned(min(tokens, limit), self._multiple))
+        self.most = int(block_count(tokens, self._rows))
         """The number of chunks if no label is ignored."""
-        self._rows = int(aligned(block_count(tokens, self.most), self._multiple))
         # The shapes in a CUDA graph cannot depend on the labels.
         if settings.extras or (labels.is_cuda and torch.cuda.is_current_stream_capturing()):
             self._count: Callable[[], int] = lambda: tokens

@@ -13,25 +13,19 @@ from torch import Tensor
 
 from ..core.recipes import GemmRole
 from ..kernels.program import aligned
-from .chunks import Chunks
+from .chunks import MAX_ROUNDINGS, Chunks
 from .gemms import Matrix, multiply
 from .settings import Settings
-from .softmax import Columns, Softmax
+from .softmax import Columns, kernel_, reference_, result_dtype
 
 _BAD_LABEL = (
     "fp8inductor: a label is negative or beyond the last class, and is not the loss's ignore_index"
 )
-_MAX_ROUNDINGS = 4
-"""A bf16 weight's gradient is accumulated in bf16 over so many chunks, and over more in fp32."""
 
 
 def gradient_dtype(settings: Settings, operand: Tensor) -> torch.dtype:
     """Return the dtype of an operand's gradient. In fp16, `Settings.gain` could overflow."""
     return torch.float32 if torch.float16 in (settings.dtype, operand.dtype) else operand.dtype
-
-
-def result_dtype(name: str) -> torch.dtype:
-    return torch.int64 if name == "argmax" else torch.float32
 
 
 def run(
@@ -47,26 +41,22 @@ def run(
     is_valid = ((labels >= 0) & (labels < classes)) | (labels == settings.ignore_index)
     torch._assert_async(is_valid.all(), _BAD_LABEL)
     with torch.no_grad(), torch.autocast(labels.device.type, enabled=False):
-        chunks, softmax = (
-            Chunks(settings, labels, classes),
-            Softmax(settings, classes, class_weight),
-        )
+        chunks, softmax_ = Chunks(settings, labels), kernel_ if labels.is_cuda else reference_
+        class_weight = None if class_weight is None else class_weight.float().contiguous()
         head = _Head(settings, operands, needs_grad, chunks.most)
         # One more token stands for the chunks' padding.
         labels = F.pad(labels, (0, 1), value=settings.ignore_index)
-        given = {name: F.pad(x.float(), (0, 1)) for name, x in given.items()}
+        given = {name: F.pad(x.float(), (0, 1)) for name, x in given.items() if any(needs_grad)}
         results = {
             name: labels.new_zeros(tokens + 1, dtype=result_dtype(name))
             for name in ("loss", *settings.extras)
         }
         for rows in chunks:
-            logits, own_labels = head.forward(rows), labels[rows]
-            found = softmax.reduce(logits, own_labels)
+            logits, own = head.forward(rows), {name: x[rows] for name, x in given.items()}
+            found = softmax_(settings, classes, logits, labels[rows], class_weight, own)
             for name, result in results.items():
                 result.index_copy_(0, rows, found[name])
-            if any(needs_grad):
-                own = {name: x[rows] for name, x in given.items()}
-                softmax.to_gradient_(logits, own_labels, found, own)
+            if given:
                 head.backward(rows, logits)
             del logits  # or two chunks would be alive at once
         return {name: x[:tokens] for name, x in results.items()}, head.gradients()
@@ -77,7 +67,7 @@ class _Head:
         self, settings: Settings, operands: Sequence[Tensor], needs: Sequence[bool], chunks: int
     ) -> None:
         self._settings, self._operands, self._needs = settings, operands, needs
-        self._is_long_sum = chunks > _MAX_ROUNDINGS
+        self._is_long_sum = chunks > MAX_ROUNDINGS
         self._pairs = range(0, len(operands) - 1, 2)
         # GEMMs are slow on rows that are not aligned, and each row of logits has `classes`.
         classes = len(operands[1])

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import head
 from .settings import Settings
+from .softmax import result_dtype
 
 
 def _fake_gradients(operands: Sequence[Tensor], text: str, needs: Sequence[bool]) -> list[Tensor]:
@@ -80,7 +81,7 @@ def token_losses(
 @token_losses.register_fake
 def _(operands: list[Tensor], labels: Tensor, _: Any, settings: str) -> list[Tensor]:
     names = ("loss", *Settings.decode(settings).extras)
-    return [labels.new_empty(labels.shape, dtype=head.result_dtype(x)) for x in names]
+    return [labels.new_empty(labels.shape, dtype=result_dtype(x)) for x in names]
 
 
 @torch.library.custom_op("fp8inductor::token_losses_backward", mutates_args=())

@@ -1,6 +1,7 @@
 """The constants of one fused loss, which its ops take as a string."""
 
 import functools
+import itertools
 import json
 import math
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from ..core.formats import Format
 from ..core.recipes import FACTORS, GemmRole, Recipe
 
 Step = tuple[str, float]
-"""What happens to the logits ahead of the loss: "mul" by the number, or "tanh"."""
+"""What happens to the logits ahead of the loss: "mul" by the number, or one "tanh"."""
 
 _FP16_GAIN = 2.0**12
 
@@ -32,6 +33,17 @@ class Settings(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype_name)
+
+    @property
+    def scale(self) -> float:
+        """The factor on the logits, ahead of the "tanh" if there is one."""
+        return math.prod(x for _, x in itertools.takewhile(_is_factor, self.steps))
+
+    @property
+    def cap(self) -> float | None:
+        """The factor after the "tanh", or None without one."""
+        rest = list(itertools.dropwhile(_is_factor, self.steps))
+        return math.prod(x for _, x in rest[1:]) if rest else None
 
     @property
     def gain(self) -> float:
@@ -62,6 +74,10 @@ class Settings(NamedTuple):
     @functools.cache
     def decode(text: str) -> "Settings":
         return Settings(*_to_tuples(json.loads(text)))
+
+
+def _is_factor(step: Step) -> bool:
+    return step[0] == "mul"
 
 
 def _to_tuples(x: list) -> tuple:

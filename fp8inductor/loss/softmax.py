@@ -1,64 +1,76 @@
 """The softmax's work on one chunk of logits: a reduction, and the gradient that overwrites them.
 
-Inductor compiles each into a kernel, for any number of rows. Both compute in fp32.
+A GPU runs `kernels/cross_entropy.py`, and a CPU its reference. Both compute in fp32. The logits
+may have more columns than `classes`, which are padding.
 """
 
-import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from ..compat import dynamo, inductor
 from .settings import Settings
 
 Columns = dict[str, Tensor]
 """Values with one element for each row, by name."""
 
-
-class Softmax:
-    """The logits may have more columns than `classes`. Those are padding."""
-
-    def __init__(self, settings: Settings, classes: int, class_weight: Tensor | None) -> None:
-        self._constants = settings._replace(formats=(), fast_accum=False, target=None), classes
-        self._class_weight = None if class_weight is None else class_weight.float()
-
-    def reduce(self, logits: Tensor, labels: Tensor) -> Columns:
-        """Return each row's "loss", its extras, and what `to_gradient_` needs."""
-        return self._run(_reduce, logits, {"labels": labels})
-
-    def to_gradient_(self, logits: Tensor, labels: Tensor, found: Columns, given: Columns) -> None:
-        """Overwrite the logits with their gradient, `given` those of the results in `found`."""
-        gradients = {f"grad_{name}": x for name, x in given.items()}
-        self._run(_to_gradient_, logits, {"labels": labels, **found, **gradients})
-
-    def _run(self, function: Callable[..., Any], logits: Tensor, columns: Columns) -> Any:
-        kind = repr((self._constants, self._class_weight is None, logits.device, logits.size(1)))
-        # Dynamo would guard on the sizes of a view's base.
-        logits, columns = logits.detach(), {name: x.detach() for name, x in columns.items()}
-        for x in (logits, *columns.values()):
-            dynamo.with_dynamic_size(x, 0)
-        return _compile(function, kind)(*self._constants, logits, self._class_weight, columns)
+_REFERENCE_ELEMENTS = 2**22
+"""How many logits the reference takes at a time, which bounds its fp32 temporaries."""
 
 
-@functools.cache
-def _compile(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
-    return torch.compile(dynamo.with_own_code(function, kind), backend=_inductor, dynamic=False)
+def result_dtype(name: str) -> torch.dtype:
+    return torch.int64 if name == "argmax" else torch.float32
 
 
-def _inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    return inductor.run(module, inputs, {"triton.cudagraphs": False})
+def kernel_(
+    settings: Settings,
+    classes: int,
+    logits: Tensor,
+    labels: Tensor,
+    class_weight: Tensor | None,
+    given: Columns,
+) -> Columns:
+    """Return each row's "loss" and extras. `given` their gradients, the logits become theirs."""
+    from ..kernels import cross_entropy
+
+    names = ("loss", *settings.extras)
+    found = {x: labels.new_empty(len(labels), dtype=result_dtype(x)) for x in names}
+    cross_entropy.run_(
+        *(logits, labels, class_weight, found, given),
+        classes=classes,
+        scale=settings.scale,
+        cap=settings.cap,
+        ignore_index=settings.ignore_index,
+        smoothing=settings.label_smoothing,
+    )
+    return found
+
+
+def reference_(
+    settings: Settings,
+    classes: int,
+    logits: Tensor,
+    labels: Tensor,
+    class_weight: Tensor | None,
+    given: Columns,
+) -> Columns:
+    parts, step = [], max(_REFERENCE_ELEMENTS // classes, 1)
+    for rows in (slice(x, x + step) for x in range(0, len(logits), step)):
+        arguments = settings, classes, logits[rows], class_weight
+        parts.append(_reduce(*arguments, labels[rows]))
+        if given:
+            gradients = {f"grad_{name}": x[rows] for name, x in given.items()}
+            _to_gradient_(*arguments, {"labels": labels[rows], **parts[-1], **gradients})
+    return {name: torch.cat([x[name] for x in parts]) for name in ("loss", *settings.extras)}
 
 
 def _apply_steps(settings: Settings, logits: Tensor) -> tuple[Tensor, Any]:
     """Return the softmax's input, and its derivative by the logits."""
-    z = logits.float()
-    slope: Any = 1.0
-    for name, number in settings.steps:
-        z = z * number if name == "mul" else z.tanh()
-        slope = slope * (number if name == "mul" else 1 - z * z)
-    return z, slope
+    z = logits.float() * settings.scale
+    if settings.cap is None:
+        return z, settings.scale
+    z = z.tanh()
+    return z * settings.cap, settings.scale * settings.cap * (1 - z * z)
 
 
 def _label_terms(
@@ -72,9 +84,9 @@ def _label_terms(
 
 
 def _reduce(
-    settings: Settings, classes: int, logits: Tensor, class_weight: Tensor | None, rows: Columns
+    settings: Settings, classes: int, logits: Tensor, class_weight: Tensor | None, labels: Tensor
 ) -> Columns:
-    counts, index, label_weight = _label_terms(settings, class_weight, rows["labels"])
+    counts, index, label_weight = _label_terms(settings, class_weight, labels)
     z, _ = _apply_steps(settings, logits[:, :classes])  # (rows, classes)
     top = z.amax(1, keepdim=True)
     log_sum = (z - top).exp().sum(1, keepdim=True).log()

@@ -218,7 +218,8 @@ def _extend(path: Path, node: fx.Node, logits: fx.Node, head: Linear) -> Path | 
         return path._replace(slices=(*path.slices, node))
     if (factor := _factor(node)) is not None:
         return path._replace(steps=(*path.steps, ("mul", factor)))
-    return path._replace(steps=(*path.steps, ("tanh", 0.0))) if name == "tanh" else None
+    is_first_cap = name == "tanh" and ("tanh", 0.0) not in path.steps
+    return path._replace(steps=(*path.steps, ("tanh", 0.0))) if is_first_cap else None
 
 
 def _factor(node: fx.Node) -> float | None:

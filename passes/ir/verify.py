@@ -22,6 +22,7 @@ def verify(graph: fx.Graph, done: Collection[str]) -> None:
 
 
 def _is_host_list(node: fx.Node) -> bool:
+    """Attention's list of launches stays on the host."""
     return node.op == "placeholder" and val(node).is_cpu and val(node).dtype == torch.int64
 
 
@@ -40,7 +41,6 @@ def _problems(node: fx.Node, done: Collection[str]) -> Iterator[str]:
         return
     if any("val" not in x.meta for x in (node, *node.all_input_nodes)):
         yield "lacks a fake value, or an input of it does"
-    # Attention's launches stay on the host.
     operands = [x for x in filter(graphs.is_tensor, node.all_input_nodes) if not _is_host_list(x)]
     if len({val(x).device for x in operands}) > 1:
         yield "has inputs on several devices"

@@ -20,9 +20,13 @@ from torch.distributed.tensor import DTensor
 from fp8inductor.compat import distributed, monkeypatches
 from fp8inductor.passes import runner
 
-# A fork does not survive CUDA's initialisation, which importing Inductor may cause.
-_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-multiprocessing.set_forkserver_preload(["tests.distributed.preload"])
+# A fork does not survive CUDA's initialisation, which importing Inductor causes without this
+# variable, and `preload` even with it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["fp8inductor.backend" if torch.cuda.is_available() else "tests.distributed.preload"]
+)
 
 codegen = True
 """False makes ranks run their final graphs as they are (see conftest.py)."""
@@ -94,6 +98,7 @@ def _main(rank, function, args, size, device, fake, codegen, folder):
         runner.always_verify = True
         torch.set_num_threads(1)
         torch._inductor.config.compile_threads = 1
+        torch._inductor.config.triton.autotune_pointwise = False
         torch._dynamo.config.recompile_limit = 64
         warnings.filterwarnings("ignore", "fp8inductor: on a CPU")
         _join(rank, size, device, fake, folder)
