@@ -3,16 +3,18 @@
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from .cache import copies as weight_copies
 from .cache import store
 from .compat import hooks, inductor, monkeypatches
 from .core import diagnostics, tags
 from .core.options import Options, parse
+from .cuda_graphs import replayer
+from .cuda_graphs.pace import Pace
 from .model.roles import Finding
 from .passes import runner
 from .passes.ir.context import Context
@@ -63,6 +65,8 @@ class Compiler:
     """The passes to leave out."""
     reports: bool = True
     """False for graphs whose sites another graph has reported."""
+    pace: Pace | None = field(default=None, compare=False)
+    """Under `cuda_graphs`, whether the model's steps wait for the host."""
 
     def __call__(
         self,
@@ -92,11 +96,18 @@ class Compiler:
     def _compile_region(
         self, module: fx.GraphModule, inputs: Sequence[Any], decisions: Sequence[plan.Decision]
     ) -> Any:
+        gpus = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
+        may_replay = self.pace and len(gpus) == 1 and not any(x.fused_loss for x in decisions)
+        collecting: Any = inductor.collecting_graphs() if may_replay else contextlib.nullcontext()
         with (
             inductor.without_donated_buffers() if self.stamped else contextlib.nullcontext(),
             monkeypatches.keep_symbols_sources(),
+            collecting as graphs,
         ):
-            return self.compile(module, inputs, decisions)
+            compiled = self.compile(module, inputs, decisions)
+        if self.pace and graphs:
+            replayer.install(graphs, gpus.pop(), self.pace)
+        return compiled
 
     def decide(
         self, module: fx.GraphModule, repeats: RepeatCounts | None = None
@@ -104,6 +115,7 @@ class Compiler:
         """Plan each site. This is the first half of a compile, and all that `explain` runs."""
         setting = plan.Setting(
             cuda_graphs=inductor.setting("triton.cudagraphs", self.patches),
+            is_replayed=bool(self.pace and replayer.is_likely(module)),
             freezing=inductor.freezes_weights(self.patches),
             stamped=self.stamped,
             repeats=repeats or {},

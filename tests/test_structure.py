@@ -55,6 +55,7 @@ OPTIONS = {
     "fp8_frozen_weights": [False, True],
     "fast_attention": [True, False],
     "skip_padding": ["auto", "always", "never"],
+    "cuda_graphs": ["never", "auto", "always"],
 }
 """The default first."""
 
@@ -78,7 +79,7 @@ FLAGS = {
         "--cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations --monitor-every "
         "--fp8-frozen-weights --no-fp8-frozen-weights "
-        "--fast-attention --no-fast-attention --skip-padding"
+        "--fast-attention --no-fast-attention --skip-padding --cuda-graphs"
     ),
     "bench": (
         "--batch-size --checkpointing --compare --config --exclude --fast-accum "
@@ -87,7 +88,7 @@ FLAGS = {
         "--seq-len --strict --target --cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations --monitor-every "
         "--fp8-frozen-weights --no-fp8-frozen-weights "
-        "--fast-attention --no-fast-attention --skip-padding"
+        "--fast-attention --no-fast-attention --skip-padding --cuda-graphs"
     ),
     "dump": (
         "--batch-size --config --exclude --fast-accum --fp8-all-gather "
@@ -96,7 +97,7 @@ FLAGS = {
         "--cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations --monitor-every "
         "--fp8-frozen-weights --no-fp8-frozen-weights "
-        "--fast-attention --no-fast-attention --skip-padding"
+        "--fast-attention --no-fast-attention --skip-padding --cuda-graphs"
     ),
     "numerics": (
         "--batch-size --config --exclude --fast-accum --fp8-all-gather "
@@ -105,14 +106,14 @@ FLAGS = {
         "--text --all --cache-weights --no-cache-weights "
         "--fp8-activations --no-fp8-activations --monitor-every "
         "--fp8-frozen-weights --no-fp8-frozen-weights "
-        "--fast-attention --no-fast-attention --skip-padding"
+        "--fast-attention --no-fast-attention --skip-padding --cuda-graphs"
     ),
     "run": (
         "--config --exclude --fast-accum --fp8-all-gather --head --help --include --mode "
         "--no-fast-accum --no-fp8-all-gather --no-strict --policy --recipe --strict --target "
         "--cache-weights --no-cache-weights --fp8-activations --no-fp8-activations --monitor-every "
         "--fp8-frozen-weights --no-fp8-frozen-weights "
-        "--fast-attention --no-fast-attention --skip-padding"
+        "--fast-attention --no-fast-attention --skip-padding --cuda-graphs"
     ),
     "check": "--help --timeout",
     "export": (

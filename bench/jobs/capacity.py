@@ -102,10 +102,14 @@ def _peak(contender: job_steps.Contender, length: int) -> int | None:
     return peak
 
 
-def _room() -> int:
+def _room(limit_gib: float | None) -> int:
     if measure.device() == "cpu":
         return _CPU_BYTES
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+    free, total = torch.cuda.mem_get_info()
+    if limit_gib is None:
+        return free + torch.cuda.memory_reserved()
+    torch.cuda.set_per_process_memory_fraction(limit_gib * 2**30 / total)
+    return int(limit_gib * 2**30)
 
 
 def _one_graph_for_all_lengths() -> None:
@@ -119,7 +123,9 @@ def _precompile(spec: Spec, name: str) -> float:
     return job_timing.precompile(job_timing.Job("capacity", spec, [name], rounds=0))
 
 
-def _search_each(spec: Spec, lengths: Lengths, names: list[str]) -> Iterator[dict[str, Any]]:
+def _search_each(
+    spec: Spec, lengths: Lengths, limit_gib: float | None, names: list[str]
+) -> Iterator[dict[str, Any]]:
     """Search for every contender in one process, so that each has the same free memory."""
     _one_graph_for_all_lengths()
     processes.share_cache()
@@ -130,7 +136,7 @@ def _search_each(spec: Spec, lengths: Lengths, names: list[str]) -> Iterator[dic
         try:
             contender = shared.contender(name)
             _, sites = measure.first_step(contender.step)
-            row = search(functools.partial(_peak, contender), lengths, _room())
+            row = search(functools.partial(_peak, contender), lengths, _room(limit_gib))
             row["fp8_sites"] = sum(sites.values()) + contender.torchao_linears
             row["cache_misses"] = counters["inductor"]["fxgraph_cache_miss"]
         except Exception as error:
@@ -154,6 +160,7 @@ def _parser() -> argparse.ArgumentParser:
         default=("compile", "search"),
         help="compiling fills --cache and may share the GPU, but searching needs it alone",
     )
+    parser.add_argument("--limit-gib", type=float, help="act as a card with this much memory")
     parser.add_argument("--tiny", action="store_true", help="shrink the job, to try it on a CPU")
     parser.add_argument("--cache", type=Path, help="keep the compile cache here")
     parser.add_argument("--out", type=Path, required=True)
@@ -191,7 +198,7 @@ def main() -> None:
                 errors |= {f"compiling {name}": error} if error else {}
         if "search" in args.stages:
             args.out.write_text(json.dumps(report))
-            searching = functools.partial(_search_each, spec, lengths)
+            searching = functools.partial(_search_each, spec, lengths, args.limit_gib)
             for _, new, error in processes.run(searching, [names], cache=cache):
                 rows |= {x: {"error": error} for x in names if x not in rows} if error else new
                 args.out.write_text(json.dumps(report))

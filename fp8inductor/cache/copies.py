@@ -124,6 +124,10 @@ def _all_copies() -> list[_Copy]:
     return [copy for owner in list(store.stores) for copy in list(owner.copies.values())]
 
 
+def addresses() -> set[int]:
+    return {x.untyped_storage().data_ptr() for copy in _all_copies() for x in copy.tensors}
+
+
 def make_room(device: torch.device) -> None:
     """Evict copies if the job has grown. A store's latest go first: those of backward."""
     budget = memory.of(device)

@@ -42,6 +42,7 @@ BACKEND_OPTIONS: dict[str, dict[str, Any]] = {
     "fp8_frozen_weights": _BOOLEAN | {"help": "under prepare, keep frozen weights in FP8 alone"},
     "fast_attention": _BOOLEAN | {"help": "under prepare, skip what a mask hides (default: on)"},
     "skip_padding": _one_of("skip_padding", "under prepare, when padding is not computed"),
+    "cuda_graphs": _one_of("cuda_graphs", "under prepare, when blocks replay from CUDA graphs"),
     "fp8_all_gather": _BOOLEAN | {"help": "send FP8 between ranks, under FSDP2, TP and EP"},
     "strict": _BOOLEAN | {"help": "fail where the backend would warn that FP8 did not run"},
     "monitor_every": {"type": int, "metavar": "N", "help": "sample every Nth step's numerics"},

@@ -1,12 +1,16 @@
 """Lets a compiled backward accumulate into a parameter's ``.grad``, bypassing AccumulateGrad."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._functorch._aot_autograd.descriptors import GradAOTOutput, PlainAOTInput
 from torch.utils._pytree import tree_map_only
+
+_stand_in: ContextVar[Tensor | None] = ContextVar("stand_in", default=None)
 
 
 def returns_a_gradient_per_input(graph: fx.Graph) -> bool:
@@ -26,6 +30,8 @@ def accumulation_target(position: int, num_inputs: int) -> Tensor | None:
 
     The input itself need not have been saved: under autocast only its FP8 copy is.
     """
+    if (stand_in := _stand_in.get()) is not None:
+        return stand_in
     node: Any = torch._C._current_autograd_node()
     needed = getattr(node, "needs_input_grad", ())
     if len(needed) != num_inputs or not needed[position] or torch.is_anomaly_enabled():
@@ -44,6 +50,15 @@ def accumulation_target(position: int, num_inputs: int) -> Tensor | None:
         return grad if torch._C._will_engine_execute_node(accumulator) else None
     except RuntimeError:  # torch.autograd.grad is to return this gradient
         return None
+
+
+@contextlib.contextmanager
+def accumulating_into(stand_in: Tensor) -> Iterator[None]:
+    token = _stand_in.set(stand_in)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
 
 
 def _has_hooks(register: Callable[..., Any]) -> bool:

@@ -43,6 +43,10 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
 
 
+def has_dispatch_modes() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def no_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
 

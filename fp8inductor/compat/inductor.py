@@ -1,10 +1,11 @@
 """Configuring and calling Inductor, and the differences between torch's versions."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -14,6 +15,7 @@ from torch._guards import TracingContext
 from torch._inductor import compile_fx, config, custom_graph_pass, inductor_prims, pattern_matcher
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.utils import BoxedBool
 
 aten = torch.ops.aten
@@ -94,6 +96,45 @@ def without_donated_buffers() -> Iterator[None]:
         keyed_by(" undonated"),
     ):
         yield
+
+
+class CompiledGraph(NamedTuple):
+    """A forward, backward or inference graph that Inductor has compiled."""
+
+    function: Callable[[list[Any]], Any]
+    is_backward: bool
+    parameters: frozenset[int]
+    """The positions of parameters and buffers among its inputs. Unknown for a backward graph."""
+    mutated: frozenset[int]
+    wrap: Callable[[Callable[[list[Any]], Any]], None]
+    """Makes AOTAutograd call another function in its place."""
+
+
+@contextlib.contextmanager
+def collecting_graphs() -> Iterator[list[CompiledGraph]]:
+    """Yield a list that ends up with the graphs of one compile, even if they come from a cache.
+
+    An `inner_compile` would not see those. The backward graph is compiled at once, to be included.
+    """
+    found: list[Any] = []
+    finish, graphs = CompiledFxGraph.post_compile, list[CompiledGraph]()
+
+    def note(graph: Any, *args: Any, **kwargs: Any) -> None:
+        finish(graph, *args, **kwargs)
+        if graph.fx_kwargs.get("graph_id") is not None:  # or it is from `compile_auxiliary`
+            found.append(graph)
+
+    with (
+        mock.patch.object(CompiledFxGraph, "post_compile", note),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield graphs
+    for x in {id(x): x for x in found}.values():
+        is_backward = bool(x.fx_kwargs.get("is_backward"))
+        fixed = frozenset(() if is_backward else x.fx_kwargs.get("static_input_idxs", ()))
+        wrap = functools.partial(setattr, x, "current_callable")
+        mutated = frozenset(x.mutated_input_idxs)
+        graphs.append(CompiledGraph(x.current_callable, is_backward, fixed, mutated, wrap))
 
 
 def run_with_inner_compile(

@@ -36,6 +36,7 @@ class Options:
     monitor_every: int = 0
     fast_attention: bool = True
     skip_padding: str = "auto"
+    cuda_graphs: str = "never"
 
 
 _DEFAULTS = dataclasses.asdict(Options())

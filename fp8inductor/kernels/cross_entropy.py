@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-_MAX_BLOCK, _PER_WARP = 8192, 512
+_MAX_BLOCK, _PER_WARP = 8192, 1024
 
 
 @triton.jit

@@ -52,6 +52,9 @@ class Setting(NamedTuple):
     """How the graph will be compiled and run."""
 
     cuda_graphs: bool
+    """Whether Inductor's own are on."""
+    is_replayed: bool
+    """Whether the option `cuda_graphs` is likely to apply."""
     freezing: bool
     """True if Inductor folds the weights into constants, and so casts them at compile time."""
     stamped: bool
@@ -143,7 +146,8 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
         if decision is None:
             group = siblings[_sibling_key(site)]
             work = _work(group, provenance, options, setting)
-            decision = _decide_by_size(site, group, work, host_time, options, setting.cuda_graphs)
+            is_graphed = setting.cuda_graphs or setting.is_replayed
+            decision = _decide_by_size(site, group, work, host_time, options, is_graphed)
         held = stored.frozen_format(site, provenance)
         if decision.converted and options.cache_weights and not (setting.freezing or held):
             decision = _with_cache(decision, provenance, options, setting)

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import backend
 from ..core.diagnostics import fp8_did_not_run
 from ..core.options import parse
+from ..cuda_graphs.pace import Pace
 from ..planning import torchao_layers
 from . import audit, compiling, frozen, head_loss, monitor, stats, user_hooks, weights
 from .adapters import checkpoints, kv_cache, trainer, trl
@@ -50,7 +51,8 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None, **keywords:
         fp8_did_not_run(torchao_layers.ADVICE, strict=settings.strict)
         return model
     _remove_owners(inner)
-    PreparedModel(inner, backend.Compiler(settings, patches, stamped=True), FEATURES).install()
+    compiler = backend.Compiler(settings, patches, stamped=True, pace=Pace.of(settings, patches))
+    PreparedModel(inner, compiler, FEATURES).install()
     return model
 
 

@@ -34,7 +34,8 @@ def _shard(model):
 
 def _train(device, kind, folder):
     options = {"fp8_frozen_weights": True, "fp8_all_gather": kind == "gathered", "strict": True}
-    alone = fp8inductor.prepare(_model(device), fp8_frozen_weights=True)
+    options["policy"] = "always"  # shards that are gathered in 16 bits are too small for `auto`
+    alone = fp8inductor.prepare(_model(device), fp8_frozen_weights=True, policy="always")
     if kind == "ddp":  # its broadcast gives the other ranks their weights
         model = fp8inductor.prepare(_model(device, dist.get_rank()), options)
         model = DistributedDataParallel(model)

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -74,7 +75,7 @@ def test_a_large_mask_is_read_in_chunks(monkeypatch):
     whole, _ = spans.read(mask, ())
     monkeypatch.setattr(spans, "_CHUNK", 200)
     additive = torch.where(mask, 0, torch.finfo(torch.bfloat16).min).bfloat16()
-    assert all(map(torch.equal, spans.read(additive, ())[0], whole))
+    assert all(map(np.array_equal, spans.read(additive, ())[0], whole))
 
 
 def test_the_op_is_well_formed(device):

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from ...compat import dynamo
@@ -103,17 +103,17 @@ class Batch:
             return f"{name} may carry padding into the loss. If it does not, pass 'always'"
         return ""
 
-    def _why_these_stay(self, is_real: Tensor, flags: Tensor, batch: int) -> str:
-        if not torch.equal(flags[0], is_real):
+    def _why_these_stay(self, is_real: np.ndarray, flags: np.ndarray, batch: int) -> str:
+        if not np.array_equal(flags[0], is_real):
             return _UNMARKED
         if self._skip_padding == "always":
             return ""
-        counts = flags[1].view(batch, -1).clone()
+        counts = flags[1].reshape(batch, -1).copy()
         if self._shifted is None:  # a causal model predicts the next token's label
-            counts[:, :-1] |= flags[1].view(batch, -1)[:, 1:]
+            counts[:, :-1] |= flags[1].reshape(batch, -1)[:, 1:]
         return "a label counts a padded position" if (counts.flatten() & ~is_real).any() else ""
 
-    def _real_tokens(self, is_real: Tensor, inputs: Inputs) -> RealTokens:
+    def _real_tokens(self, is_real: np.ndarray, inputs: Inputs) -> RealTokens:
         """The batch's masks share one, so that tokens stay flat between kinds of block."""
         if self._tokens is None:
             self._tokens = RealTokens(is_real, len(inputs.hidden), inputs.hidden.device)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,9 +25,9 @@ def collected() -> dict[str, list[Any]]:
 
 
 class RealTokens:
-    def __init__(self, is_real: Tensor, batch: int, device: torch.device) -> None:
+    def __init__(self, is_real: np.ndarray, batch: int, device: torch.device) -> None:
         self.is_real, self._shape = is_real, (batch, len(is_real) // batch)
-        self._index = is_real.nonzero()[:, 0].to(device, non_blocking=True)
+        self._index = torch.from_numpy(np.flatnonzero(is_real)).to(device, non_blocking=True)
         self._known: dict[int, _Known] | None = {}
         """By the padded tensor's id, until the model's call ends."""
 

@@ -1,13 +1,15 @@
 """Turns a dense attention mask into launches of the variable-length kernel.
 
 Nothing is assumed about how the mask was made. It is reduced to each query's span of keys, and a
-plan is used only if it gives every query exactly that span.
+plan is used only if it gives every query exactly that span. The GPU is idle meanwhile, so plans
+are made in NumPy, whose small ops are several times as fast as torch's.
 """
 
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,28 +22,28 @@ _CHUNK = 1 << 26
 class Spans(NamedTuple):
     """On the host. Tokens are numbered through the batch, and query i sees ``start[i]:end[i]``."""
 
-    start: Tensor
-    end: Tensor
+    start: np.ndarray
+    end: np.ndarray
 
     @property
-    def is_real(self) -> Tensor:
+    def is_real(self) -> np.ndarray:
         """Padding is what cannot see itself."""
-        token = torch.arange(len(self.start), device="cpu")
+        token = np.arange(len(self.start))
         return (self.start <= token) & (token < self.end)
 
     def without_padding(self) -> "Spans | None":
         """Number the real tokens alone, unless one of them sees padding."""
         is_real = self.is_real
-        before = torch.nn.functional.pad(is_real.cumsum(0), (1, 0))
+        before = np.append(0, is_real.cumsum())
         kept = Spans(before[self.start[is_real]], before[self.end[is_real]])
-        return kept if torch.equal(kept.sizes, self.sizes[is_real]) else None
+        return kept if np.array_equal(kept.sizes, self.sizes[is_real]) else None
 
     @property
-    def sizes(self) -> Tensor:
+    def sizes(self) -> np.ndarray:
         return self.end - self.start
 
 
-def read(mask: Tensor, flags: Sequence[Tensor]) -> tuple[Spans | None, Tensor]:
+def read(mask: Tensor, flags: Sequence[Tensor]) -> tuple[Spans | None, np.ndarray]:
     """Return the spans of a ``[batch, query, key]`` mask, or None if it has gaps or biases.
 
     `flags` have a value for each token. They come to the host in the same copy, which is the only
@@ -50,9 +52,10 @@ def read(mask: Tensor, flags: Sequence[Tensor]) -> tuple[Spans | None, Tensor]:
     batch, length, _ = mask.shape
     chunks = mask.split(max(_CHUNK // (batch * length), 1), dim=1)
     rows = torch.cat([_reduce(x) for x in chunks], dim=2)
-    found = torch.cat([rows, *(x.to(rows)[None] for x in flags)]).cpu()
-    start, end = (found[:2] + length * torch.arange(batch, device="cpu")[:, None]).flatten(1)
-    return Spans(start, end) if found[2].all() else None, found[3:].flatten(1).bool()
+    found = torch.cat([rows, *(x.to(rows)[None] for x in flags)]).cpu().numpy()
+    start, end = (found[:2] + length * np.arange(batch)[:, None]).reshape(2, -1)
+    marks = found[3:].reshape(len(flags), batch * length) != 0
+    return Spans(start, end) if found[2].all() else None, marks
 
 
 def _reduce(mask: Tensor) -> Tensor:
@@ -121,13 +124,15 @@ def fits_kernel(offsets: Tensor, tokens: int) -> bool:
 def _pairs(spans: Spans, length: int) -> tuple[list[_Pair], list[_Pair]]:
     """Return the documents, and the runs of padding that has keys."""
     (start, end), is_real = spans, spans.is_real
-    token = torch.arange(len(start), device="cpu")
-    kind = (end > start).int() + is_real
-    begins = (token % length == 0) | (kind != kind.roll(1)) | (is_real & (start == token))
-    first, last = token[begins], token[begins.roll(-1)]
+    kind = (end > start).astype(np.int8) + is_real
+    begins = is_real & (start == np.arange(len(start)))
+    begins[1:] |= kind[1:] != kind[:-1]
+    begins[::length] = True
+    first = np.flatnonzero(begins)
+    last = np.append(first[1:], len(start)) - 1
     columns = kind[first], first, last, start[first], start[last], end[first], end[last]
     found: tuple[list[_Pair], ...] = [], [], []
-    for which, q0, q1, start0, start1, end0, end1 in torch.stack(columns, 1).tolist():
+    for which, q0, q1, start0, start1, end0, end1 in np.stack(columns, 1).tolist():
         left = end1 - 1 - start1 if start1 > start0 else UNBOUNDED
         right = end0 - (end1 - (q1 - q0)) if end0 < end1 else UNBOUNDED
         found[which].append(_Pair(q0, q1 + 1, start0, end1, max(left, -1), max(right, -1)))
@@ -136,14 +141,13 @@ def _pairs(spans: Spans, length: int) -> tuple[list[_Pair], list[_Pair]]:
 
 def _gives(pairs: Sequence[_Pair], spans: Spans) -> bool:
     """Return whether the kernel would show each query of these pairs its span, and no more."""
-    table = torch.tensor(pairs, device="cpu")
-    by_query = table.repeat_interleave(table[:, 1] - table[:, 0], 0)
-    _, end_query, start, end, left, right = by_query.unbind(1)
+    table = np.array(pairs).T
+    end_query, start, end, left, right = table[1:].repeat(table[1] - table[0], 1)
     has_keys = spans.sizes > 0
-    diagonal = has_keys.nonzero()[:, 0] - end_query + end
-    start = torch.where(left == UNBOUNDED, start, start.maximum(diagonal - left))
-    end = torch.where(right == UNBOUNDED, end, end.minimum(diagonal + right + 1))
-    return torch.equal(start, spans.start[has_keys]) and torch.equal(end, spans.end[has_keys])
+    diagonal = np.flatnonzero(has_keys) - end_query + end
+    start = np.where(left == UNBOUNDED, start, np.maximum(start, diagonal - left))
+    end = np.where(right == UNBOUNDED, end, np.minimum(end, diagonal + right + 1))
+    return np.array_equal(start, spans.start[has_keys]) and np.array_equal(end, spans.end[has_keys])
 
 
 def _launch(

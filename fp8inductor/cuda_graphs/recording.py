@@ -1,0 +1,172 @@
+"""One CUDA graph of a compiled graph, for one set of sizes and weights.
+
+A replay reads the weights where they are. It copies all other inputs into the pool, and its results
+out into new tensors. So callers, hooks and autograd get ordinary tensors, as without it.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..compat import autograd, cuda
+from .safety import UnsafeError, Watch
+from .scratch import MAX_COPIES, Scratch
+
+WORD = 16
+"""Copies move so many bytes at a time, between addresses that are multiples of it."""
+_SOURCE, _DESTINATION = 0, 1
+
+Boxed = Callable[[list[Any]], Any]
+Place = tuple[int, ...]
+"""The arguments of `autograd.accumulation_target`."""
+
+
+def span(x: Tensor) -> int:
+    """Return the bytes from a tensor's first element to the end of its last."""
+    steps = zip(x.shape, x.stride(), strict=True)
+    return x.itemsize * (1 + sum((size - 1) * stride for size, stride in steps)) if x.numel() else 0
+
+
+def _words(nbytes: int) -> int:
+    return -(-nbytes // WORD)
+
+
+def can_accumulate_into(grad: Tensor) -> bool:
+    """Copying it back must not touch its neighbours, as in a bucket of DDP's."""
+    return grad.is_contiguous() and not (grad.data_ptr() % WORD or grad.nbytes % WORD)
+
+
+class _Alias(NamedTuple):
+    value: int
+    layout: tuple[torch.dtype, Sequence[int], Sequence[int], int]
+
+
+class _Same(NamedTuple):
+    value: int
+
+
+class _Added(NamedTuple):
+    """A gradient that has been added to this ``.grad``."""
+
+    value: int
+
+
+class _Repeat(NamedTuple):
+    """Autograd takes a gradient over unless it is the very tensor that another weight gets."""
+
+    output: int
+
+
+class Recording:
+    """A replay's values are the arguments, each place's ``.grad`` or None, and the new tensors."""
+
+    def __init__(
+        self, scratch: Scratch, function: Boxed, args: Sequence[Any], in_place: Collection[int]
+    ) -> None:
+        """Capture, which runs nothing. `in_place` are the positions of the weights."""
+        self._scratch, self._num_args = scratch, len(args)
+        self.places: list[Place] = []
+        self._rows: list[list[int]] = []
+        self._cells: list[int] = []
+        self._positions: list[int] = []
+        """The value whose address goes into each of these cells of the table."""
+        self._new: list[tuple[int, torch.dtype]] = []
+        self._added: dict[int, tuple[Tensor, int]] = {}
+        self._generators = [x for x in args if isinstance(x, torch.Generator)]
+        with scratch.capturing(self._generators) as self._graph:
+            inputs = [
+                self._stand_in(x, at) if self._is_on_device(x) and at not in in_place else x
+                for at, x in enumerate(args)
+            ]
+            scratch.copy(range(len(self._rows)))
+            with Watch(self._weight_gradient):
+                outputs = function(list(inputs))
+            first, known = len(self._rows), dict[int, int]()
+            self._outputs = [self._find(x, inputs, outputs, known) for x in outputs]
+            scratch.copy(range(first, len(self._rows)))
+        self._table = torch.tensor(self._rows, dtype=torch.int64, device="cpu").view(-1, 3)
+        self._flat_table = self._table.numpy().reshape(-1)
+        self._added.clear()
+
+    def replay(self, args: list[Any], grads: Sequence[Tensor | None]) -> list[Any]:
+        scratch = self._scratch
+        values = [*args, *grads, *[cuda.allocate(*x, scratch.device) for x in self._new]]
+        with scratch.lock:
+            self._flat_table[self._cells] = [values[at].data_ptr() for at in self._positions]
+            scratch.upload(self._table)
+            self._graph.replay()
+        outputs: list[Any] = []
+        for x in self._outputs:
+            kind = type(x)
+            if kind is _Alias:
+                x = cuda.alias(values[x.value], *x.layout)
+            elif kind is _Same:
+                x = values[x.value]
+            elif kind is _Added:
+                x = autograd.Zeros(values[x.value])
+            elif kind is _Repeat:
+                x = outputs[x.output]
+            outputs.append(x)
+        args.clear()
+        return outputs
+
+    def _is_on_device(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and x.device == self._scratch.device
+
+    def _add_copy(self, value: int, role: int, in_pool: int, nbytes: int) -> range:
+        if len(self._rows) == MAX_COPIES:
+            raise UnsafeError(f"it has over {MAX_COPIES} inputs and results")
+        self._cells.append(3 * len(self._rows) + role)
+        self._positions.append(value)
+        self._rows.append([in_pool, in_pool, _words(nbytes)])
+        return range(len(self._rows) - 1, len(self._rows))
+
+    def _stand_in(self, x: Tensor, value: int) -> Tensor:
+        memory = cuda.allocate(max(_words(span(x)), 1) * WORD // x.itemsize, x.dtype, x.device)
+        self._add_copy(value, _SOURCE, memory.data_ptr(), span(x))
+        return cuda.alias(memory, x.dtype, x.shape, x.stride(), 0)
+
+    def _weight_gradient(self, op: Any, place: Sequence[int], *args: Any) -> Tensor:
+        """Accumulate into a copy of ``.grad``, whose address changes from step to step."""
+        value, grad = self._num_args + len(self.places), autograd.accumulation_target(*place)
+        self.places.append(tuple(place))
+        if grad is None:
+            return op(place, *args)
+        if not can_accumulate_into(grad):
+            raise UnsafeError("a weight's .grad is not contiguous and aligned")
+        copy = self._stand_in(grad, value)
+        self._scratch.copy(range(len(self._rows) - 1, len(self._rows)))
+        with autograd.accumulating_into(copy):
+            result = op(place, *args)
+        self._scratch.copy(self._add_copy(value, _DESTINATION, copy.data_ptr(), grad.nbytes))
+        self._added[id(result)] = result, value
+        return result
+
+    def _find(self, x: Any, inputs: list[Any], outputs: list[Any], known: dict[int, int]) -> Any:
+        """Return how a replay makes this output. `known` maps storages to their new tensors."""
+        if not isinstance(x, Tensor):
+            return x
+        if isinstance(x, autograd.Zeros):
+            return _Added(self._added[id(x)][1])
+        for at, given in enumerate(inputs):
+            if given is x:
+                return _Same(at)
+        if id(x) in known:
+            return _Repeat(known[id(x)])
+        known[id(x)] = next(at for at, other in enumerate(outputs) if other is x)
+        if not self._is_on_device(x):
+            raise UnsafeError("it returns a tensor on another device")
+        storage, layout = x.untyped_storage(), (x.dtype, x.shape, x.stride())
+        for at, given in enumerate(inputs):
+            if self._is_on_device(given) and x.numel():
+                offset = x.data_ptr() - given.data_ptr()
+                if 0 <= offset <= span(given) - span(x):
+                    return _Alias(at, (*layout, offset))
+        key = -storage.data_ptr()  # unlike any id
+        if key not in known or not x.numel():
+            known[key] = self._num_args + len(self.places) + len(self._new)
+            self._new.append((_words(storage.nbytes()) * WORD // x.itemsize, x.dtype))
+            self._add_copy(known[key], _DESTINATION, storage.data_ptr(), storage.nbytes())
+        return _Alias(known[key], (*layout, int(x.storage_offset()) * x.itemsize))

@@ -1,0 +1,147 @@
+"""`cuda_graphs` gives the numbers of the same compiled graphs without it, bit for bit."""
+
+from unittest import mock
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import fp8inductor
+from fp8inductor.compat import inductor
+from fp8inductor.cuda_graphs.recording import Recording
+from fp8inductor.cuda_graphs.replayer import Replayer
+from fp8inductor.planning import cost
+from tests.masks.batches import on, padded
+from tests.models import checkpointed, llama
+
+
+@pytest.fixture
+def replays():
+    with mock.patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay) as spy:
+        yield spy
+
+
+def lora(model, **settings):
+    config = peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False, **settings)
+    model.enable_input_require_grads()
+    return peft.get_peft_model(model, config)
+
+
+def train(model, start, batches, generators):
+    """Return all that a job keeps, from steps with accumulation, evaluation and two passes."""
+    model.load_state_dict(start)
+    for seeded in (torch, *generators):
+        seeded.manual_seed(0)
+    optimizer, kept = torch.optim.SGD(model.parameters(), 0.1), []
+    for _ in range(3):
+        for batch in batches:
+            first, second = model.train()(**batch), model(**batch)
+            first.loss.backward(retain_graph=True)
+            (second.loss - 0.5 * first.loss).backward()
+            kept += first.logits.detach(), second.logits.detach()
+        kept += [x.grad for x in model.parameters() if x.requires_grad]
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        return [*kept, *(model(**batches[0]).logits for _ in range(3))]
+
+
+CASES = {
+    "plain": (llama, {}),
+    "checkpointed lora with dropout": (lambda: lora(checkpointed(llama()), lora_dropout=0.1), {}),
+    "cached weights": (lambda: lora(llama()), {"cache_weights": True}),
+    "padded": (lambda: lora(llama()), {"exclude": ["*.self_attn.*"]}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_replays_change_no_number(case, replays, monkeypatch):
+    monkeypatch.setattr(cost, "should_fuse_accumulation", lambda *_: True)
+    build, options = CASES[case]
+    model = build().to("cuda", torch.bfloat16)
+    model.get_input_embeddings().requires_grad_(False)  # a GPU adds its gradient in any order
+    start = {name: x.clone() for name, x in model.state_dict().items()}
+    lengths = [(20, 11, 3), (9, 31)] if case == "padded" else [(16, 16)] * 2
+    batches = [on("cuda", padded(x)) for x in lengths]
+    fp8inductor.prepare(model, options, policy="always", cuda_graphs="always")
+    generators = []
+
+    def plain(replayer, args):
+        generators.extend(x for x in args if isinstance(x, torch.Generator))
+        return replayer._function(args)
+
+    with mock.patch.object(Replayer, "__call__", plain):
+        train(model, start, batches, ())  # checkpoints make generators of their own
+        expected = train(model, start, batches, generators)
+    with mock.patch.object(Replayer, "_say", autospec=True) as say:
+        actual = train(model, start, batches, generators)
+    said = {call.args[1] for call in say.call_args_list}
+    assert said == {"a forward graph is replayed", "a backward graph is replayed"}
+    assert replays.call_count > 40
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@torch.library.custom_op("fp8_tests::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    counted.calls += 1
+    return x + counted.calls
+
+
+counted.register_fake(torch.empty_like)
+counted.register_autograd(lambda _, grad: grad)
+
+
+class Block(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class Counting(Block):
+    def forward(self, x):
+        return counted(super().forward(x))
+
+
+def stack(kind, width, **options):
+    model = nn.Sequential(*(kind(width, width, bias=False) for _ in range(4)))
+    return fp8inductor.prepare(model.to("cuda", torch.bfloat16), exclude=["*"], **options)
+
+
+@pytest.mark.gpu
+def test_an_unknown_op_runs_in_every_call_and_the_log_says_so():
+    model, counted.calls = stack(Counting, 64, cuda_graphs="always"), 0
+    with mock.patch.object(Replayer, "_say", autospec=True) as say, torch.no_grad():
+        for _ in range(4):
+            model(torch.ones(16, 64, device="cuda", dtype=torch.bfloat16))
+    assert counted.calls == 16
+    assert "fp8_tests::counted, which is not known" in say.call_args.args[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_auto_replays_only_if_the_gpu_runs_dry(is_busy, replays):
+    model, x = stack(Block, 64, cuda_graphs="auto"), torch.ones(16, 64, device="cuda").bfloat16()
+    for _ in range(24):
+        torch.cuda.synchronize()
+        if is_busy:
+            torch.cuda._sleep(10**8)
+        model(x).sum().backward()
+    assert bool(replays.call_count) != is_busy
+
+
+def test_a_compile_hands_over_both_graphs_from_the_cache_too():
+    def backend(module, inputs):
+        with inductor.collecting_graphs() as graphs:
+            compiled = inductor.run(module, inputs, {})
+        for graph in graphs:
+            graph.wrap(lambda args, x=graph: calls.append(x) or x.function(args))
+        return compiled
+
+    model = nn.Linear(8, 8, bias=False)
+    for _ in range(2):
+        calls = []
+        torch.compiler.reset()
+        torch.compile(lambda x: model(x), backend=backend)(torch.ones(4, 8)).sum().backward()
+        assert [(x.is_backward, len(x.parameters)) for x in calls] == [(False, 1), (True, 0)]
+    assert torch.equal(model.weight.grad, torch.full((8, 8), 8.0))
