@@ -116,7 +116,9 @@ def converted(sites):
 
 @contextlib.contextmanager
 def fusing_small_losses(rows=32):
-    """A head is fused with its loss whatever its vocabulary, in chunks of about so many rows."""
+    """A head is fused with its loss whatever its vocabulary, in chunks of so many rows, or in
+    a large batch twice as many.
+    """
     with (
         mock.patch.object(fused_loss, "MIN_LOGITS", 1),
         mock.patch.object(chunks, "ROWS", rows),

@@ -14,7 +14,7 @@ from .settings import Settings
 Columns = dict[str, Tensor]
 """Values with one element for each row, by name."""
 
-_REFERENCE_ELEMENTS = 2**22
+_REFERENCE_ELEMENTS = 2**17
 """How many logits the reference takes at a time, which bounds its fp32 temporaries."""
 
 

@@ -123,10 +123,13 @@ def test_an_unknown_op_runs_in_every_call_and_the_log_says_so():
 def test_auto_replays_only_if_the_gpu_runs_dry(is_busy, replays):
     model, x = stack(Block, 64, cuda_graphs="auto"), torch.ones(16, 64, device="cuda").bfloat16()
     for _ in range(24):
-        torch.cuda.synchronize()
-        if is_busy:
-            torch.cuda._sleep(10**8)
-        model(x).sum().backward()
+        hidden = x
+        for block in model:
+            torch.cuda.synchronize()  # or another test's process could keep the GPU busy
+            if is_busy:
+                torch.cuda._sleep(5 * 10**7)
+            hidden = block(hidden)
+        hidden.sum().backward()
     assert bool(replays.call_count) != is_busy
 
 

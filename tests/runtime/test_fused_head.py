@@ -349,7 +349,7 @@ def test_every_offloaded_tensor_comes_back_and_the_model_is_freed():
 def test_a_step_takes_less_memory_than_its_logits(device):
     model, _ = both(lambda: llama(vocab_size=2**14), device)
     inputs = batch(device, 512)
-    with fusing_small_losses(rows=128):
+    with fusing_small_losses(rows=64):
         model(**inputs).loss.backward()
         peak = peak_bytes(lambda: model(**inputs).loss.backward(), device)
     assert peak < 0.4 * inputs["labels"].numel() * 2**14 * 4
