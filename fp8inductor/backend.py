@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from .cache import copies as weight_copies
 from .cache import store
@@ -96,8 +96,8 @@ class Compiler:
     def _compile_region(
         self, module: fx.GraphModule, inputs: Sequence[Any], decisions: Sequence[plan.Decision]
     ) -> Any:
-        gpus = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
-        may_replay = self.pace and len(gpus) == 1 and not any(x.fused_loss for x in decisions)
+        gpu = replayer.only_gpu(inputs)
+        may_replay = self.pace and gpu and not any(x.fused_loss for x in decisions)
         collecting: Any = inductor.collecting_graphs() if may_replay else contextlib.nullcontext()
         with (
             inductor.without_donated_buffers() if self.stamped else contextlib.nullcontext(),
@@ -105,8 +105,8 @@ class Compiler:
             collecting as graphs,
         ):
             compiled = self.compile(module, inputs, decisions)
-        if self.pace and graphs:
-            replayer.install(graphs, gpus.pop(), self.pace)
+        if self.pace and gpu and graphs:
+            replayer.install(graphs, gpu, self.pace)
         return compiled
 
     def decide(
@@ -145,7 +145,8 @@ class Compiler:
         with monkeypatches.keep_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
             if not cached:
                 return inductor.run(module, inputs, patches)
-            compiled = inductor.run_with_inner_compile(CachingCompiler(), module, inputs, patches)
+            caching = CachingCompiler(is_replayed=self.pace is not None)
+            compiled = inductor.run_with_inner_compile(caching, module, inputs, patches)
 
         @functools.wraps(compiled)
         def run(*inputs: Any) -> Any:

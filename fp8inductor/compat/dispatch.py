@@ -43,6 +43,11 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
 
 
+def has_transforms() -> bool:
+    """Return whether this runs inside one of `torch.func`'s."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def has_dispatch_modes() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 

@@ -32,10 +32,15 @@ def install(graphs: Sequence[inductor.CompiledGraph], device: torch.device, pace
 
 def is_likely(module: fx.GraphModule) -> bool:
     """Return whether the planner may count on replays. Dynamic sizes may never repeat."""
-    values = map(value_of, module.graph.find_nodes(op="placeholder"))
-    return not any(
-        isinstance(x, torch.SymInt) or distributed.local_tensor(x) is not x for x in values
-    )
+    values = [*map(value_of, module.graph.find_nodes(op="placeholder"))]
+    is_sharded = any(distributed.local_tensor(x) is not x for x in values)
+    is_dynamic = any(isinstance(x, torch.SymInt) for x in values)
+    return only_gpu(values) is not None and not (is_sharded or is_dynamic)
+
+
+def only_gpu(inputs: Sequence[Any]) -> torch.device | None:
+    gpus = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
+    return gpus.pop() if len(gpus) == 1 else None
 
 
 class Replayer:
@@ -129,7 +134,10 @@ class Replayer:
             return None
         if found := self._recordings.get((key, tuple([x is None for x in grads]))):
             return found, grads
-        if len(self._recordings) == MAX_RECORDINGS or not self._has_room(key, args):
+        if len(self._recordings) == MAX_RECORDINGS:
+            self._say(f"a {self._name} graph runs new sizes without: {MAX_RECORDINGS} are captured")
+            return None
+        if not self._has_room(key, args):
             return None
         shared = scratch.of(self._device)
         try:

@@ -69,24 +69,25 @@ class Flash:
         return {"scale": scale, "window_size_left": at.left, "window_size_right": at.right}
 
 
-class Reference:
-    @staticmethod
-    def forward(qkv: Sequence[Tensor], offsets: Tensor, at: Launch, scale: float) -> Any:
+class Reference(NamedTuple):
+    cap: float | None = None
+    """A score becomes ``cap * tanh(score / cap)``."""
+
+    def forward(self, qkv: Sequence[Tensor], offsets: Tensor, at: Launch, scale: float) -> Any:
         q, k, v = _by_head(qkv, heads=qkv[0].shape[1])
         out, lse = torch.zeros_like(q), q.new_full(q.shape[:2], torch.inf)
-        for rows, cols, scores in _scores(q, k, offsets, at, scale):
+        for rows, cols, scores, _ in _scores(q, k, offsets, at, scale, self.cap):
             lse[:, rows] = scores.logsumexp(-1).nan_to_num(torch.nan, neginf=torch.inf)
             out[:, rows] = (scores - lse[:, rows, None]).exp() @ v[:, cols]
         return out.transpose(0, 1).to(qkv[0].dtype), lse
 
-    @staticmethod
-    def backward(saved: Sequence[Tensor], offsets: Tensor, at: Launch, scale: float) -> Any:
+    def backward(self, saved: Sequence[Tensor], offsets: Tensor, at: Launch, scale: float) -> Any:
         grad, q, k, v, out = _by_head(saved[:5], heads=saved[0].shape[1])
         dq, dk, dv = map(torch.zeros_like, (q, k, v))
-        for rows, cols, scores in _scores(q, k, offsets, at, scale):
+        for rows, cols, scores, slopes in _scores(q, k, offsets, at, scale, self.cap):
             p = (scores - saved[5][:, rows, None]).exp()
             mean = (grad[:, rows] * out[:, rows]).sum(-1, keepdim=True)
-            ds = p * (grad[:, rows] @ v[:, cols].mT - mean) * scale
+            ds = p * (grad[:, rows] @ v[:, cols].mT - mean) * slopes
             dq[:, rows], dk[:, cols] = ds @ k[:, cols], ds.mT @ q[:, rows]
             dv[:, cols] = p.mT @ grad[:, rows]
         return [
@@ -100,16 +101,21 @@ def _by_head(tensors: Sequence[Tensor], heads: int) -> list[Tensor]:
 
 
 def _scores(
-    q: Tensor, k: Tensor, offsets: Tensor, at: Launch, scale: float
-) -> Iterator[tuple[slice, slice, Tensor]]:
+    q: Tensor, k: Tensor, offsets: Tensor, at: Launch, scale: float, cap: float | None
+) -> Iterator[tuple[slice, slice, Tensor, Any]]:
+    """Yield each pair's queries, keys and scores, and the scores' derivatives by ``q @ k.T``."""
     ranges = (itertools.starmap(slice, itertools.pairwise(x.tolist())) for x in at.own(offsets))
     for rows, cols in zip(*ranges, strict=True):
         scores = q[:, rows] @ k[:, cols].mT * scale
+        slopes: Any = scale
+        if cap is not None:
+            squashed = (scores / cap).tanh()
+            scores, slopes = cap * squashed, scale * (1 - squashed**2)
         visible = torch.ones_like(scores[0], dtype=torch.bool)
         diagonal = scores.shape[2] - scores.shape[1]
         visible = visible if at.left == UNBOUNDED else visible.triu(diagonal - at.left)
         visible = visible if at.right == UNBOUNDED else visible.tril(diagonal + at.right)
-        yield rows, cols, scores.masked_fill(~visible, -torch.inf)
+        yield rows, cols, scores.masked_fill(~visible, -torch.inf), slopes
 
 
 def forward(

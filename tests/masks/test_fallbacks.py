@@ -297,3 +297,9 @@ def test_the_log_says_each_thing_once(caplog):
         "fast_attention: attention ran on 24% of the mask's pairs of tokens",
         "skip_padding: the blocks ran on 34 of 60 tokens",
     ]
+
+
+def test_a_batch_of_padding_alone():
+    plain, model = twins(llama())
+    batch = padded((0, 0), length=8)
+    assert torch.equal(model(**batch).logits, plain(**batch).logits)

@@ -48,8 +48,10 @@ def test_a_hybrid_keeps_its_padding(family, settings):
     assert _kinds(*twins(build(family, **settings))) == "fast fast fast fast fast"
 
 
-def test_a_soft_cap_keeps_the_models_attention():
-    assert "soft cap" in compare(*twins(build("gemma2")), padded())
+def test_a_soft_cap_is_applied_as_the_model_applies_it():
+    """Older transformers runs Gemma 2 under SDPA, without its cap."""
+    models = twins(build("gemma2", attn_logit_softcapping=0.05))
+    assert is_flat(compare(*models, padded())) and is_fast(compare(*models, packed([5, 9], [14])))
 
 
 def test_an_encoder():

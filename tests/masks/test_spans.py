@@ -8,6 +8,8 @@ import torch
 
 from fp8inductor.kernels import attention
 from fp8inductor.runtime.masks import op, spans
+from tests import interpreter
+from tests.graph.test_h100 import spills
 from tests.helpers import error
 
 
@@ -27,16 +29,20 @@ def _mask(rng, length):
     return torch.stack(rows), kind, bool((near & (distance < 0)).any())
 
 
-def _dense(mask, q, k, v, sinks):
+def _dense(mask, q, k, v, sinks, cap):
     q, k, v = (x.double().unflatten(0, mask.shape[:2]).transpose(1, 2) for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = (q @ k.mT * 0.3).masked_fill(~mask[:, None], -torch.inf)
+    scores = q @ k.mT * 0.3
+    scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(
+        ~mask[:, None], -torch.inf
+    )
     extra = scores.new_full((1,), -1e4) if sinks is None else sinks.double()[:, None, None]
     weights = torch.cat([scores, extra.expand(*scores.shape[:-1], 1)], -1).softmax(-1)
     return (weights[..., :-1] @ v).transpose(1, 2).flatten(0, 1)
 
 
-def test_random_masks(device):
+@pytest.mark.parametrize("cap", [None, 1.5])
+def test_random_masks(device, cap):
     rng, planned = random.Random(0), 0
     dtype, limit, longest = (
         (torch.float32, 1e-5, 14) if device == "cpu" else (torch.half, 4e-3, 400)
@@ -53,8 +59,8 @@ def test_random_masks(device):
         qkv = [torch.randn(x, device=device, dtype=dtype, requires_grad=True) for x in shapes]
         sinks = torch.randn(4, device=device, requires_grad=True) if rng.random() < 0.5 else None
         leaves, grad = [*qkv, *filter(torch.is_tensor, [sinks])], torch.randn_like(qkv[0])
-        actual, _ = op.varlen_attention(*qkv, sinks, found[0].to(device), found[1], 0.3)
-        expected = _dense(mask.to(device), *qkv, sinks)
+        actual, _ = op.varlen_attention(*qkv, sinks, found[0].to(device), found[1], 0.3, cap)
+        expected = _dense(mask.to(device), *qkv, sinks, cap)
         assert error(actual, expected) < limit
         grads = (torch.autograd.grad(x, leaves, grad.to(x)) for x in (actual, expected))
         assert error(*(torch.cat([y.flatten() for y in x]) for x in grads)) < limit
@@ -83,7 +89,7 @@ def test_the_op_is_well_formed(device):
     offsets, launches = spans.plan(spans.read(mask, ())[0], 9)
     shapes = (9, 4, 8), (9, 2, 8), (9, 2, 8), (4,)
     tensors = (torch.randn(x, device=device).bfloat16().requires_grad_() for x in shapes)
-    torch.library.opcheck(op.varlen_attention, (*tensors, offsets.to(device), launches, 0.3))
+    torch.library.opcheck(op.varlen_attention, (*tensors, offsets.to(device), launches, 0.3, None))
 
 
 def test_flash_attention_is_called_as_its_schema_says():
@@ -97,22 +103,36 @@ def test_flash_attention_is_called_as_its_schema_says():
 
 
 class _WithoutWindows(attention.Reference):
-    @staticmethod
-    def forward(qkv, offsets, at, scale):
-        return attention.Reference.forward(qkv, offsets, at._replace(left=-1), scale)
+    def forward(self, qkv, offsets, at, scale):
+        return super().forward(qkv, offsets, at._replace(left=-1), scale)
 
 
 @pytest.mark.parametrize(
     ("kernel", "fault"),
-    [(attention.Reference, ""), (_WithoutWindows, "differs"), (attention.Flash, "failed")],
+    [(attention.Reference(), ""), (_WithoutWindows(), "differs"), (attention.Flash, "failed")],
 )
 def test_a_kernel_that_fails_or_is_wrong_is_noticed(monkeypatch, kernel, fault):
     monkeypatch.setattr(op, "Flash", kernel)
-    found = op.kernel_fault.__wrapped__(torch.device("cpu"), torch.bfloat16, 4, 2, 16)
+    found = op.kernel_fault.__wrapped__(torch.device("cpu"), torch.bfloat16, 4, 2, 16, False)
     assert fault in found and bool(found) == bool(fault)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [64, 80, 128, 192, 256])
-def test_this_gpus_kernel_is_accepted(width):
-    assert not op.kernel_fault(torch.device("cuda"), torch.bfloat16, 8, 2, width)
+@pytest.mark.parametrize("has_cap", [False, True])
+def test_this_gpus_kernel_is_accepted(width, has_cap):
+    assert not op.kernel_fault(torch.device("cuda"), torch.bfloat16, 8, 2, width, has_cap)
+
+
+def test_the_capped_kernel_is_accepted_in_tritons_interpreter():
+    with interpreter.launching():
+        assert not op.kernel_fault.__wrapped__(torch.device("cpu"), torch.float32, 2, 1, 24, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_the_capped_kernel_fits_the_smallest_card(width):
+    with interpreter.compiling() as compiled:
+        op.kernel_fault.__wrapped__(torch.device("cpu"), torch.bfloat16, 8, 2, width, True)
+    assert len({x.hash for x in compiled}) == 3
+    assert all(x.metadata.shared <= 99 * 1024 and not spills(x) for x in compiled)

@@ -168,6 +168,8 @@ class _Masks:
         mask = inputs.mask
         if mask.requires_grad or not (mask.dtype == torch.bool or mask.is_floating_point()):
             return "its mask has gaps or biases"
+        if dispatch.has_transforms():
+            return "it is inside a transform of torch.func"
         if self._has_cuda_graphs:
             return "a CUDA graph cannot follow the mask's lengths"
         if is_cuda and torch.cuda.current_stream() != torch.cuda.default_stream():

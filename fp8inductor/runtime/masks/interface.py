@@ -31,6 +31,14 @@ def padded_width(query: Tensor, value: Tensor) -> int:
     return -(-max(query.shape[-1], value.shape[-1]) // WIDTH_MULTIPLE) * WIDTH_MULTIPLE
 
 
+def applied_cap(module: Any, softcap: float | None) -> float | None:
+    """Under SDPA, which is Gemma 2's default in transformers 5.17, the model drops its cap."""
+    if softcap is None:
+        return None
+    config = getattr(module.config, "original", module.config)
+    return None if config._attn_implementation == "sdpa" else float(softcap)
+
+
 def attend(
     module: nn.Module,
     query: Tensor,
@@ -40,6 +48,7 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     s_aux: Tensor | None = None,
+    softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes ``[batch, heads, tokens, width]``, and returns ``[batch, tokens, heads, width]``."""
@@ -53,8 +62,9 @@ def attend(
     q, k, v = (x.transpose(1, 2).flatten(0, 1).to(dtype) for x in (query, key, value))
     q, k, v = (x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (q, k, v))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    cap = applied_cap(module, softcap)
     out, _lse = varlen_attention(
-        q.contiguous(), k.contiguous(), v.contiguous(), s_aux, *attention_mask, scale
+        q.contiguous(), k.contiguous(), v.contiguous(), s_aux, *attention_mask, scale, cap
     )
     return out[..., : value.shape[-1]].unflatten(0, (query.shape[0], -1)).contiguous(), None
 

@@ -67,8 +67,6 @@ def _refusal(request: _Request, hidden: Tensor, dtype: torch.dtype) -> str:
         return "the block does not hand its own mask and tokens to attention"
     if options.get("dropout"):
         return "it has dropout"
-    if options.get("softcap") is not None:
-        return "it has a soft cap"
     if (width := interface.padded_width(q, v)) > MAX_WIDTH:
         return f"its heads are wider than {MAX_WIDTH}"
     if not _is_standard(request):
@@ -77,7 +75,8 @@ def _refusal(request: _Request, hidden: Tensor, dtype: torch.dtype) -> str:
         return ""
     if not (hidden.is_cuda and (v.itemsize == 2 or torch.is_autocast_enabled("cuda"))):
         return "FlashAttention needs 16-bit values on a CUDA GPU"
-    return op.kernel_fault(hidden.device, dtype, q.shape[1], k.shape[1], width)
+    has_cap = interface.applied_cap(request.module, options.get("softcap")) is not None
+    return op.kernel_fault(hidden.device, dtype, q.shape[1], k.shape[1], width, has_cap)
 
 
 def _is_standard(request: _Request) -> bool:
@@ -94,6 +93,8 @@ def _is_standard(request: _Request) -> bool:
         vars(module).update(
             {n: options["s_aux"] for n, x in module.named_parameters() if x is sinks}
         )
+    if options.get("softcap") is not None:  # a usual cap would hardly change these scores
+        options = options | {"softcap": 0.5}
     module.config = getattr(module.config, "original", module.config)
     visible = torch.ones(1, length, length, dtype=torch.bool, device="cpu").tril().triu(-3)
     found, _ = spans.read(visible, ())

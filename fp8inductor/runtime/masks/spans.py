@@ -88,7 +88,7 @@ def plan(spans: Spans, length: int) -> tuple[Tensor, Tensor] | None:
 
     No pair crosses a multiple of `length`.
     """
-    documents, padding = _pairs(spans, length)
+    documents, padding = _pairs(spans, length) if length else ([], [])
     if not documents:
         return None
     # A window is seen only in the documents that are longer than it.
