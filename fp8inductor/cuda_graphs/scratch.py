@@ -16,6 +16,7 @@ from torch import Tensor
 from ..compat import cuda
 
 MAX_COPIES = 2048
+"""Their rows of the table take 48 KiB. CUDA uploads up to 64 KiB without waiting for the GPU."""
 
 
 class Scratch:
@@ -33,7 +34,7 @@ class Scratch:
         table_copy.run(self.table, rows)
 
     def upload(self, rows: Tensor) -> None:
-        self.table[: len(rows)].copy_(rows.pin_memory(), non_blocking=True)
+        self.table[: len(rows)].copy_(rows, non_blocking=True)
 
     @contextlib.contextmanager
     def capturing(self, generators: Sequence[torch.Generator]) -> Iterator[Any]:

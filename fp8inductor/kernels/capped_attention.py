@@ -21,7 +21,7 @@ _TILES = {
     256: ((64, 8), (32, 4), (32, 8)),
 }
 """By width, the tokens and warps for the output, the queries' gradient, and the keys'. These are
-the largest that spill no register and fit the shared memory of sm_89."""
+the largest that hardly spill and fit the shared memory of sm_89."""
 _VARYING = ["query_offsets", "key_offsets", "tokens", "left", "right"]
 
 

@@ -165,8 +165,8 @@ def warn(
         )
     for case in dict.fromkeys(decision.uncached for decision in decisions if decision.uncached):
         warn_once(f"cache_weights does not apply to {case}")
-    for option in () if is_prepared else ("monitor_every", "fp8_frozen_weights"):
-        if getattr(options, option):
+    for option in () if is_prepared else ("monitor_every", "fp8_frozen_weights", "cuda_graphs"):
+        if getattr(options, option) != getattr(Options(), option):
             warn_once(f"{option} does not apply to the backend alone. Use fp8inductor.prepare")
     if any(site.device.type == "cpu" for site in converted):
         warn_once("on a CPU, FP8 is emulated: the same numbers, without the speed")

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..compat import dispatch, distributed, dynamo, inductor, sources
+from ..compat import dispatch, distributed, dynamo, sources
 from ..core.formats import HIGH_PRECISION
 from ..planning import fused_loss
 from ..planning.plan import FUSED
@@ -44,8 +44,6 @@ Linears = Sequence[tuple[nn.Linear, Tensor]]
 
 
 def why_never_fused(prepared: PreparedModel, head: nn.Module) -> str | None:
-    if inductor.setting("triton.cudagraphs", prepared.compiler.patches):
-        return "CUDA graphs are on"
     is_sampled = prepared.options.monitor_every and head in prepared.compiled
     return "monitor_every samples its casts" if is_sampled else None
 

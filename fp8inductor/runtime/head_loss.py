@@ -79,11 +79,9 @@ def install(prepared: PreparedModel) -> None:
         for block in prepared.blocks:
             prepared.add_hook(block, state.in_block)
 
-    # CUDA graphs would copy the logits, and wait for a backward pass of the head that never comes.
-    may_fuse = not inductor.setting("triton.cudagraphs", prepared.compiler.patches)
     known = [x for x in prepared.outer_linears if prepared.rule_of(x).is_head]
     for head in known or prepared.outer_linears[-1:]:
-        fuses = may_fuse and prepared.is_wanted_head(head)
+        fuses = prepared.is_wanted_head(head)
         if fuses or not models:
             prepared.add_hook(head, functools.partial(state.in_head, head, fuses))
     for head in known if models else ():
@@ -239,4 +237,4 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def _plain_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     """Compile without the user's options: CUDA graphs would copy the logits."""
     with inductor.without_donated_buffers():
-        return inductor.run(module, inputs, {})
+        return inductor.run(module, inputs, {"triton.cudagraphs": False})

@@ -1,5 +1,6 @@
 """`prepare` and `unprepare`, and the list of what a prepared model gets."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -7,8 +8,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import backend
+from ..compat import inductor
 from ..core.diagnostics import fp8_did_not_run
-from ..core.options import parse
+from ..core.options import Options, parse
 from ..cuda_graphs.pace import Pace
 from ..planning import torchao_layers
 from . import audit, compiling, frozen, head_loss, monitor, stats, user_hooks, weights
@@ -51,9 +53,20 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None, **keywords:
         fp8_did_not_run(torchao_layers.ADVICE, strict=settings.strict)
         return model
     _remove_owners(inner)
-    compiler = backend.Compiler(settings, patches, stamped=True, pace=Pace.of(settings, patches))
-    PreparedModel(inner, compiler, FEATURES).install()
+    PreparedModel(inner, _compiler(settings, patches), FEATURES).install()
     return model
+
+
+def _compiler(options: Options, patches: dict[str, Any]) -> backend.Compiler:
+    """`cuda_graphs` takes the place of Inductor's CUDA graphs, which fail under gradient
+    accumulation (pytorch#169545) and inside checkpoints (pytorch#154306).
+    """
+    if inductor.setting("triton.cudagraphs", patches):
+        patches = patches | {"triton.cudagraphs": False}
+        if options.cuda_graphs == "never":
+            options = dataclasses.replace(options, cuda_graphs="always")
+    pace = None if options.cuda_graphs == "never" else Pace(options.cuda_graphs == "always")
+    return backend.Compiler(options, patches, stamped=True, pace=pace)
 
 
 def unprepare(model: _Model) -> _Model:

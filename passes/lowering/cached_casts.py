@@ -24,7 +24,7 @@ from ..ir.graphs import arg, val
 class CachingCompiler:
     """Stands in for Inductor's compiler of the graphs that AOTAutograd makes of one of dynamo's."""
 
-    def __init__(self, is_replayed: bool = False) -> None:
+    def __init__(self, is_replayed: bool) -> None:
         self._is_replayed = is_replayed
         self._compiled: dict[str, Callable[..., Any]] = {}
 
@@ -71,7 +71,7 @@ class CachingCompiler:
             key,
             self._compiled[key],
             nbytes=sum(map(graphs.stored_bytes, results)),
-            in_cuda_graph=self._is_replayed or bool(settings.get("cudagraphs")),
+            in_cuda_graph=self._is_replayed,
             is_inference=bool(settings.get("is_inference")),
         )
         return cast, positions

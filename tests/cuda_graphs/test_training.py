@@ -9,9 +9,12 @@ from torch import nn
 
 import fp8inductor
 from fp8inductor.compat import inductor
+from fp8inductor.cuda_graphs.pace import Pace
 from fp8inductor.cuda_graphs.recording import Recording
 from fp8inductor.cuda_graphs.replayer import Replayer
 from fp8inductor.planning import cost
+from fp8inductor.runtime.prepared import owners
+from tests.helpers import fp8, our_warnings
 from tests.masks.batches import on, padded
 from tests.models import checkpointed, llama
 
@@ -93,9 +96,13 @@ counted.register_fake(torch.empty_like)
 counted.register_autograd(lambda _, grad: grad)
 
 
-class Block(nn.Linear):
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(64, 64, bias=False)
+
     def forward(self, x):
-        return super().forward(x).tanh()
+        return self.linear(x).tanh()
 
 
 class Counting(Block):
@@ -103,14 +110,14 @@ class Counting(Block):
         return counted(super().forward(x))
 
 
-def stack(kind, width, **options):
-    model = nn.Sequential(*(kind(width, width, bias=False) for _ in range(4)))
-    return fp8inductor.prepare(model.to("cuda", torch.bfloat16), exclude=["*"], **options)
+def stack(kind, device="cuda", **options):
+    model = nn.Sequential(*(kind() for _ in range(4)))
+    return fp8inductor.prepare(model.to(device, torch.bfloat16), exclude=["*"], **options)
 
 
 @pytest.mark.gpu
 def test_an_unknown_op_runs_in_every_call_and_the_log_says_so():
-    model, counted.calls = stack(Counting, 64, cuda_graphs="always"), 0
+    model, counted.calls = stack(Counting, cuda_graphs="always"), 0
     with mock.patch.object(Replayer, "_say", autospec=True) as say, torch.no_grad():
         for _ in range(4):
             model(torch.ones(16, 64, device="cuda", dtype=torch.bfloat16))
@@ -121,7 +128,7 @@ def test_an_unknown_op_runs_in_every_call_and_the_log_says_so():
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_auto_replays_only_if_the_gpu_runs_dry(is_busy, replays):
-    model, x = stack(Block, 64, cuda_graphs="auto"), torch.ones(16, 64, device="cuda").bfloat16()
+    model, x = stack(Block, cuda_graphs="auto"), torch.ones(16, 64, device="cuda").bfloat16()
     for _ in range(24):
         hidden = x
         for block in model:
@@ -131,6 +138,28 @@ def test_auto_replays_only_if_the_gpu_runs_dry(is_busy, replays):
             hidden = block(hidden)
         hidden.sum().backward()
     assert bool(replays.call_count) != is_busy
+
+
+@pytest.mark.parametrize(("idle_every", "is_waiting"), [(2, True), (4, False)])
+def test_the_pace_is_judged_after_the_warm_up(monkeypatch, idle_every, is_waiting):
+    was_idle = [True] * 64 + [at % idle_every == 0 for at in range(200)] + [False] * 200
+    stream = mock.Mock(query=iter(was_idle).__next__)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
+    pace = Pace(is_waiting=False)
+    for _ in was_idle:
+        pace.observe()
+    assert pace.is_waiting == is_waiting
+
+
+def test_reduce_overhead_means_our_graphs_under_prepare():
+    (owner,) = owners(stack(Block, "cpu", mode="reduce-overhead"))
+    assert owner.compiler.pace.is_waiting and owner.compiler.patches["triton.cudagraphs"] is False
+
+
+def test_the_backend_alone_says_that_it_does_not_replay(no_inductor):
+    with our_warnings() as said:
+        fp8(nn.Linear(32, 32), cuda_graphs="always")(torch.ones(4, 32))
+    assert any("cuda_graphs does not apply to the backend alone" in x for x in said)
 
 
 def test_a_compile_hands_over_both_graphs_from_the_cache_too():

@@ -128,6 +128,7 @@ class Settings:
     recipe: str = "rowwise"
     head: str = "high"
     cache_weights: bool = False
+    cuda_graphs: str = "never"
     monitor_every: int = 0
     fp8_frozen_weights: bool = False
     mask: str = ""
@@ -176,7 +177,7 @@ class Writer:
             before_loss=place("before_loss", 2),
         )
         names = ("recipe", "head", "cache_weights", "monitor_every", "fp8_frozen_weights")
-        options = {name: getattr(s, name) for name in names}
+        options = {name: getattr(s, name) for name in (*names, "cuda_graphs")}
         # A backward hook on the head takes it out of FP8, which `head` then reports.
         options |= {"policy": "always", "strict": s.head == "high"}
         depths = {"before_prepare": 1} | dict.fromkeys(
@@ -306,6 +307,7 @@ def generate(seed):
         monitor_every=rng.choice([0, 0, 0, 0, 1, 2]),
         fp8_frozen_weights=rng.random() < 0.15,
         fused_loss=seed % 3 != 0,
+        cuda_graphs="always" if seed % 4 == 1 else "never",
     )
     # Consecutive seeds go through all kinds of action, so that a short run has each of them.
     names = [list(ACTIONS)[seed % len(ACTIONS)], *rng.choices(list(ACTIONS), k=rng.randint(0, 3))]

@@ -94,11 +94,6 @@ def test_torchs_checkpoint_wrapper(no_inductor, wrapped):
     assert is_flat(compare(*twins(plain), padded()))
 
 
-def test_cuda_graphs_keep_the_models_attention(no_inductor):
-    models = twins(llama(), exclude=["*"], mode="reduce-overhead")
-    assert "a CUDA graph" in compare(*models, padded())
-
-
 @pytest.mark.slow
 @pytest.mark.interpreted
 def test_the_monitor_and_cached_weights_change_nothing():

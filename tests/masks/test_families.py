@@ -1,10 +1,13 @@
 """Loss, gradients and logits are the model's own, in each of transformers' families."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from fp8inductor.runtime.masks import spans
 from tests.masks.batches import compare, is_fast, is_flat, packed, padded, step, twins
 from tests.masks.families import TINY, build
 from tests.models import SIZES
@@ -52,6 +55,15 @@ def test_a_soft_cap_is_applied_as_the_model_applies_it():
     """Older transformers runs Gemma 2 under SDPA, without its cap."""
     models = twins(build("gemma2", attn_logit_softcapping=0.05))
     assert is_flat(compare(*models, padded())) and is_fast(compare(*models, packed([5, 9], [14])))
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss"])
+def test_windowed_and_full_layers_share_one_wait_for_the_device(family):
+    _, model = twins(build(family, layer_types=["sliding_attention", "full_attention"] * 2))
+    step(model, padded())
+    with mock.patch.object(spans, "read_all", wraps=spans.read_all) as reads:
+        step(model, padded((9, 14)))
+    assert [len(call.args[0]) for call in reads.call_args_list] == [2]
 
 
 def test_an_encoder():

@@ -111,6 +111,19 @@ def test_lora_trains_on_the_checkpoints_bytes(kind, tmp_path):
     assert len(again) == (2 if kind == "experts" else 0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["rows", "tensor", "blocks", "experts"])
+def test_lora_trains_on_a_checkpoint_that_was_loaded_onto_a_gpu(kind, tmp_path):
+    write(kind, tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cuda")
+    models = loaded, load(tmp_path, dequantize=True).cuda()
+    model, plain = (jobs.with_lora(x, ["v_proj"]) for x in models)
+    model.enable_input_require_grads()
+    fp8inductor.prepare(model, strict=True)
+    assert 0.01 < error(jobs.gradients(model), jobs.gradients(plain)) < 0.2
+    assert len(jobs.stored(model)) >= 8
+
+
 @pytest.mark.parametrize("kind", ["rows", "blocks", "experts"])
 def test_a_full_fine_tune_gets_16_bit_weights(kind, tmp_path, no_inductor):
     model, plain = loaded_and_dequantized(kind, tmp_path / "fp8")

@@ -42,7 +42,7 @@ def test_a_step_is_that_of_weights_cast_in_each_step(device, recipe):
     assert 0.01 < error(actual, exact) < 1.3 * error(jobs.gradients(twin), exact)
     assert fp8inductor.stats(model)["fp8/coverage"] > 0.6
     model.to(device)  # as a second Trainer would
-    assert torch.equal(jobs.gradients(model), actual)
+    assert error(jobs.gradients(model), actual) < 1e-6  # a GPU's fp32 sums may change their order
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])

@@ -11,7 +11,7 @@ from ...compat import dynamo
 from ...inspection.masks import IGNORED, SKIPPED
 from . import padding, probe, spans
 from .blocks import Survey
-from .inputs import Inputs, is_cache, is_plain_cache
+from .inputs import Inputs, is_cache, is_plain_cache, view_of
 from .interface import Ranges
 from .padding import RealTokens
 
@@ -41,11 +41,14 @@ class Batch:
         self.has_cache = any(map(is_cache, arguments.values()))
         self.has_custom_mask = self._mask is not None and getattr(self._mask, "ndim", 0) != 2
         self._tokens: RealTokens | None = None
+        self._is_whole_call = bool(arguments)
+        self._read_ahead: list[tuple[Tensor, Any, tuple[spans.Spans | None, np.ndarray]]] = []
         self.survey = functools.cache(Survey.of)
 
     def close(self) -> None:
         """Layouts live as long as their masks, and refer to this, so it must hold no mask."""
         self._mask = self._shifted = self._labels = None
+        self._read_ahead = []
         if self._tokens is not None:
             self._tokens.forget()
 
@@ -55,9 +58,7 @@ class Batch:
         # Ahead of the wait for the device, which may still have the last step to finish.
         why_not = self._why_padding_stays(inputs) or mixing()
         with probe.unobserved():
-            marks = (self._mask, 0), (self._labels, IGNORED)
-            flags = [x != unused for x, unused in marks if not why_not and _is_by_token(x, inputs)]
-            found, on_host = spans.read(inputs.mask[:, 0].expand(batch, -1, -1), flags)
+            found, on_host = self._read(inputs)
             if found is None:
                 return Layout("its mask has gaps or biases")
             is_real = found.is_real
@@ -87,6 +88,20 @@ class Batch:
                 *(f"skip_padding: {x}" for x in notes),
             ),
         )
+
+    def _read(self, inputs: Inputs) -> tuple[spans.Spans | None, np.ndarray]:
+        """Return the mask's spans and the tokens' flags. Later blocks' masks are read with it."""
+        for mask, view, result in self._read_ahead:
+            if mask is inputs.mask and view == view_of(mask):
+                return result
+        masks = [inputs.mask, *(inputs.other_masks() if self._is_whole_call else ())]
+        marks = (self._mask, 0), (self._labels, IGNORED)
+        flags = [x != unused for x, unused in marks if _is_by_token(x, inputs)]
+        batch = len(inputs.hidden)
+        found, on_host = spans.read_all([x[:, 0].expand(batch, -1, -1) for x in masks], flags)
+        pairs = zip(masks[1:], found[1:], strict=True)
+        self._read_ahead = [(mask, view_of(mask), (x, on_host)) for mask, x in pairs]
+        return found[0], on_host
 
     def _why_padding_stays(self, inputs: Inputs) -> str:
         if self._skip_padding == "never":

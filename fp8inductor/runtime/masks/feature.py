@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...compat import dispatch, dynamo, inductor
+from ...compat import dispatch, dynamo
 from ...core.diagnostics import should_log
 from ...reporting import capture
 from ...reporting.notes import Notes
@@ -24,7 +24,7 @@ from ..region import Call
 from . import interface, outside, padding, probe
 from .batch import Batch, Layout
 from .blocks import Verdicts
-from .inputs import Inputs, mark_length_dynamic
+from .inputs import Inputs, mark_length_dynamic, view_of
 
 
 def install(prepared: PreparedModel) -> None:
@@ -69,7 +69,6 @@ class _Masks:
         """By the mask's storage: a checkpoint around a block recomputes with an alias of it."""
         self._forms: dict[tuple[nn.Module, bool], set[bool]] = defaultdict(set)
         self._notes = Notes()
-        self._has_cuda_graphs = inductor.setting("triton.cudagraphs", prepared.compiler.patches)
         self._parameters = list(inspect.signature(prepared.model.forward).parameters)
 
         blocks = [x for x in prepared.blocks if x is not prepared.model]
@@ -170,8 +169,6 @@ class _Masks:
             return "its mask has gaps or biases"
         if dispatch.has_transforms():
             return "it is inside a transform of torch.func"
-        if self._has_cuda_graphs:
-            return "a CUDA graph cannot follow the mask's lengths"
         if is_cuda and torch.cuda.current_stream() != torch.cuda.default_stream():
             # The warm-up must compile the graph that the capture will run.
             return "it is on a side stream, as a CUDA graph and its warm-up are"
@@ -182,10 +179,10 @@ class _Masks:
     def _known_layout(self, mask: Tensor, batch: Batch | None) -> Layout | None:
         """A recomputation is in no call of the model, and takes what forward decided."""
         view, owner, layout = self._layouts.get(mask.untyped_storage(), (None, None, None))
-        return layout if view == _view(mask) and batch in (None, owner) else None
+        return layout if view == view_of(mask) and batch in (None, owner) else None
 
     def _keep_layout(self, mask: Tensor, batch: Batch | None, layout: Layout) -> Layout:
-        self._layouts[mask.untyped_storage()] = _view(mask), batch, layout
+        self._layouts[mask.untyped_storage()] = view_of(mask), batch, layout
         return layout
 
     def _tell(self, layout: Layout) -> None:
@@ -199,8 +196,3 @@ def _may_be_copied(inputs: Inputs) -> bool:
     return dynamo.has_saved_tensor_hooks() and (
         any(x is inputs.mask for x in inputs.args) or not torch.is_grad_enabled()
     )
-
-
-def _view(mask: Tensor) -> tuple[Any, ...]:
-    version = None if mask.is_inference() else mask._version
-    return mask.shape, mask.stride(), mask.storage_offset(), version

@@ -1,5 +1,6 @@
 """Tells a block's arguments apart: its hidden states, its mask, its KV cache and the rest."""
 
+import inspect
 import sys
 from typing import Any, NamedTuple
 
@@ -57,6 +58,12 @@ def mark_length_dynamic(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
                 dynamo.with_dynamic_size(x, axis + 1)
 
 
+def view_of(mask: Tensor) -> tuple[Any, ...]:
+    """Return what changes if a mask is edited, or if another view of its storage is taken."""
+    version = None if mask.is_inference() else mask._version
+    return mask.shape, mask.stride(), mask.storage_offset(), version
+
+
 class Inputs(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -83,6 +90,22 @@ class Inputs(NamedTuple):
     @property
     def cache(self) -> Any:
         return next(filter(is_cache, self.values), None)
+
+    def other_masks(self) -> list[Tensor]:
+        """Return the masks of the model's other kinds of layer, such as those with a window.
+
+        transformers keeps them all in a dict, in the `forward` that calls the blocks, and has no
+        hook that shows it. A mask that is not found there only costs another wait.
+        """
+        frame, mask = inspect.currentframe(), self.mask
+        while frame and frame.f_code.co_name != "forward":
+            frame = frame.f_back
+        for found in frame.f_locals.values() if frame else ():
+            if type(found) is dict and any(x is mask for x in found.values()):
+                tensors = {x for x in found.values() if type(x) is Tensor and x is not mask}
+                kind = mask.shape, mask.dtype, mask.device, False
+                return [x for x in tensors if (x.shape, x.dtype, x.device, x.requires_grad) == kind]
+        return []
 
     def token_axis(self, x: Tensor) -> int | None:
         return _token_axis(x, self.hidden)

@@ -82,7 +82,7 @@ def kernel_fault(
     key = torch.arange(160, device="cpu")
     causal = (key <= key[:, None]) & torch.stack([key >= 9, key < 131])[:, None]
     for mask in (causal, causal & (key > key[:, None] - 40), causal | causal[:, -1:]):
-        found, _ = spans.read(mask, ())
+        found = spans.read(mask)
         planned = found and spans.plan(found, 160)
         assert planned
         rest = planned[0].to(device), planned[1], width**-0.5

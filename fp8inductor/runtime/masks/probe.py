@@ -97,7 +97,7 @@ def _is_standard(request: _Request) -> bool:
         options = options | {"softcap": 0.5}
     module.config = getattr(module.config, "original", module.config)
     visible = torch.ones(1, length, length, dtype=torch.bool, device="cpu").tril().triu(-3)
-    found, _ = spans.read(visible, ())
+    found = spans.read(visible)
     planned = found and spans.plan(found, length)
     assert planned
     try:

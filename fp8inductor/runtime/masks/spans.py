@@ -43,19 +43,27 @@ class Spans(NamedTuple):
         return self.end - self.start
 
 
-def read(mask: Tensor, flags: Sequence[Tensor]) -> tuple[Spans | None, np.ndarray]:
-    """Return the spans of a ``[batch, query, key]`` mask, or None if it has gaps or biases.
+def read(mask: Tensor) -> Spans | None:
+    """Return the spans of a ``[batch, query, key]`` mask, or None if it has gaps or biases."""
+    return read_all([mask], ())[0][0]
 
-    `flags` have a value for each token. They come to the host in the same copy, which is the only
-    wait for the device.
+
+def read_all(
+    masks: Sequence[Tensor], flags: Sequence[Tensor]
+) -> tuple[list[Spans | None], np.ndarray]:
+    """Take masks of one shape, and `flags` with a value for each token. They all come to the host
+    in one copy, which is the only wait for the device.
     """
-    batch, length, _ = mask.shape
-    chunks = mask.split(max(_CHUNK // (batch * length), 1), dim=1)
-    rows = torch.cat([_reduce(x) for x in chunks], dim=2)
-    found = torch.cat([rows, *(x.to(rows)[None] for x in flags)]).cpu().numpy()
-    start, end = (found[:2] + length * np.arange(batch)[:, None]).reshape(2, -1)
-    marks = found[3:].reshape(len(flags), batch * length) != 0
-    return Spans(start, end) if found[2].all() else None, marks
+    batch, length, _ = masks[0].shape
+    queries = max(_CHUNK // (batch * length), 1)
+    rows = [torch.cat([_reduce(x) for x in mask.split(queries, dim=1)], dim=2) for mask in masks]
+    found = torch.cat([*rows, *(x.to(rows[0])[None] for x in flags)]).cpu().numpy()
+    by_mask, marks = np.split(found.reshape(len(found), -1), [3 * len(masks)])
+    first = (length * np.arange(batch)).repeat(length)
+    return [
+        Spans(first + start, first + end) if is_exact.all() else None
+        for start, end, is_exact in by_mask.reshape(len(masks), 3, -1)
+    ], marks != 0
 
 
 def _reduce(mask: Tensor) -> Tensor:
