@@ -82,7 +82,7 @@ def build_trainer(run: Run, folder: str) -> Any:
 
 
 def _stopwatch(row: dict[str, float]) -> Any:
-    """Time the steps alone. `train` first sets up, and collects garbage, for up to 0.5 s."""
+    """Time the steps alone. `train` first sets up, and collects garbage, for up to a second."""
     from transformers import TrainerCallback
 
     class Stopwatch(TrainerCallback):
