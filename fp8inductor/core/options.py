@@ -60,6 +60,11 @@ def parse(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
     return options, inductor.config_patches(options.mode, theirs)
 
 
+def is_given(name: str, given: Mapping[str, Any]) -> bool:
+    """Return whether an option has its value from the user, and not from its default."""
+    return name in {*(str(key).replace("-", "_") for key in given), *_from_environment()}
+
+
 def _from_environment() -> dict[str, Any]:
     variables = {_ENV_PREFIX + name.upper(): name for name in _DEFAULTS}
     values = {}

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import backend
 from ..compat import inductor
 from ..core.diagnostics import fp8_did_not_run
-from ..core.options import Options, parse
+from ..core.options import is_given, parse
 from ..cuda_graphs.pace import Pace
 from ..planning import torchao_layers
 from . import audit, compiling, frozen, head_loss, monitor, stats, user_hooks, weights
@@ -47,24 +47,24 @@ def prepare(model: _Model, options: Mapping[str, Any] | None = None, **keywords:
     """
     if not isinstance(options, Mapping | None):
         raise TypeError(f"fp8inductor: options must be a dict, not {type(options).__name__}")
-    settings, patches = parse({**(options or {}), **keywords})
+    compiler = _compiler({**(options or {}), **keywords})
     inner = _unwrap(model, "prepare")
     if any(torchao_layers.is_fp8_layer(type(module)) for module in inner.modules()):
-        fp8_did_not_run(torchao_layers.ADVICE, strict=settings.strict)
+        fp8_did_not_run(torchao_layers.ADVICE, strict=compiler.options.strict)
         return model
     _remove_owners(inner)
-    PreparedModel(inner, _compiler(settings, patches), FEATURES).install()
+    PreparedModel(inner, compiler, FEATURES).install()
     return model
 
 
-def _compiler(options: Options, patches: dict[str, Any]) -> backend.Compiler:
+def _compiler(given: Mapping[str, Any]) -> backend.Compiler:
     """`cuda_graphs` takes the place of Inductor's CUDA graphs, which fail under gradient
     accumulation (pytorch#169545) and inside checkpoints (pytorch#154306).
     """
-    if inductor.setting("triton.cudagraphs", patches):
-        patches = patches | {"triton.cudagraphs": False}
-        if options.cuda_graphs == "never":
-            options = dataclasses.replace(options, cuda_graphs="always")
+    options, patches = parse(given)
+    if inductor.setting("triton.cudagraphs", patches) and not is_given("cuda_graphs", given):
+        options = dataclasses.replace(options, cuda_graphs="always")
+    patches = patches | {"triton.cudagraphs": False}
     pace = None if options.cuda_graphs == "never" else Pace(options.cuda_graphs == "always")
     return backend.Compiler(options, patches, stamped=True, pace=pace)
 

@@ -156,6 +156,11 @@ def test_reduce_overhead_means_our_graphs_under_prepare():
     assert owner.compiler.pace.is_waiting and owner.compiler.patches["triton.cudagraphs"] is False
 
 
+def test_an_explicit_never_wins_over_the_mode():
+    (owner,) = owners(stack(Block, "cpu", mode="max-autotune", cuda_graphs="never"))
+    assert owner.compiler.pace is None and owner.compiler.patches["triton.cudagraphs"] is False
+
+
 def test_the_backend_alone_says_that_it_does_not_replay(no_inductor):
     with our_warnings() as said:
         fp8(nn.Linear(32, 32), cuda_graphs="always")(torch.ones(4, 32))

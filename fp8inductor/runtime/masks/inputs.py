@@ -98,8 +98,10 @@ class Inputs(NamedTuple):
         hook that shows it. A mask that is not found there only costs another wait.
         """
         frame, mask = inspect.currentframe(), self.mask
-        while frame and frame.f_code.co_name != "forward":
-            frame = frame.f_back
+        while frame and not (
+            frame.f_code.co_name == "forward" and "self" in frame.f_code.co_varnames
+        ):
+            frame = frame.f_back  # a reentrant checkpoint has a static `forward`
         for found in frame.f_locals.values() if frame else ():
             if type(found) is dict and any(x is mask for x in found.values()):
                 tensors = {x for x in found.values() if type(x) is Tensor and x is not mask}
