@@ -96,8 +96,8 @@ class Compiler:
     def _compile_region(
         self, module: fx.GraphModule, inputs: Sequence[Any], decisions: Sequence[plan.Decision]
     ) -> Any:
-        gpu = replayer.only_gpu(inputs)
-        may_replay = self.pace and gpu and not any(x.fused_loss for x in decisions)
+        gpus = replayer.gpus_of(inputs)
+        may_replay = self.pace and len(gpus) == 1 and not any(x.fused_loss for x in decisions)
         collecting: Any = inductor.collecting_graphs() if may_replay else contextlib.nullcontext()
         with (
             inductor.without_donated_buffers() if self.stamped else contextlib.nullcontext(),
@@ -105,8 +105,8 @@ class Compiler:
             collecting as graphs,
         ):
             compiled = self.compile(module, inputs, decisions)
-        if self.pace and gpu and graphs:
-            replayer.install(graphs, gpu, self.pace)
+        if self.pace and graphs:
+            replayer.install(graphs, gpus.pop(), self.pace)
         return compiled
 
     def decide(

@@ -35,12 +35,11 @@ def is_likely(module: fx.GraphModule) -> bool:
     values = [*map(value_of, module.graph.find_nodes(op="placeholder"))]
     is_sharded = any(distributed.local_tensor(x) is not x for x in values)
     is_dynamic = any(isinstance(x, torch.SymInt) for x in values)
-    return only_gpu(values) is not None and not (is_sharded or is_dynamic)
+    return len(gpus_of(values)) <= 1 and not (is_sharded or is_dynamic)  # none under a `target`
 
 
-def only_gpu(inputs: Sequence[Any]) -> torch.device | None:
-    gpus = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
-    return gpus.pop() if len(gpus) == 1 else None
+def gpus_of(inputs: Sequence[Any]) -> set[torch.device]:
+    return {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
 
 
 class Replayer:
