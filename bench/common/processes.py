@@ -163,7 +163,7 @@ def taking_turns() -> Any:
     turn = FileLock(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "turn.lock"))
 
     def run_alone(graph: CompiledFxGraph, inputs: Any) -> Any:
-        with turn:  # it is reentrant: the fused loss runs graphs inside a graph
+        with turn:  # it is reentrant, as a graph's op may run another graph
             outputs = call(graph, inputs)
             measure.synchronize()
         return outputs

@@ -27,7 +27,7 @@ def end_capture(graph: Any, pool: Any, generators: Sequence[torch.Generator]) ->
 
 
 def allocate(elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Do what ``torch.empty`` does, in a third of its time. A GPU must be the current one."""
+    """Do what ``torch.empty`` does, without the dispatcher. A GPU must be the current one."""
     empty = _guards._empty_strided_cuda if device.type == "cuda" else _guards._empty_strided_cpu
     return empty((elements,), (1,), dtype)
 

@@ -83,8 +83,10 @@ class Recording:
             scratch.copy(range(len(self._rows)))
             with Watch(self._weight_gradient):
                 outputs = function(list(inputs))
-            first, known = len(self._rows), dict[int, int]()
-            self._outputs = [self._find(x, inputs, outputs, known) for x in outputs]
+            first, storages = len(self._rows), dict[int, int]()
+            self._outputs = [
+                self._find(outputs, at, inputs, storages) for at in range(len(outputs))
+            ]
             scratch.copy(range(first, len(self._rows)))
         self._table = torch.tensor(self._rows, dtype=torch.int64, device="cpu").view(-1, 3)
         self._flat_table = self._table.numpy().reshape(-1)
@@ -144,8 +146,11 @@ class Recording:
         self._added[id(result)] = result, value
         return result
 
-    def _find(self, x: Any, inputs: list[Any], outputs: list[Any], known: dict[int, int]) -> Any:
-        """Return how a replay makes this output. `known` maps storages to their new tensors."""
+    def _find(
+        self, outputs: Sequence[Any], index: int, inputs: list[Any], storages: dict[int, int]
+    ) -> Any:
+        """Return how a replay makes this output. `storages` maps addresses to their new tensors."""
+        x = outputs[index]
         if not isinstance(x, Tensor):
             return x
         if isinstance(x, autograd.Zeros):
@@ -153,9 +158,9 @@ class Recording:
         for at, given in enumerate(inputs):
             if given is x:
                 return _Same(at)
-        if id(x) in known:
-            return _Repeat(known[id(x)])
-        known[id(x)] = next(at for at, other in enumerate(outputs) if other is x)
+        for at, earlier in enumerate(outputs[:index]):
+            if earlier is x:
+                return _Repeat(at)
         if not self._is_on_device(x):
             raise UnsafeError("it returns a tensor on another device")
         storage, layout = x.untyped_storage(), (x.dtype, x.shape, x.stride())
@@ -164,9 +169,9 @@ class Recording:
                 offset = x.data_ptr() - given.data_ptr()
                 if 0 <= offset <= span(given) - span(x):
                     return _Alias(at, (*layout, offset))
-        key = -storage.data_ptr()  # unlike any id
-        if key not in known or not x.numel():
-            known[key] = self._num_args + len(self.places) + len(self._new)
+        address = storage.data_ptr()
+        if address not in storages or not x.numel():
+            storages[address] = self._num_args + len(self.places) + len(self._new)
             self._new.append((_words(storage.nbytes()) * WORD // x.itemsize, x.dtype))
-            self._add_copy(known[key], _DESTINATION, storage.data_ptr(), storage.nbytes())
-        return _Alias(known[key], (*layout, int(x.storage_offset()) * x.itemsize))
+            self._add_copy(storages[address], _DESTINATION, address, storage.nbytes())
+        return _Alias(storages[address], (*layout, int(x.storage_offset()) * x.itemsize))

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 
-import torch
 from torch import fx
 
 from ...core.formats import E4M3, E5M2
@@ -21,9 +20,10 @@ def verify(graph: fx.Graph, done: Collection[str]) -> None:
             raise AssertionError(f"fp8inductor: after {last}, {node.format_node()} {problem}")
 
 
-def _is_host_list(node: fx.Node) -> bool:
-    """Attention's list of launches stays on the host."""
-    return node.op == "placeholder" and val(node).is_cpu and val(node).dtype == torch.int64
+def _operands(node: fx.Node) -> list[fx.Node]:
+    """Return the tensor inputs, but for attention's last: its launches, which stay on the host."""
+    tensors = list(filter(graphs.is_tensor, node.all_input_nodes))
+    return tensors[:-1] if "varlen_attention" in str(node.target) else tensors
 
 
 def _problems(node: fx.Node, done: Collection[str]) -> Iterator[str]:
@@ -41,8 +41,7 @@ def _problems(node: fx.Node, done: Collection[str]) -> Iterator[str]:
         return
     if any("val" not in x.meta for x in (node, *node.all_input_nodes)):
         yield "lacks a fake value, or an input of it does"
-    operands = [x for x in filter(graphs.is_tensor, node.all_input_nodes) if not _is_host_list(x)]
-    if len({val(x).device for x in operands}) > 1:
+    if len({val(x).device for x in _operands(node)}) > 1:
         yield "has inputs on several devices"
 
     if cast := Quantize.of(node):

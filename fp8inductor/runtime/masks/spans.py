@@ -2,7 +2,7 @@
 
 Nothing is assumed about how the mask was made. It is reduced to each query's span of keys, and a
 plan is used only if it gives every query exactly that span. The GPU is idle meanwhile, so plans
-are made in NumPy, whose small ops are several times as fast as torch's.
+are made in NumPy, whose small ops cost less than torch's.
 """
 
 import itertools
