@@ -47,6 +47,7 @@ class Backend:
         diagnostics.forget_warnings()
         messages.dropped_checkpoints.any_new()
         inductor.reset_cuda_graphs()
+        replayer.forget()
         weight_copies.clear()
 
 
@@ -145,7 +146,7 @@ class Compiler:
         with monkeypatches.keep_gemms(lambda meta: tags.get(meta, tags.MATMUL) is not None):
             if not cached:
                 return inductor.run(module, inputs, patches)
-            caching = CachingCompiler(is_replayed=self.pace is not None)
+            caching = CachingCompiler(lambda: bool(self.pace and self.pace.is_waiting))
             compiled = inductor.run_with_inner_compile(caching, module, inputs, patches)
 
         @functools.wraps(compiled)

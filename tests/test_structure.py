@@ -55,7 +55,7 @@ OPTIONS = {
     "fp8_frozen_weights": [False, True],
     "fast_attention": [True, False],
     "skip_padding": ["auto", "always", "never"],
-    "cuda_graphs": ["never", "auto", "always"],
+    "cuda_graphs": ["auto", "always", "never"],
 }
 """The default first."""
 

@@ -17,7 +17,7 @@ from torch import Tensor
 import fp8inductor
 from fp8inductor.inspection import measure
 
-from ..convergence.summary import estimate
+from ..common.intervals import estimate
 from .pretrained import MODELS, language_reference
 
 _RANK, _LEARNING_RATE = 16, 5e-4

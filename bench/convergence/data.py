@@ -1,5 +1,6 @@
 """The text of `bench.convergence`: Python source, in a BPE vocabulary that is trained on it."""
 
+import array
 import itertools
 import random
 import sysconfig
@@ -10,11 +11,11 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor
 
-_FILE_CHARACTERS = 20_000
+_FILE_CHARACTERS = 50_000
 """Only so much of a file is read, or a few generated tables would be much of the text."""
 _SAMPLE_CHARACTERS_PER_WORD = 600
 """How much text the vocabulary is trained on, for each of its entries."""
-_FILES_AT_ONCE = 256
+_FILES_AT_ONCE = 1024
 
 
 def installed_source() -> list[Path]:
@@ -42,11 +43,11 @@ def tokenize(folders: Sequence[Path], vocabulary: int, count: int) -> Tensor:
         size += len(text)
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(batch, vocabulary, show_progress=False)
-    tokens: list[int] = []
+    tokens = array.array("h")
     while batch:
         for encoding in tokenizer.encode_batch(batch):
-            tokens += encoding.ids
+            tokens.extend(encoding.ids)
         if len(tokens) >= count:
-            return torch.tensor(tokens[:count], dtype=torch.int32)
+            return torch.frombuffer(tokens, dtype=torch.int16)[:count].clone()
         batch = list(itertools.islice(texts, _FILES_AT_ONCE))
     raise ValueError(f"the text has {len(tokens):,} tokens, and not repeating it takes {count:,}")

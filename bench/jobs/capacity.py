@@ -12,6 +12,7 @@ import gc
 import json
 import re
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,9 +24,10 @@ from torch._dynamo.utils import counters
 from fp8inductor.inspection import measure
 
 from ..common import processes
+from . import families
 from . import steps as job_steps
 from . import timing as job_timing
-from .specs import JOBS, Spec, build_batch
+from .specs import JOBS, Spec
 
 _JOBS = ("lora", "small", "long", "fp32")
 _COMPILING_GIB = 8
@@ -88,7 +90,7 @@ def _step_on_cpu(step: measure.Step) -> int | None:
 
 def _peak(contender: job_steps.Contender, length: int) -> int | None:
     """Measure a step, again if it compiled: autotuning takes memory."""
-    contender.batches = [build_batch(contender.spec, 1, length)]
+    contender.batches = deque([families.of(contender.spec).batch(1, length)])
     for _ in range(2):
         contender.optimizer.zero_grad()
         gc.collect()

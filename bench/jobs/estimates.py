@@ -17,7 +17,8 @@ from fp8inductor.inspection import measure
 from fp8inductor.inspection.estimate import Estimate
 from fp8inductor.inspection.explain import Example, FakeRun
 
-from .specs import JOBS, Spec, build_model
+from .families import build_model
+from .specs import JOBS, Spec
 
 _ACCUMULATION_PASSES = 3
 

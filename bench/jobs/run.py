@@ -14,7 +14,7 @@ from pathlib import Path
 from ..blocks.run import Results
 from ..common import processes
 from . import steps as job_steps
-from .specs import JOBS, OPTIONAL_JOBS
+from .specs import JOBS, OPTIONAL_JOBS, resized
 from .timing import Job, precompile, run_job
 
 _TWO_LAYERS_GIB = 5
@@ -83,11 +83,13 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
     jobs, specs = {}, JOBS | OPTIONAL_JOBS
     for text in dict.fromkeys(args.jobs):
         name, _, own = text.partition("=")
-        if name not in specs:
-            raise ValueError(f"no such job: {name}. Choose from {list(specs)}")
+        job, _, size = name.partition(":")
+        if job not in specs:
+            raise ValueError(f"no such job: {job}. Choose from {list(specs)}")
         if name in jobs:
             raise ValueError(f"{name} is given twice")
-        spec = specs[name].tiny() if args.tiny else specs[name]
+        spec = resized(specs[job], size) if size else specs[job]
+        spec = spec.tiny() if args.tiny else spec
         names = [*map(job_steps.check, own.split(",") if own else args.contenders)]
         if spec.ranks > 1 and "fp8" in names and not own:
             names.append("fp8+fp8_all_gather")
@@ -103,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
         "--jobs",
         nargs="+",
         default=list(JOBS),
-        metavar="JOB[=CONTENDER,...]",
+        metavar="JOB[:2x768][=CONTENDER,...]",
         help=f"of {', '.join(JOBS | OPTIONAL_JOBS)}",
     )
     parser.add_argument(

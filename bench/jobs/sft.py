@@ -20,7 +20,8 @@ from fp8inductor.inspection import measure
 
 from ..common import processes
 from . import steps
-from .specs import SFT_JOBS, Spec, build_model
+from .families import build_model
+from .specs import SFT_JOBS, Spec
 
 _MEDIAN_SHARE, _SIGMA = 400 / 1024, 0.7
 RIVALS = ("eager", "eager-flex")

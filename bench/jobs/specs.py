@@ -1,14 +1,8 @@
-"""The training jobs that `bench.jobs` times, and their models."""
+"""The training jobs that `bench.jobs` times."""
 
-import functools
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-
-import fp8inductor
-from fp8inductor.inspection import masks, measure
 
 _LLAMA_8B = {
     "model_type": "llama",
@@ -103,9 +97,26 @@ _VIT_L = {
     "hidden_size": 1024,
     "num_attention_heads": 16,
 }
-_PATCH = 16
+_QWEN2_05B = _QWEN2_7B | {
+    "num_hidden_layers": 24,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+}
+_BERT_LARGE = _VIT_L | {"model_type": "bert", "intermediate_size": 4096, "vocab_size": 30522}
+_FLUX = {
+    "model_type": "flux",
+    "num_hidden_layers": 4,
+    "num_single_layers": 8,
+    "num_attention_heads": 24,
+    "head_dim": 128,
+}
 _TINY = {
     "num_hidden_layers": 3,
+    "num_single_layers": 2,
     "hidden_size": 128,
     "intermediate_size": 256,
     "moe_intermediate_size": 64,
@@ -135,6 +146,8 @@ class Spec(NamedTuple):
     """How many are packed into each sequence."""
     prompt: float = 0
     """The share of each sequence whose labels are ignored."""
+    spread: int = 0
+    """Each micro-batch's length differs from the one given by up to so much."""
     base_in_fp8: bool = False
     """The blocks are made and cast one at a time, as they would not fit in 16 bits."""
 
@@ -148,29 +161,27 @@ class Spec(NamedTuple):
 
     @property
     def is_ragged(self) -> bool:
-        return any(batch * sequence % 16 for batch, sequence in self.micro_batches)
+        return bool(self.spread) or any(batch * n % 16 for batch, n in self.micro_batches)
 
     @property
     def has_mask(self) -> bool:
         return bool(self.padding) or self.documents > 1 or "sliding_window" in self.config
 
-    @property
-    def is_vit(self) -> bool:
-        return self.config["model_type"] == "timm"
-
     def tiny(self) -> "Spec":
         config = {key: _TINY.get(key, value) for key, value in self.config.items()}
         shapes = [(2, n // 64 if self.is_ragged else 32) for _, n in self.micro_batches[:2]]
-        return self._replace(config=config, micro_batches=[(16, 5)] if self.is_vit else shapes)
+        shapes = [(16, 5)] if config["model_type"] == "timm" else shapes
+        return self._replace(config=config, micro_batches=shapes, spread=self.spread // 32)
 
     def two_layers(self) -> "Spec":
         """Keep the same graphs. One layer would not be a repeated block, and under LoRA the
         first layer differs from the others, because its input needs no gradient.
         """
-        config = self.config | {"num_hidden_layers": 2}
+        config = self.config | {key: 2 for key in self.config if key.endswith("_layers")}
         if "sliding_window" in config:
             config["layer_types"] = ["sliding_attention", "full_attention"]
-        return self._replace(config=config, micro_batches=list(dict.fromkeys(self.micro_batches)))
+        distinct = list(dict.fromkeys(self.micro_batches))
+        return self._replace(config=config, micro_batches=distinct * (2 if self.spread else 1))
 
 
 def _cut(config: dict[str, Any], layers: int) -> dict[str, Any]:
@@ -199,85 +210,24 @@ OPTIONAL_JOBS = {
     "window": Spec(_cut(_GEMMA3_12B, 6), 2 * [(1, 8192)]),
     "sinks": Spec(_cut(_GPT_OSS_20B, 2), 2 * [(4, 2048)]),
     "short": _SHORT,
-    "short-ragged": _SHORT._replace(micro_batches=[(2, 901), (2, 610), (2, 823), (2, 738)]),
+    "short-ragged": _SHORT._replace(spread=192),
     "narrow": Spec(_QWEN3_1_7B, 2 * [(4, 1024)]),
-    "narrow-ragged": Spec(_QWEN3_1_7B, [(4, 1141), (4, 907)]),
+    "narrow-ragged": Spec(_QWEN3_1_7B, 2 * [(4, 1024)], spread=128),
+    "0.5b": Spec(_QWEN2_05B, 2 * [(4, 1024)]),
+    "flux": Spec(_FLUX, 2 * [(1, 4608)], lora_rank=16),
+    "bert": Spec(_BERT_LARGE, [(48, 512)]),
     "lora-checkpointed": Spec(_LLAMA_8B, [(1, 4096)], checkpointed=True, lora_rank=16),
     "70b": Spec(_LLAMA_70B, [(1, 2048)], checkpointed=True, lora_rank=16, base_in_fp8=True),
 }
-"""They run only if they are named. `vit` needs timm."""
+"""They run only if they are named. `vit` needs timm, and `flux` diffusers."""
 _SFT = Spec(_cut(_QWEN2_7B, 8), 12 * [(8, 1024)])
 SFT_JOBS = {"sft": _SFT, "sft-lora": _SFT._replace(lora_rank=16)}
 """Those of `bench.jobs.sft`. A micro-batch's length is the most that a chat may have."""
 
 
-def _image_size(tokens: int) -> int:
-    """One token is the class token."""
-    return _PATCH * math.isqrt(tokens - 1)
-
-
-def build_batch(spec: Spec, batch: int, sequence: int) -> dict[str, torch.Tensor]:
-    """The model's inputs by name: random images or token ids, and labels."""
-    device = measure.device()
-    if spec.is_vit:
-        size = _image_size(sequence)
-        images = torch.randn(batch, 3, size, size, dtype=spec.dtype, device=device)
-        return {"images": images, "labels": torch.arange(batch, device=device)}
-    ids = torch.randint(spec.config["vocab_size"], (batch, sequence), device=device)
-    inputs = {"input_ids": ids, "labels": ids.clone()}
-    inputs["labels"][:, : int(spec.prompt * sequence)] = -100
-    inputs = masks.padded(inputs, spec.padding) if spec.padding else inputs
-    return masks.packed(inputs, spec.documents) if spec.documents > 1 else inputs
-
-
-def _build_vit(spec: Spec) -> Any:
-    import timm
-
-    with torch.device(measure.device()):
-        model = timm.create_model(
-            "vit_large_patch16_224",
-            img_size=_image_size(spec.micro_batches[0][1]),
-            depth=spec.layers,
-            embed_dim=spec.config["hidden_size"],
-            num_heads=spec.config["num_attention_heads"],
-        )
-    return model.to(spec.dtype).train()
-
-
-def build_model(spec: Spec) -> Any:
-    """With random weights, which are made on the device."""
-    torch.manual_seed(0)
-    return _build_vit(spec) if spec.is_vit else _build_causal_lm(spec)
-
-
-def _build_in_fp8(build: Callable[[Any], Any], config: Any) -> Any:
-    layers, config.num_hidden_layers = config.num_hidden_layers, 1
-    model = build(config)
-    first, config.num_hidden_layers = model.model.layers.pop(0), layers
-    for index in range(layers):
-        block = type(first)(config, index).to(model.dtype).requires_grad_(False)
-        model.model.layers.append(fp8inductor.prepare(block, fp8_frozen_weights=True, include="*"))
-    return model
-
-
-def _build_causal_lm(spec: Spec) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    settings: dict[str, Any] = {"dtype": spec.dtype}
-    if "num_experts_per_tok" in spec.config:
-        settings["experts_implementation"] = "grouped_mm"
-    with torch.device(measure.device()):
-        config = AutoConfig.for_model(**spec.config, use_cache=False)
-        build = functools.partial(AutoModelForCausalLM.from_config, **settings)
-        model = _build_in_fp8(build, config) if spec.base_in_fp8 else build(config)
-        if spec.checkpointed:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-        if spec.lora_rank:
-            from peft import LoraConfig, get_peft_model
-
-            # By default half of the adapters are zeros, on which the card draws less power.
-            lora = LoraConfig(
-                r=spec.lora_rank, target_modules="all-linear", init_lora_weights=False
-            )
-            model = get_peft_model(model, lora, autocast_adapter_dtype=False)
-    return model.train()
+def resized(spec: Spec, size: str) -> Spec:
+    """Give each micro-batch a size such as ``2x768``."""
+    batch, _, length = size.partition("x")
+    if not (batch.isdecimal() and length.isdecimal() and int(batch) and int(length)):
+        raise ValueError(f"a size is written as 2x768, not as {size}")
+    return spec._replace(micro_batches=len(spec.micro_batches) * [(int(batch), int(length))])

@@ -1,23 +1,27 @@
 """How each contender of `bench.jobs` sets up a model, and the step that all of them run."""
 
 import copy
+import random
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._dynamo import pgo
 
 import fp8inductor
-from fp8inductor.compat import dynamo
 from fp8inductor.core import options
 from fp8inductor.inspection import measure
 from fp8inductor.inspection.steps import shared_parameters
+from fp8inductor.runtime.prepared import owners
 
 from ..common import parallel
-from .specs import Spec, build_batch, build_model
+from . import families
+from .families import build_model
+from .specs import Spec
 
+_PAIRS = 12
 FLEX = "bf16-flex"
 RIVALS = ("bf16", "torchao", FLEX)
 WHOLE = "whole-"
@@ -40,33 +44,10 @@ def options_in(name: str) -> dict[str, Any]:
     return {key: {"": True, "false": False}.get(value, value) for key, _, value in pairs}
 
 
-def _head_loss(norm: nn.Module, head: nn.Module, hidden: Tensor, labels: Tensor) -> Tensor:
-    labels = F.pad(labels[:, 1:], (0, 1), value=-100)
-    return F.cross_entropy(head(norm(hidden)).flatten(0, 1).float(), labels.flatten())
-
-
 def _compile_each(blocks: Any) -> None:
+    """Each block is compiled along with any checkpoint around it."""
     for i, block in enumerate(blocks):
         blocks[i] = torch.compile(block)
-
-
-class _Rival(nn.Module):
-    """Each block is compiled along with any checkpoint around it. The last norm, the head and the
-    loss are one graph, which never writes fp32 logits.
-    """
-
-    def __init__(self, name: str, model: Any) -> None:
-        super().__init__()
-        if name == FLEX:
-            model.set_attn_implementation("flex_attention")
-        self.model, self.lm_head, self.norm = model.model, model.lm_head, model.model.norm
-        self.model.norm = nn.Identity()
-        _compile_each(self.model.layers)
-        self.head_loss = torch.compile(dynamo.with_own_code(_head_loss, name))
-
-    def forward(self, labels: Tensor, **inputs: Tensor) -> Tensor:
-        hidden = self.model(**inputs).last_hidden_state
-        return self.head_loss(self.norm, self.lm_head, hidden, labels)
 
 
 def _convert_with_torchao(blocks: nn.Module, spec: Spec) -> int:
@@ -101,15 +82,21 @@ class Contender:
         optimizer: torch.optim.Optimizer | None,
     ) -> None:
         pgo.reset_code_state()  # or the sizes that one contender saw would be dynamic for the next
-        self.name, self.spec, self.batches = name, spec, batches
-        causal_lm = model.get_base_model() if spec.lora_rank else model
-        blocks = model.blocks if spec.is_vit else causal_lm.model.layers
-        self.torchao_linears = _convert_with_torchao(blocks, spec) if name == "torchao" else 0
+        self.name, self.spec, self._family = name, spec, families.of(spec)
+        self.batches = deque(batches)
+        base = model.get_base_model() if spec.lora_rank else model
+        stacks = self._family.stacks(base)
+        self.torchao_linears = sum(
+            _convert_with_torchao(x, spec) for x in stacks if name == "torchao"
+        )
         self.model = model
-        if name in RIVALS and spec.is_vit:
-            _compile_each(blocks)
-        elif name in RIVALS:
-            self.model = _Rival(name, causal_lm)
+        if name == FLEX:
+            base.set_attn_implementation("flex_attention")
+        if name in RIVALS:
+            for stack in stacks:
+                _compile_each(stack)
+            self.model = self._family.rival(base, name)
+        blocks = [block for stack in stacks for block in stack]
         if spec.ranks > 1:
             parallel.shard_on_fake_group([*blocks, self.model], spec.ranks, measure.device())
         if name == f"{WHOLE}bf16":
@@ -124,16 +111,18 @@ class Contender:
     def losses(self) -> Iterator[Tensor]:
         """Runs forward on one micro-batch at a time."""
         autocast = self.spec.dtype == torch.float32 and self.spec.ranks == 1
-        for batch in self.batches:
+        count = min(len(self.spec.micro_batches), len(self.batches))
+        for _ in range(count):
+            self.batches.append(batch := self.batches.popleft())
             with torch.autocast(measure.device(), torch.bfloat16, enabled=autocast):
-                loss = self._loss(batch)
-            loss = loss / len(self.batches)
+                loss = self._family.loss(self.model, batch)
+            loss = loss / count
             yield loss
 
-    def _loss(self, batch: dict[str, Tensor]) -> Tensor:
-        if self.spec.is_vit:
-            return F.cross_entropy(self.model(batch["images"]).float(), batch["labels"])
-        return self.model(**batch) if self.name in RIVALS else self.model(**batch).loss
+    def fp8_sites(self) -> int:
+        """Return how many ran in FP8 in the last step, unless the model is compiled whole."""
+        sites = (site for owner in owners(self.model) for site in owner.stats.sites())
+        return self.torchao_linears + sum(site.converted for site in sites)
 
     def step(self) -> None:
         for loss in self.losses():
@@ -150,6 +139,15 @@ class Contender:
             precompute_float8_dynamic_scale_for_fsdp(self.model)
 
 
+def _shapes(spec: Spec) -> list[tuple[int, int]]:
+    """Under a spread, lengths change in pairs, so that all steps have equally many tokens."""
+    if not spec.spread:
+        return spec.micro_batches
+    (size, length), generator = spec.micro_batches[0], random.Random(0)
+    changes = [generator.randint(1, spec.spread) for _ in range(_PAIRS)]
+    return [(size, length + sign * change) for change in changes for sign in (1, -1)]
+
+
 class Shared:
     """The data, parameters and optimiser of a job. Under FSDP2, which replaces the parameters,
     contenders share only the data and the seed.
@@ -158,7 +156,7 @@ class Shared:
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         torch.manual_seed(0)
-        self.batches = [build_batch(spec, *shape) for shape in spec.micro_batches]
+        self.batches = [families.of(spec).batch(*shape) for shape in _shapes(spec)]
         self.model = build_model(spec) if spec.ranks == 1 else None
         self.optimizer = None if self.model is None else _adamw(self.model)
 

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import re
 import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -105,12 +104,6 @@ def run_job(job: Job) -> Generator[None, None, Results]:
         return {name: {"error": error}}
 
 
-def _in_all_layers(sites: dict[str, bool], layers: int) -> int:
-    """How many sites are converted, given those of the two-layer model."""
-    converted = [name for name in sites if sites[name]]
-    return sum(layers - 1 if re.search(r"(layers|blocks)\.1\.", x) else 1 for x in converted)
-
-
 def _measure(job: Job, two_layer_sites: dict[str, dict[str, bool]]) -> Results:
     left_over = measure.allocated()
     shared = Shared(job.spec)
@@ -123,11 +116,12 @@ def _measure(job: Job, two_layer_sites: dict[str, dict[str, bool]]) -> Results:
         with _setting_up(job, name):
             contender = shared.contender(name)
             seconds, sites = measure.first_step(contender.step)
-        # Sites are reported only by a call that compiles.
-        layers = 2 if name.startswith(WHOLE) else job.spec.layers
-        ours = sum(sites.values()) or _in_all_layers(two_layer_sites[name], layers)
+        for _ in range(len(shared.batches) // len(job.spec.micro_batches) - 1):
+            contender.step()  # cuDNN plans for each new length
+        is_whole = name.startswith(WHOLE)  # its sites are reported only by a call that compiles
+        whole_sites = sum((sites or two_layer_sites[name]).values()) if is_whole else 0
         results[name] = {
-            "fp8_sites": ours + contender.torchao_linears,
+            "fp8_sites": whole_sites + contender.fp8_sites(),
             "converted": sites or two_layer_sites[name],
             "cached_step_s": seconds,
             "late_compiles": counters["stats"]["unique_graphs"],

@@ -35,7 +35,7 @@ class Cast:
     """Equal for casts that compute the same."""
     compute: Callable[[list[Tensor]], Sequence[Tensor]]
     nbytes: int
-    in_cuda_graph: bool
+    in_cuda_graph: Callable[[], bool]
     is_inference: bool
     _scratch: Sequence[Tensor] = ()
 
@@ -59,7 +59,7 @@ class Cast:
                 copy.is_current = True
                 for weight in copy.sources:
                     weight.mark_used()
-        copy.is_fixed |= self.in_cuda_graph
+        copy.is_fixed |= self.in_cuda_graph()
         return copy.tensors
 
     def _admit(self, key: Hashable, inputs: list[Tensor]) -> "_Copy | None":
@@ -77,7 +77,7 @@ class Cast:
 
     def _uncached(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Under CUDA graphs all blocks share one buffer, or each call would record a new graph."""
-        if not self.in_cuda_graph:
+        if not self.in_cuda_graph():
             return self.compute(inputs)
         self._scratch = _copy_into(self._scratch, self.compute(inputs))
         return self._scratch

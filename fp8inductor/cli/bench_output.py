@@ -70,9 +70,8 @@ def advice(timings: Timings) -> Iterator[str]:
     if not fp8["fp8_sites"]:
         yield "a larger batch, as nothing ran in FP8. `fp8inductor explain --prepare` says why"
     if share["waiting"] > _LARGE_SHARE:
-        mode, asked = timings.options.mode, timings.options.cuda_graphs
-        has_graphs = asked == "always" or mode in ("reduce-overhead", "max-autotune")
-        remedy = "a larger batch" if has_graphs else "CUDA graphs (--cuda-graphs always)"
+        is_off = timings.options.cuda_graphs == "never"
+        remedy = "CUDA graphs (--cuda-graphs auto)" if is_off else "a larger batch"
         yield f"{remedy}, as the GPU waits for the host during {share['waiting']:.0%} of the step"
     if share["casts"] > _LARGE_SHARE:
         yield (

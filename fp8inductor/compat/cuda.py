@@ -1,13 +1,14 @@
 """What CUDA graphs need of torch's allocator and tensors."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _guards: Any = torch._C._dynamo.guards
+Allocate = Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
 
 
 def end_capture(graph: Any, pool: Any, generators: Sequence[torch.Generator]) -> None:
@@ -26,10 +27,9 @@ def end_capture(graph: Any, pool: Any, generators: Sequence[torch.Generator]) ->
         raise
 
 
-def allocate(elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Do what ``torch.empty`` does, without the dispatcher. A GPU must be the current one."""
-    empty = _guards._empty_strided_cuda if device.type == "cuda" else _guards._empty_strided_cpu
-    return empty((elements,), (1,), dtype)
+def allocator(device: torch.device) -> Allocate:
+    """Return a ``torch.empty_strided`` without the dispatcher. A GPU must be the current one."""
+    return _guards._empty_strided_cuda if device.type == "cuda" else _guards._empty_strided_cpu
 
 
 def alias(

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -17,6 +17,8 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.utils import BoxedBool
+
+from .cuda import Allocate
 
 aten = torch.ops.aten
 
@@ -98,15 +100,21 @@ def without_donated_buffers() -> Iterator[None]:
         yield
 
 
+Boxed = Callable[[list[Any]], Any]
+Allocating = Callable[[Allocate], Boxed]
+
+
 class CompiledGraph(NamedTuple):
     """A forward, backward or inference graph that Inductor has compiled."""
 
-    function: Callable[[list[Any]], Any]
+    function: Boxed
+    allocating: Allocating
+    """Returns `function` for aligned inputs, with another allocator for Inductor's buffers."""
     is_backward: bool
     parameters: frozenset[int]
     """The positions of parameters and buffers among its inputs. Unknown for a backward graph."""
     mutated: frozenset[int]
-    wrap: Callable[[Callable[[list[Any]], Any]], None]
+    wrap: Callable[[Boxed], None]
     """Makes AOTAutograd call another function in its place."""
 
 
@@ -116,25 +124,35 @@ def collecting_graphs() -> Iterator[list[CompiledGraph]]:
 
     An `inner_compile` would not see those. The backward graph is compiled at once, to be included.
     """
-    found: list[Any] = []
+    found: dict[int, tuple[Any, Any]] = {}
     finish, graphs = CompiledFxGraph.post_compile, list[CompiledGraph]()
 
     def note(graph: Any, *args: Any, **kwargs: Any) -> None:
-        finish(graph, *args, **kwargs)
         if graph.fx_kwargs.get("graph_id") is not None:  # or it is from `compile_auxiliary`
-            found.append(graph)
+            found.setdefault(id(graph), (graph, graph.current_callable))
+        finish(graph, *args, **kwargs)
 
     with (
         mock.patch.object(CompiledFxGraph, "post_compile", note),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
     ):
         yield graphs
-    for x in {id(x): x for x in found}.values():
+    for x, generated in found.values():
         is_backward = bool(x.fx_kwargs.get("is_backward"))
         fixed = frozenset(() if is_backward else x.fx_kwargs.get("static_input_idxs", ()))
         wrap = functools.partial(setattr, x, "current_callable")
         mutated = frozenset(x.mutated_input_idxs)
-        graphs.append(CompiledGraph(x.current_callable, is_backward, fixed, mutated, wrap))
+        function = x.current_callable
+        allocating = functools.partial(_with_allocator, generated, function)
+        graphs.append(CompiledGraph(function, allocating, is_backward, fixed, mutated, wrap))
+
+
+def _with_allocator(generated: Any, fallback: Boxed, allocate: Allocate) -> Boxed:
+    code = getattr(generated, "__func__", generated)
+    if "empty_strided_cuda" not in getattr(code, "__globals__", ()):
+        return fallback
+    copy = FunctionType(code.__code__, code.__globals__ | {"empty_strided_cuda": allocate})
+    return copy if code is generated else MethodType(copy, generated.__self__)
 
 
 def run_with_inner_compile(
@@ -166,7 +184,7 @@ def compile_auxiliary(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         return compile_graph(module, inputs, cudagraphs=BoxedBool(False), is_inference=True)
 
 
-def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+def boxed(function: Boxed) -> Boxed:
     """Mark a function as boxed for AOTAutograd: it takes its arguments as one list."""
     vars(function)["_boxed_call"] = True
     return function

@@ -29,3 +29,10 @@ def written_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any
 def parameters(op: OpOverload) -> dict[str, Any]:
     """Return each argument's default (None if it has none), by name and in order."""
     return {x.name: x.default_value for x in op._schema.arguments}
+
+
+def namespace_of(target: Any) -> str | None:
+    """Return the library of an op or of its overloads, or None for any other function."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return target._qualified_op_name.partition("::")[0]
+    return target.namespace if isinstance(target, torch._ops.OpOverload) else None

@@ -5,7 +5,7 @@ CHOICES = {
     "policy": ("auto", "always"),
     "head": ("high", "backward", "all"),
     "skip_padding": ("auto", "always", "never"),
-    "cuda_graphs": ("never", "auto", "always"),
+    "cuda_graphs": ("auto", "always", "never"),
     "target": ("h100", "h200", "b200", "l40s", "rtx4090", "rtx5090"),
 }
 """The default comes first, except that `target` has none."""

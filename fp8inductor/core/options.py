@@ -36,7 +36,7 @@ class Options:
     monitor_every: int = 0
     fast_attention: bool = True
     skip_padding: str = "auto"
-    cuda_graphs: str = "never"
+    cuda_graphs: str = "auto"
 
 
 _DEFAULTS = dataclasses.asdict(Options())

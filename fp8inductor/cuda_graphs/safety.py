@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..compat import schemas
 from ..compat.dispatch import TorchDispatchMode, tensors_in
 
 _ATEN = {
@@ -53,6 +54,12 @@ class Watch(TorchDispatchMode):
         elif check(op, args, kwargs) in _GRADIENTS:
             return self._weight_gradient(op, *args)
         return op(*args, **kwargs)
+
+
+def is_foreign(target: Any) -> bool:
+    """Return whether a node of dynamo's graph is a collective, or another library's op."""
+    namespace = schemas.namespace_of(target)
+    return namespace is not None and namespace not in (*_KNOWN, "prims")
 
 
 def check(op: Any, args: Any, kwargs: dict[str, Any]) -> str:

@@ -23,7 +23,7 @@ class Scratch:
     def __init__(self, device: torch.device) -> None:
         self.device, self.lock = device, threading.RLock()
         self.table = torch.zeros(MAX_COPIES, 3, dtype=torch.int64, device=device)
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self.pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         self.copy(range(1))  # a capture cannot compile
         with self.capturing(()) as self._first:  # a pool ends with its last graph
             self.copy(range(1))
@@ -50,12 +50,19 @@ class Scratch:
             self._stream.wait_stream(main)
             stack.callback(main.wait_stream, self._stream)
             stack.enter_context(torch.cuda.stream(self._stream))
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            stack.callback(cuda.end_capture, graph, self._pool, generators)
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            stack.callback(cuda.end_capture, graph, self.pool, generators)
             yield graph
 
 
 _by_device: weakref.WeakValueDictionary[torch.device, Scratch] = weakref.WeakValueDictionary()
+
+
+def pool_bytes() -> int:
+    """Return what the pools reserve. torch does not count it as allocated."""
+    pools = {x.pool for x in _by_device.values()}
+    segments = torch.cuda.memory_snapshot() if pools else ()
+    return sum(x["total_size"] for x in segments if x["segment_pool_id"] in pools)
 
 
 def of(device: torch.device) -> Scratch:

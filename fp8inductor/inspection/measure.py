@@ -7,11 +7,12 @@ import re
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from ..cuda_graphs import scratch, tally
 from ..reporting.capture import capture
 
 Step = Callable[[], object]
@@ -22,6 +23,7 @@ _CATEGORIES = {
     "gemm": ("nvjet", "gemm", "cutlass", "splitk"),
 }
 _LONG_STEP_MS = 300
+_MAX_WARM_UP = 40
 PARTS = ("fp8_gemms", "other_gemms", "attention", "casts", "other")
 # cuBLAS's kernel names spell e4m3 as q and e5m2 as r.
 _FP8_GEMM = re.compile(r"fp8|e4m3|e5m2|nvjet_(sm\d+_)?[qr]{2}", re.IGNORECASE)
@@ -108,6 +110,16 @@ def interleaved_ms(
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
+def settle(steps: Iterable[Step]) -> None:
+    """Run each step until it has stopped capturing CUDA graphs."""
+    owed = dict.fromkeys(steps, 1 if device() == "cuda" else 0)
+    for _ in range(_MAX_WARM_UP):
+        for step in [x for x in owed if owed[x]]:
+            before = tally.lessons
+            step()
+            owed[step] = owed[step] - 1 if tally.lessons == before else 2
+
+
 def host_ms(step: Step, repeats: int = 5) -> float:
     """Return the CPU time to launch one step, which is a lower bound on the step's time."""
     samples = []
@@ -189,6 +201,8 @@ def benchmark_interleaved(
 
     A peak excludes the bytes that only the other runs hold, and a run's `unused_bytes`.
     """
+    progress("warming up")
+    settle(steps.values())
     times = interleaved_ms(steps, rounds, 1, progress)
     progress("profiling")
     start_profiler()
@@ -196,9 +210,11 @@ def benchmark_interleaved(
     for name, step in steps.items():
         if device() == "cuda":
             torch.cuda.reset_peak_memory_stats()
+        replays = tally.replays
         profile = breakdown(step, 1)
+        pool = scratch.pool_bytes() if tally.replays > replays else 0
         others = unused_bytes[name] + sum(own_bytes.values()) - own_bytes[name]
-        peak_gib = (torch.cuda.max_memory_allocated() - others) / 2**30
+        peak_gib = (torch.cuda.max_memory_allocated() + pool - others) / 2**30
         del profile["kernels_us"]  # a whole step has thousands of launches
         results[name] = {"ms": times[name], "peak_gib": peak_gib, **profile}
     return results

@@ -28,6 +28,7 @@ class Launch(NamedTuple):
     end_offset: int
     """Its columns of `offsets`, whose rows are the cumulative lengths of queries and of keys."""
     longest: int
+    """A bound on the lengths. FlashAttention would take 1 for decoding."""
     left: int
     right: int
     """The window around the diagonal that ends in a pair's last query and last key."""

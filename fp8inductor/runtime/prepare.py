@@ -30,6 +30,7 @@ FEATURES = (
     monitor.install,
     weights.install_all_gather,
     weights.install_cache,
+    weights.install_release,
     compiling.install,
     masks.install,
     checkpoints.install,

@@ -17,6 +17,7 @@ from .. import backend
 from ..compat import dynamo
 from ..inspection.rounding import lowest
 from ..model import layers
+from ..reporting.records import SiteReport
 from ..reporting.runs import Graph
 from .prepared import PreparedModel, owners
 from .region import Call
@@ -89,15 +90,18 @@ class Stats:
     def has_run(self) -> bool:
         return any(self._work.values())
 
-    def coverage(self) -> float:
-        training = self._work[True]
-        regions = training or self._work[False]
-        sites = [
+    def sites(self) -> list[SiteReport]:
+        """Return those of the last step, at its sizes."""
+        return [
             planned.resized_for(sizes).site
-            for work in regions.values()
+            for work in (self._work[True] or self._work[False]).values()
             for graph, sizes in work.runs
             for planned in graph.sites
         ]
+
+    def coverage(self) -> float:
+        training, sites = self._work[True], self.sites()
+        regions = training or self._work[False]
         total = sum(x.flops for x in sites) + sum(x.eager_flops for x in regions.values())
         tokens = [x.shape[0] for x in sites if x.shape]
         if self.head and training and self.head[0] not in training and tokens:

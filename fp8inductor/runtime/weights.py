@@ -1,13 +1,15 @@
-"""Connects a prepared model's weights to FSDP2's FP8 all-gather, and to `cache_weights`."""
+"""Connects a prepared model's weights to FSDP2's FP8 all-gather, `cache_weights` and graphs."""
 
 import contextlib
 import dataclasses
 import glob
+import weakref
 from collections.abc import Iterator
 
 from torch.distributed.fsdp import FSDPModule
 
 from ..cache.store import WeightStore
+from ..cuda_graphs import replayer
 from ..distributed import all_gather
 from .prepared import PreparedModel
 from .region import Call
@@ -20,6 +22,11 @@ def install_cache(prepared: PreparedModel) -> None:
     prepared.undo.callback(store.close)
     for module in {prepared.model, *prepared.compiled}:
         prepared.add_hook(module, lambda _: store.activate())
+
+
+def install_release(prepared: PreparedModel) -> None:
+    """CUDA graphs are recorded for these weights, so they end with the model."""
+    prepared.undo.callback(weakref.finalize(prepared.model, replayer.forget))
 
 
 def install_all_gather(prepared: PreparedModel) -> None:

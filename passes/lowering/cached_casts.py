@@ -24,7 +24,7 @@ from ..ir.graphs import arg, val
 class CachingCompiler:
     """Stands in for Inductor's compiler of the graphs that AOTAutograd makes of one of dynamo's."""
 
-    def __init__(self, is_replayed: bool) -> None:
+    def __init__(self, is_replayed: Callable[[], bool]) -> None:
         self._is_replayed = is_replayed
         self._compiled: dict[str, Callable[..., Any]] = {}
 

@@ -16,7 +16,8 @@ from bench.jobs import estimates, sft
 from bench.jobs import run as jobs
 from bench.jobs import steps as job_steps
 from bench.jobs import timing as job_timing
-from bench.jobs.specs import JOBS, OPTIONAL_JOBS, SFT_JOBS, build_model
+from bench.jobs.families import build_model
+from bench.jobs.specs import JOBS, OPTIONAL_JOBS, SFT_JOBS
 from bench.jobs.timing import Job
 from fp8inductor.inspection import measure
 from fp8inductor.storage.freezing import is_in_fp8
@@ -59,6 +60,19 @@ def test_a_job_can_have_its_own_contenders():
     assert (vit.contenders, small.contenders) == (args.contenders, ["whole-fp8+head=all"])
 
 
+def test_a_job_can_be_resized():
+    (job,) = jobs._jobs(jobs._parser().parse_args(["--jobs", "short:1x256", "--out", "x"]))
+    assert (job.name, job.spec.micro_batches) == ("short:1x256", 4 * [(1, 256)])
+    with pytest.raises(ValueError, match="written as 2x768"):
+        jobs._jobs(jobs._parser().parse_args(["--jobs", "short:256", "--out", "x"]))
+
+
+def test_changing_lengths_leave_each_step_its_tokens():
+    spec = OPTIONAL_JOBS["short-ragged"]
+    lengths = torch.tensor(job_steps._shapes(spec)).prod(1)
+    assert len(lengths.unique()) > 20 and (lengths.view(-1, 4).sum(1) == spec.tokens).all()
+
+
 @pytest.mark.parametrize("job", ["prompts", "lora", "padded", "packed"])
 def test_contenders_share_parameters_and_compute_the_models_own_loss(job):
     shared = job_steps.Shared((JOBS | OPTIONAL_JOBS)[job].tiny())
@@ -76,7 +90,7 @@ def test_contenders_share_parameters_and_compute_the_models_own_loss(job):
 
 class _Unreliable:
     def __init__(self, spec):
-        self.allocate_optimizer_state, self.model = lambda: None, None
+        self.allocate_optimizer_state, self.model, self.batches = lambda: None, None, []
 
     def contender(self, name):
         def step():
@@ -87,7 +101,7 @@ class _Unreliable:
                 raise torch.OutOfMemoryError("no room")
 
         steps = []
-        return SimpleNamespace(step=step, losses=list, torchao_linears=0)
+        return SimpleNamespace(step=step, losses=list, fp8_sites=lambda: 7 * (name == "fp8"))
 
 
 def test_a_failure_is_one_row_and_loses_no_other(forking, monkeypatch, tmp_path, capsys):
@@ -149,12 +163,16 @@ def test_trls_default_job_skips_its_padding(job, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.interpreted
-def test_the_vit_compiles_nothing_late(forking, tmp_path):
-    pytest.importorskip("timm")
-    job = Job("vit", OPTIONAL_JOBS["vit"].tiny(), ["bf16", "torchao", "fp8+policy=always"], 1)
+@pytest.mark.parametrize(
+    ("name", "package", "sites"),
+    [("vit", "timm", 12), ("bert", "torch", 18), ("flux", "diffusers", 54)],
+)
+def test_other_kinds_of_model_compile_nothing_late(name, package, sites, forking, tmp_path):
+    pytest.importorskip(package)
+    job = Job(name, OPTIONAL_JOBS[name].tiny(), ["bf16", "torchao", "fp8+policy=always"], 1)
     _, rows = next(jobs.run_jobs([job], tmp_path))
     found = [row.get("error") or (row["late_compiles"], row["fp8_sites"]) for row in rows.values()]
-    assert found == [(0, 0), (0, 12), (0, 12)]
+    assert found[:2] == [(0, 0), (0, sites)] and found[2][0] == 0 and found[2][1] >= sites
 
 
 @pytest.mark.slow

@@ -11,12 +11,14 @@ import pytest
 import torch
 
 from fp8inductor import ops
-from fp8inductor.compat import autograd
+from fp8inductor.compat import autograd, cuda
 from fp8inductor.compat.dispatch import TorchDispatchMode
 from fp8inductor.compat.inductor import CompiledGraph
 from fp8inductor.core.formats import E4M3
-from fp8inductor.cuda_graphs import scratch
+from fp8inductor.cuda_graphs import placement, scratch
+from fp8inductor.cuda_graphs import replayer as replayers
 from fp8inductor.cuda_graphs.pace import Pace
+from fp8inductor.cuda_graphs.placement import Placements
 from fp8inductor.cuda_graphs.recording import Recording
 from fp8inductor.cuda_graphs.replayer import Replayer
 from fp8inductor.cuda_graphs.safety import UnsafeError, check
@@ -49,7 +51,8 @@ class Imitation(TorchDispatchMode):
     def capturing(self, _):
         on_device = lambda op, *_: op.__name__.partition(".")[0]  # noqa: E731
         with self, mock.patch("fp8inductor.cuda_graphs.safety.check", on_device):
-            yield SimpleNamespace(replay=lambda: [step() for step in self.steps])
+            self.steps = steps = []
+            yield SimpleNamespace(replay=lambda: [step() for step in steps])
 
     def upload(self, rows):
         self.table = rows.tolist()
@@ -65,7 +68,7 @@ class Imitation(TorchDispatchMode):
 def record(device, function, args, in_place=()):
     function(list(args))  # a capture cannot set cuBLAS up
     shared = Imitation() if device == "cpu" else scratch.of(torch.device("cuda", 0))
-    return Recording(shared, function, args, in_place)
+    return Recording(shared, lambda _: function, args, in_place)
 
 
 def product(args):
@@ -85,7 +88,7 @@ def test_each_replay_returns_new_tensors_that_alias_as_the_functions_do(device, 
     for _ in range(3):
         weight.normal_()
         args = arguments()
-        runs.append((args[0], recording.replay(list(args), ()), product(args)))
+        runs.append((args[0], recording.replay(recording.values(args, ())), product(args)))
     for x, actual, expected in runs:
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
         assert actual[0] is actual[1] and actual[4] is x
@@ -112,7 +115,7 @@ def test_a_gemm_adds_to_the_grad_of_each_replay_and_not_to_its_neighbours(device
         recording = record(device, gradient, operands())
     args = operands()
     expected = 1 + args[0].float() @ args[1].float().t()
-    (result,) = recording.replay(args, [bucket[1]])
+    (result,) = recording.replay(recording.values(args, [bucket[1]]))
     assert isinstance(result, autograd.Zeros) and recording.places == [(0, 1)]
     assert torch.equal(bucket[1].float(), expected) and (bucket[::2] == 1).all()
 
@@ -122,8 +125,8 @@ def test_a_call_is_replayed_once_its_sizes_and_weights_repeat(monkeypatch):
     monkeypatch.setattr(scratch, "of", lambda _: Imitation())
     monkeypatch.setattr(torch.cuda, "mem_get_info", memory := mock.Mock(return_value=(10**9,) * 2))
     function = mock.Mock(side_effect=product)
-    graph = CompiledGraph(function, False, frozenset([1]), frozenset(), print)
-    replayer = Replayer(graph, torch.device("cpu"), Pace(True), set(), Notes())
+    graph = CompiledGraph(function, lambda _: function, False, frozenset([1]), frozenset(), print)
+    replayer = Replayer(graph, torch.device("cpu"), Pace(True), {}, Notes())
     first, second = torch.randn(2, 16, 12)
 
     def python_runs(weight, rows=4, size=7, start=0):
@@ -133,11 +136,51 @@ def test_a_call_is_replayed_once_its_sizes_and_weights_repeat(monkeypatch):
             torch.testing.assert_close(replayer(list(args)), product(args), rtol=0, atol=0)
         return function.call_count
 
-    assert [python_runs(first), python_runs(first)] == [2, 0]
-    assert [python_runs(second), python_runs(first, rows=5), python_runs(first, size=8)] == [2] * 3
+    assert [python_runs(first), python_runs(first)] == [3, 0]
+    assert [python_runs(second), python_runs(first, rows=5), python_runs(first, size=8)] == [3] * 3
     assert python_runs(first, start=1) == 4
     memory.return_value = (10**7, 10**9)
     assert [python_runs(first, rows=6), python_runs(first)] == [4, 0]
+    replayers.forget()
+    assert python_runs(first) == 4
+
+
+def test_large_tensors_are_not_copied_where_their_addresses_return(device, monkeypatch):
+    monkeypatch.setattr(placement, "_MIN_BYTES", 0)
+    rows, weight = 1 << 15, torch.randn(16, 16, device=device)
+
+    def allocating(empty):
+        def function(args):
+            x, bias = args
+            between, result = (empty((rows, 16), (16, 1), x.dtype) for _ in range(2))
+            torch.mm(torch.addmm(bias, x, weight, out=between), weight, out=result)
+            return [result[1:], torch.mm(x, weight, out=x.new_empty(x.shape)), x.t()]
+
+        return function
+
+    def arguments():
+        return [torch.randn(rows, 16, device=device), torch.randn(16, device=device)]
+
+    plain = allocating(cuda.allocator(weight.device))
+    plain(arguments())
+    shared = Imitation() if device == "cpu" else scratch.of(weight.device)
+    placements = Placements(anywhere := Recording(shared, allocating, arguments(), ()))
+    steady, copies = anywhere.values(arguments(), ()), []
+    for is_steady in (True, True, False, True):
+        values = steady if is_steady else anywhere.values(arguments(), ())
+        values[0].normal_()
+        values[1] = torch.randn(16, device=device)
+        chosen = placements.choose(values, Recording.fixed_to)
+        torch.testing.assert_close(chosen.replay(values), plain(values[:2]), rtol=0, atol=0)
+        copies.append(len(chosen.large))
+    assert copies == [3, 1, 3, 1]  # the function makes one of its results elsewhere
+
+
+def test_addresses_that_return_by_chance_cost_few_captures():
+    placements, capture = Placements(SimpleNamespace(large={0: 1 << 30})), mock.Mock()
+    for call in range(2000):
+        placements.choose([SimpleNamespace(data_ptr=lambda x=call // 2: x)], capture)
+    assert 4 < capture.call_count < 12
 
 
 def test_ops_that_a_replay_might_not_repeat_are_refused():

@@ -1,5 +1,7 @@
 """`cuda_graphs` gives the numbers of the same compiled graphs without it, bit for bit."""
 
+import contextlib
+import gc
 from unittest import mock
 
 import peft
@@ -9,6 +11,7 @@ from torch import nn
 
 import fp8inductor
 from fp8inductor.compat import inductor
+from fp8inductor.cuda_graphs import placement, recording, scratch
 from fp8inductor.cuda_graphs.pace import Pace
 from fp8inductor.cuda_graphs.recording import Recording
 from fp8inductor.cuda_graphs.replayer import Replayer
@@ -19,9 +22,17 @@ from tests.masks.batches import on, padded
 from tests.models import checkpointed, llama
 
 
+@contextlib.contextmanager
+def spying(kind, name):
+    """Unlike a mock, it keeps no argument alive."""
+    spy, original = mock.Mock(), getattr(kind, name)
+    with mock.patch.object(kind, name, lambda *args: (spy(), original(*args))[1]):
+        yield spy
+
+
 @pytest.fixture
 def replays():
-    with mock.patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay) as spy:
+    with spying(Recording, "replay") as spy:
         yield spy
 
 
@@ -37,17 +48,17 @@ def train(model, start, batches, generators):
     for seeded in (torch, *generators):
         seeded.manual_seed(0)
     optimizer, kept = torch.optim.SGD(model.parameters(), 0.1), []
-    for _ in range(3):
+    for _ in range(6):
         for batch in batches:
             first, second = model.train()(**batch), model(**batch)
             first.loss.backward(retain_graph=True)
             (second.loss - 0.5 * first.loss).backward()
-            kept += first.logits.detach(), second.logits.detach()
-        kept += [x.grad for x in model.parameters() if x.requires_grad]
+            kept += first.logits.detach().cpu(), second.logits.detach().cpu()
+        kept += [x.grad.cpu() for x in model.parameters() if x.requires_grad]
         optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():
-        return [*kept, *(model(**batches[0]).logits for _ in range(3))]
+        return [*kept, *(model(**batches[0]).logits for _ in range(4))]
 
 
 CASES = {
@@ -62,13 +73,15 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_replays_change_no_number(case, replays, monkeypatch):
     monkeypatch.setattr(cost, "should_fuse_accumulation", lambda *_: True)
+    monkeypatch.setattr(placement, "_MIN_BYTES", 0)
+    monkeypatch.setattr(recording, "_LARGE_BYTES", 2048)
     build, options = CASES[case]
     model = build().to("cuda", torch.bfloat16)
     model.get_input_embeddings().requires_grad_(False)  # a GPU adds its gradient in any order
     start = {name: x.clone() for name, x in model.state_dict().items()}
     lengths = [(20, 11, 3), (9, 31)] if case == "padded" else [(16, 16)] * 2
     batches = [on("cuda", padded(x)) for x in lengths]
-    fp8inductor.prepare(model, options, policy="always", cuda_graphs="always")
+    fp8inductor.prepare(model, options, policy="always", mode="reduce-overhead")
     generators = []
 
     def plain(replayer, args):
@@ -78,11 +91,14 @@ def test_replays_change_no_number(case, replays, monkeypatch):
     with mock.patch.object(Replayer, "__call__", plain):
         train(model, start, batches, ())  # checkpoints make generators of their own
         expected = train(model, start, batches, generators)
-    with mock.patch.object(Replayer, "_say", autospec=True) as say:
+    with (
+        mock.patch.object(Replayer, "_say", autospec=True) as say,
+        spying(Recording, "fixed_to") as fixed,
+    ):
         actual = train(model, start, batches, generators)
     said = {call.args[1] for call in say.call_args_list}
-    assert said == {"a forward graph is replayed", "a backward graph is replayed"}
-    assert replays.call_count > 40
+    assert said == {"is replayed"}
+    assert replays.call_count > 40 and fixed.call_count
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
@@ -92,14 +108,15 @@ def counted(x: torch.Tensor) -> torch.Tensor:
     return x + counted.calls
 
 
+counted.calls = 0
 counted.register_fake(torch.empty_like)
 counted.register_autograd(lambda _, grad: grad)
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, k=64, n=64):
         super().__init__()
-        self.linear = nn.Linear(64, 64, bias=False)
+        self.linear = nn.Linear(k, n, bias=False)
 
     def forward(self, x):
         return self.linear(x).tanh()
@@ -128,22 +145,52 @@ def test_an_unknown_op_runs_in_every_call_and_the_log_says_so():
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_auto_replays_only_if_the_gpu_runs_dry(is_busy, replays):
-    model, x = stack(Block, cuda_graphs="auto"), torch.ones(16, 64, device="cuda").bfloat16()
+    model, x = stack(Block), torch.ones(16, 64, device="cuda").bfloat16()
     for _ in range(24):
         hidden = x
         for block in model:
-            torch.cuda.synchronize()  # or another test's process could keep the GPU busy
-            if is_busy:
-                torch.cuda._sleep(5 * 10**7)
+            if not is_busy:
+                torch.cuda.synchronize()  # or another test's process could keep the GPU busy
+            else:
+                torch.cuda._sleep(10**7)
             hidden = block(hidden)
         hidden.sum().backward()
     assert bool(replays.call_count) != is_busy
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("ending", ["unprepare", "del"])
+def test_what_is_kept_is_not_overwritten_and_the_pool_ends_with_the_model(ending, replays):
+    model = stack(Block, cuda_graphs="always")
+    inputs = torch.randn(8, 16, 64, device="cuda").bfloat16()
+    kept = [(y := model(x.clone()).detach(), y.clone()) for x in inputs]
+    assert all(torch.equal(*pair) for pair in kept) and replays.call_count and scratch.pool_bytes()
+    if ending == "unprepare":
+        fp8inductor.unprepare(model)
+    else:
+        del model
+    gc.collect()
+    assert not scratch.pool_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:.*converted nothing")
+def test_the_planner_counts_on_replays_unless_an_op_prevents_them(no_inductor):
+    def converted(kind, **options):
+        torch.compiler.reset()
+        model = fp8inductor.prepare(kind(2048, 8192), options, target="h100")
+        with fp8inductor.capture() as reports, torch.no_grad():
+            model(torch.zeros(2048, 2048))
+        return reports[0].sites[0].converted
+
+    assert converted(Block) and not converted(Block, cuda_graphs="never")
+    assert not converted(Counting)
+
+
 @pytest.mark.parametrize(("idle_every", "is_waiting"), [(2, True), (4, False)])
 def test_the_pace_is_judged_after_the_warm_up(monkeypatch, idle_every, is_waiting):
     was_idle = [True] * 64 + [at % idle_every == 0 for at in range(200)] + [False] * 200
-    stream = mock.Mock(query=iter(was_idle).__next__)
+    stream = mock.Mock(record_event=lambda: mock.Mock(query=answers.__next__))
+    answers = iter(was_idle[1:])
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
     pace = Pace(is_waiting=False)
     for _ in was_idle:

@@ -26,6 +26,11 @@ def packed(*rows):
     return {"input_ids": ids, "position_ids": positions, "labels": ids, "use_cache": False}
 
 
+def unmasked(*shape):
+    ids = torch.randint(8, 90, shape)
+    return {"input_ids": ids, "labels": ids}
+
+
 def on(device, batch):
     return {k: x.to(device) if torch.is_tensor(x) else x for k, x in batch.items()}
 

@@ -66,7 +66,7 @@ def test_any_padded_batch_takes_one_graph_for_all_blocks(device, cache):
                 _, gradient = step(model, batch)
             assert 0.01 < error(gradient, step(plain, batch)[1]) < 0.15
     (report,) = reports
-    assert {x.name: x.shape[0] for x in report.sites} == dict.fromkeys(linears(model, "layers"), 34)
+    assert {x.name: x.shape[0] for x in report.sites} == dict.fromkeys(linears(model, "layers"), 64)
     assert report.notes[-1] == "skip_padding: the blocks ran on 34 of 60 tokens"
     assert backend.runs.count - runs == 3 * 3
 

@@ -7,8 +7,8 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from fp8inductor.runtime.masks import spans
-from tests.masks.batches import compare, is_fast, is_flat, packed, padded, step, twins
+from fp8inductor.runtime.masks import feature, spans
+from tests.masks.batches import compare, is_fast, is_flat, packed, padded, step, twins, unmasked
 from tests.masks.families import TINY, build
 from tests.models import SIZES
 
@@ -121,7 +121,7 @@ def test_images_that_attend_both_ways_keep_the_models_attention():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_no_family_gets_another_result(family):
+def test_no_family_gets_another_result(family, monkeypatch):
     try:
         with torch.device("meta"):
             assert sum(x.numel() for x in build(family).parameters()) < 2e7
@@ -131,3 +131,6 @@ def test_no_family_gets_another_result(family):
     except Exception as error:
         pytest.skip(f"it has no tiny form that runs repeatably: {error!r:.80}")
     _kinds(plain, model)
+    monkeypatch.setattr(feature, "_FEW_SHAPES", 0)
+    for batch in (unmasked(3, 11), packed([5, 9], [14])):
+        compare(plain, model, batch)

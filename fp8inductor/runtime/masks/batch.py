@@ -13,18 +13,18 @@ from . import padding, probe, spans
 from .blocks import Survey
 from .inputs import Inputs, is_cache, is_plain_cache, view_of
 from .interface import Ranges
-from .padding import RealTokens
+from .padding import Lengthened, RealTokens, Rows
 
 _UNMARKED = "the prepared model was not called with an attention_mask that marks it"
 
 
 class Layout(NamedTuple):
-    """How the blocks that are given a mask run."""
+    """How the blocks run."""
 
     refusal: str = ""
     ranges: Ranges | None = None
-    tokens: RealTokens | None = None
-    """None unless padding is skipped."""
+    rows: Rows | None = None
+    """None if they run on their caller's."""
     has_blind_queries: bool = False
     """Whether some query sees no key at all, as padding on the left does."""
     notes: tuple[str, ...] = ()
@@ -41,6 +41,8 @@ class Batch:
         self.has_cache = any(map(is_cache, arguments.values()))
         self.has_custom_mask = self._mask is not None and getattr(self._mask, "ndim", 0) != 2
         self._tokens: RealTokens | None = None
+        self.unmasked: dict[Any, Layout] = {}
+        """The layouts of blocks without a mask, by their stack and their inputs' shape."""
         self._is_whole_call = bool(arguments)
         self._read_ahead: list[tuple[Tensor, Any, tuple[spans.Spans | None, np.ndarray]]] = []
         self.survey = functools.cache(Survey.of)
@@ -49,11 +51,13 @@ class Batch:
         """Layouts live as long as their masks, and refer to this, so it must hold no mask."""
         self._mask = self._shifted = self._labels = None
         self._read_ahead = []
-        if self._tokens is not None:
-            self._tokens.forget()
+        for rows in filter(None, (self._tokens, *(x.rows for x in self.unmasked.values()))):
+            rows.forget()
 
-    def lay_out(self, inputs: Inputs, mixing: Callable[[], str]) -> Layout:
-        """`mixing` returns why the blocks need their padding, or ""."""
+    def lay_out(self, inputs: Inputs, mixing: Callable[[], str], is_varied: bool) -> Layout:
+        """`mixing` returns why the blocks need their shapes, or "". With `is_varied`, the size of a
+        batch without padding is rounded up too.
+        """
         batch, length, _ = inputs.hidden.shape
         # Ahead of the wait for the device, which may still have the last step to finish.
         why_not = self._why_padding_stays(inputs) or mixing()
@@ -63,28 +67,34 @@ class Batch:
                 return Layout("its mask has gaps or biases")
             is_real = found.is_real
             notes, tokens = [], None
-            if not is_real.all():
+            has_blind_queries, pairs = not found.sizes.all(), found.sizes.sum()
+            if is_real.all():
+                if is_varied and not (_why_shapes_stay(inputs) or mixing()):
+                    tokens = self._real_tokens(is_real, inputs)
+            else:
                 why_not = why_not or self._why_these_stay(is_real, on_host, batch)
                 kept = None if why_not else found.without_padding()
                 if kept is None:
                     notes.append(f"padding was computed, because {why_not or 'tokens see it'}")
                 else:
                     found, tokens = kept, self._real_tokens(is_real, inputs)
-                    notes.append(f"the blocks ran on {len(tokens)} of {batch * length} tokens")
-            planned = spans.plan(found, length if tokens is None else len(tokens))
+                    has_blind_queries, pairs = False, kept.sizes.sum()
+                    notes.append(f"the blocks ran on {tokens.count} of {batch * length} tokens")
+            if tokens is not None:
+                found = found.with_copies(tokens.copies)
+            planned = spans.plan(found, length if tokens is None else len(found.start))
             if planned is None:
                 return Layout("its mask is not made of documents, windows and padding")
             if not spans.fits_kernel(planned[0], batch * length):
                 return Layout("its sequences are too many and too short")
             offsets = planned[0].to(inputs.hidden.device, non_blocking=True)
-        share = int(found.sizes.sum()) / (batch * length**2)
         return Layout(
             "",
             Ranges(dynamo.with_dynamic_size(offsets, 1), dynamo.with_dynamic_size(planned[1], 0)),
             tokens,
-            bool((found.sizes == 0).any()),
+            has_blind_queries,
             (
-                f"{SKIPPED} {share:.0%} of the mask's pairs of tokens",
+                f"{SKIPPED} {pairs / (batch * length**2):.0%} of the mask's pairs of tokens",
                 *(f"skip_padding: {x}" for x in notes),
             ),
         )
@@ -110,10 +120,8 @@ class Batch:
             return _UNMARKED
         if self._skip_padding == "auto" and not _is_by_token(self._labels, inputs):
             return "the call has no labels by token, so its loss may count padding"
-        if set(padding.collected()) - {"router_logits"}:
-            return "the call asks for the blocks' outputs"
-        if not is_plain_cache(inputs.cache):
-            return f"the blocks fill a cache of the kind {type(inputs.cache).__name__}"
+        if reason := _why_shapes_stay(inputs):
+            return reason
         if self._skip_padding == "auto" and (name := self._unknown_code()):
             return f"{name} may carry padding into the loss. If it does not, pass 'always'"
         return ""
@@ -133,6 +141,25 @@ class Batch:
         if self._tokens is None:
             self._tokens = RealTokens(is_real, len(inputs.hidden), inputs.hidden.device)
         return self._tokens
+
+
+def lengthen(inputs: Inputs, obstacle: Callable[[], str]) -> Layout:
+    """Return the layout of blocks without a mask, whose length keeps changing."""
+    batch, length, _ = inputs.hidden.shape
+    if padding.rounded_length(batch, length) == length:
+        return Layout()
+    if reason := _why_shapes_stay(inputs) or obstacle():
+        return Layout(notes=(f"lengths were not rounded up, because {reason}",))
+    rows = Lengthened(batch, length, inputs.hidden.device)
+    return Layout(rows=rows, notes=(f"a length of {length} was rounded up to {rows.shape[1]}",))
+
+
+def _why_shapes_stay(inputs: Inputs) -> str:
+    if set(padding.collected()) - {"router_logits"}:
+        return "the call asks for the blocks' outputs"
+    if not is_plain_cache(inputs.cache):
+        return f"the blocks fill a cache of the kind {type(inputs.cache).__name__}"
+    return ""
 
 
 def _is_by_token(x: Any, inputs: Inputs) -> bool:

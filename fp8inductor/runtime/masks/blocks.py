@@ -10,7 +10,7 @@ from torch import nn
 
 from ...compat import dynamo
 from . import probe
-from .inputs import SCALARS, Inputs
+from .inputs import NO_MASK, SCALARS, Inputs
 from .outside import BLIND_HOOKS
 
 
@@ -42,15 +42,17 @@ class Verdicts:
         return found, [path[-1] for path in paths]
 
     def mixing(self, stack: Iterable[Survey], inputs: Inputs) -> str:
-        """Return why these blocks need their padding, or "". One that mixes tokens would carry
+        """Return why these blocks need their shapes, or "". One that mixes tokens would carry
         the others' zeros into real tokens.
         """
         call = _kind_of_call(inputs)
+        probes = (probe.mixing, probe.foresight) if inputs.mask is NO_MASK else (probe.mixing,)
         for block in stack:
             if block.has_hooks:
                 return "a hook inside a block would see other shapes"
-            if how := self._cached(probe.mixing, block, inputs, call):
-                return f"{type(block.modules[0]).__name__} {how}"
+            for run in probes:
+                if how := self._cached(run, block, inputs, call):
+                    return f"{type(block.modules[0]).__name__} {how}"
         return ""
 
     def _cached(self, run: Callable[..., Any], block: Survey, inputs: Inputs, call: Any) -> Any:

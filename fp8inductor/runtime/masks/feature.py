@@ -22,9 +22,12 @@ from ...reporting.notes import Notes
 from ..prepared import PreparedModel
 from ..region import Call
 from . import interface, outside, padding, probe
-from .batch import Batch, Layout
+from .batch import Batch, Layout, lengthen
 from .blocks import Verdicts
-from .inputs import Inputs, mark_length_dynamic, view_of
+from .inputs import NO_MASK, Inputs, mark_length_dynamic, view_of
+
+_FEW_SHAPES = 8
+"""So many shapes of batch repeat often enough as they are."""
 
 
 def install(prepared: PreparedModel) -> None:
@@ -68,6 +71,7 @@ class _Masks:
         self._layouts = WeakIdKeyDictionary()
         """By the mask's storage: a checkpoint around a block recomputes with an alias of it."""
         self._forms: dict[tuple[nn.Module, bool], set[bool]] = defaultdict(set)
+        self._shapes: set[torch.Size] = set()
         self._notes = Notes()
         self._parameters = list(inspect.signature(prepared.model.forward).parameters)
 
@@ -102,7 +106,7 @@ class _Masks:
         if dynamo.is_forced_eager():
             yield
             return
-        inputs = Inputs.of(call.args, call.kwargs)
+        inputs = Inputs.of(call.args, call.kwargs) or Inputs.unmasked(call.args, call.kwargs)
         layout, modules = self._decide(block, inputs, call)
         if capture.wants_notes() or should_log(logging.INFO):
             self._tell(layout)
@@ -110,15 +114,16 @@ class _Masks:
         forms.add(layout.ranges is None)
         if len(forms) > 1:  # or each form would get a static graph and a dynamic one
             mark_length_dynamic(call.args, call.kwargs)
-        if inputs is None or layout.ranges is None:
+        if inputs is None or (layout.ranges is None and layout.rows is None):
             yield
             return
-        call.args = tuple(layout.ranges if x is inputs.mask else x for x in call.args)
-        call.kwargs = {k: layout.ranges if x is inputs.mask else x for k, x in call.kwargs.items()}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(interface.switched(modules))
-            if layout.tokens is not None:
-                stack.enter_context(layout.tokens.flatten(inputs, modules[0], call))
+            if (ranges := layout.ranges) is not None:
+                call.args = tuple(ranges if x is inputs.mask else x for x in call.args)
+                call.kwargs = {k: ranges if x is inputs.mask else x for k, x in call.kwargs.items()}
+                stack.enter_context(interface.switched(modules))
+            if layout.rows is not None:
+                stack.enter_context(layout.rows.rearranged(inputs, modules[0], call))
             yield
 
     def _decide(
@@ -131,10 +136,11 @@ class _Masks:
             return Layout(f"you chose {name}"), []
         if batch and batch.has_cache:
             return Layout("the call has a KV cache"), []
-        if inputs is None:
+        if inputs is None or inputs.mask is NO_MASK:
             mask = call.kwargs.get("attention_mask")
-            is_unknown = isinstance(mask, dict) or (type(mask) is Tensor and mask.dim() > 2)
-            return Layout("its mask is of an unknown form" if is_unknown else ""), []
+            if isinstance(mask, dict) or (type(mask) is Tensor and mask.dim() > 2):
+                return Layout("its mask is of an unknown form"), []
+            return self._unmasked_layout(block, inputs, batch), self.attentions[block]
         layout = self._known_layout(inputs.mask, batch)
         is_recomputed = dispatch.current_sequence_nr() is not None
         if _may_be_copied(inputs) or (is_recomputed and layout is None):
@@ -148,13 +154,36 @@ class _Masks:
         if verdict.refusal:
             return Layout(verdict.refusal), []
         if layout is None:
-            stack = map(known.survey, self._stacks[block])
-            layout = known.lay_out(inputs, lambda: self._verdicts.mixing(stack, inputs))
+            mixing = functools.partial(self._mixing, block, inputs, known)
+            layout = known.lay_out(inputs, mixing, self._is_varied(inputs, batch))
             self._keep_layout(inputs.mask, batch, layout)
         # Under an additive mask, a query without keys averages all values, unless it has a sink.
         if layout.has_blind_queries and inputs.mask.is_floating_point() and not verdict.has_sinks:
             return Layout("it gives padding that sees no token a value"), []
         return layout, modules
+
+    def _unmasked_layout(
+        self, block: nn.Module, inputs: Inputs | None, batch: Batch | None
+    ) -> Layout:
+        if inputs is None or batch is None or not self._is_varied(inputs, batch):
+            return Layout()
+        key = self._stacks[block][0], inputs.structure(), inputs.hidden.shape
+        if key not in batch.unmasked:
+            mixing = functools.partial(self._mixing, block, inputs, batch)
+            batch.unmasked[key] = lengthen(inputs, mixing)
+        return batch.unmasked[key]
+
+    def _mixing(self, block: nn.Module, inputs: Inputs, batch: Batch) -> str:
+        return self._verdicts.mixing(map(batch.survey, self._stacks[block]), inputs)
+
+    def _is_varied(self, inputs: Inputs, batch: Batch | None) -> bool:
+        """Return whether to round sizes up. A recomputation around the block could not tell."""
+        if not (batch and torch.is_grad_enabled()) or dispatch.current_sequence_nr() is not None:
+            return False
+        if len(self._shapes) <= _FEW_SHAPES:
+            self._shapes.add(inputs.hidden.shape[:2])
+        is_wrapped = dynamo.has_saved_tensor_hooks() or dispatch.has_transforms()
+        return len(self._shapes) > _FEW_SHAPES and not is_wrapped
 
     def _refusal(self, inputs: Inputs, batch: Batch | None) -> str:
         is_cuda = inputs.hidden.is_cuda

@@ -11,6 +11,7 @@ from ...compat import dynamo
 from ...compat.dispatch import tensors_in
 
 SCALARS = (bool, int, float, str, type(None))
+NO_MASK = torch.empty(0, device="cpu")
 
 
 def is_cache(x: Any) -> bool:
@@ -82,6 +83,12 @@ class Inputs(NamedTuple):
         values = (*args, *kwargs.values())
         masks = [x for x in values if type(x) is Tensor and x.dim() == 4 and x.shape in shapes]
         return cls(args, kwargs, hidden, masks[0]) if len(masks) == 1 and batch * length else None
+
+    @classmethod
+    def unmasked(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Inputs | None":
+        """The `mask` of the result is none of the arguments."""
+        hidden = _hidden(args, kwargs)
+        return None if hidden is None or not hidden.numel() else cls(args, kwargs, hidden, NO_MASK)
 
     @property
     def values(self) -> tuple[Any, ...]:

@@ -1,10 +1,13 @@
-"""Runs a block on the real tokens of a padded batch, as one row.
+"""Runs a block on other rows than its caller's: without padding, or a few more than it is given.
 
-The block's caller sees padded shapes, with zeros at padding. A block that is given the last
-block's result as it is takes the flat one instead, so gradients stay flat between blocks.
+Sizes are rounded up with copies of real tokens, so that they repeat, as CUDA graphs and cuDNN's
+plans need. The caller sees its own shapes, with zeros at padding. A block that is given the last
+block's result as it is takes that block's rows instead, and so do its gradients.
 """
 
+import abc
 import contextlib
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,6 +20,9 @@ from ...compat import dispatch, dynamo
 from ..region import Call
 from .inputs import Inputs, Recorder
 
+_TILE = 128
+"""The rows of a GEMM's tile. Rounding up to it costs the GEMMs next to nothing."""
+
 
 def collected() -> dict[str, list[Any]]:
     """Return the lists to which transformers' hooks add outputs, such as router logits."""
@@ -24,22 +30,25 @@ def collected() -> dict[str, list[Any]]:
     return module._active_collector.get() or {} if module else {}
 
 
-class RealTokens:
-    def __init__(self, is_real: np.ndarray, batch: int, device: torch.device) -> None:
-        self.is_real, self._shape = is_real, (batch, len(is_real) // batch)
-        self._index = torch.from_numpy(np.flatnonzero(is_real)).to(device, non_blocking=True)
+class Rows(abc.ABC):
+    def __init__(self) -> None:
         self._known: dict[int, _Known] | None = {}
-        """By the padded tensor's id, until the model's call ends."""
+        """By the id of the caller's tensor, until the model's call ends."""
 
-    def __len__(self) -> int:
-        return len(self._index)
+    @abc.abstractmethod
+    def _gather(self, x: Tensor, axis: int) -> Tensor:
+        """`axis` is that of the batch, and the next one that of the length."""
+
+    @abc.abstractmethod
+    def _restore(self, x: Tensor) -> Tensor:
+        """Take ``[batch, length, ...]``, or ``[tokens, ...]``."""
 
     def forget(self) -> None:
         """A checkpoint holds this object, so it must not hold the checkpoint's results."""
         self._known = None
 
     @contextlib.contextmanager
-    def flatten(self, inputs: Inputs, attention: Any, call: Call) -> Iterator[None]:
+    def rearranged(self, inputs: Inputs, attention: Any, call: Call) -> Iterator[None]:
         cache, recorder = inputs.cache, Recorder()
 
         def convert(x: Any) -> Any:
@@ -56,11 +65,11 @@ class RealTokens:
         lists = [(x, len(x)) for x in collected().values()]
         yield
         for found, before in lists:
-            found[before:] = map(self._padded, found[before:])
+            found[before:] = map(self._restore, found[before:])
         if recorder.states:
-            states = (self._padded(x.transpose(1, 2)).transpose(1, 2) for x in recorder.states)
+            states = (self._restore(x.transpose(1, 2)).transpose(1, 2) for x in recorder.states)
             cache.update(*states, attention.layer_idx)
-        flat, call.result = call.result, dispatch.tree_map_only(Tensor, self._padded, call.result)
+        flat, call.result = call.result, dispatch.tree_map_only(Tensor, self._restore, call.result)
         self._remember(*(dispatch.tensors_in(x)[0] for x in (call.result, flat)))
 
     def _flat(self, x: Tensor, axis: int) -> Tensor:
@@ -69,8 +78,7 @@ class RealTokens:
             return known.flat
         # A selective checkpoint counts ops, and its recomputation cannot reuse this one.
         with contextlib.nullcontext() if x.requires_grad else dispatch.no_dispatch_modes():
-            whole = x.expand(*x.shape[:axis], *self._shape, *x.shape[axis + 2 :])
-            flat = whole.flatten(axis, axis + 1).index_select(axis, self._index).unsqueeze(axis)
+            flat = self._gather(x, axis)
         self._remember(x, flat)
         return flat
 
@@ -78,13 +86,51 @@ class RealTokens:
         if self._known is not None and (state := _state(padded)):
             self._known[id(padded)] = _Known(padded, state, flat)
 
-    def _padded(self, x: Tensor) -> Tensor:
-        """Take ``[1, tokens, ...]`` or ``[tokens, ...]``."""
-        is_batch = x.shape[:2] == (1, len(self))
-        rows = x.squeeze(0) if is_batch else x
-        padded = rows.new_zeros(len(self.is_real), *rows.shape[1:])
-        padded.index_put_((self._index,), rows)
+
+class RealTokens(Rows):
+    """One row of the real tokens, and then the first of them again. Under a causal mask those keep
+    their originals' values in every layer, and so change no amax.
+    """
+
+    def __init__(self, is_real: np.ndarray, batch: int, device: torch.device) -> None:
+        super().__init__()
+        real, self._shape = np.flatnonzero(is_real), (batch, len(is_real) // batch)
+        self.count = len(real)
+        self.copies = -self.count % min(_TILE, 1 << self.count.bit_length() >> 1 or 1)
+        index = torch.from_numpy(np.append(real, real[: self.copies]))
+        self._index = index.to(device, non_blocking=True)
+
+    def _gather(self, x: Tensor, axis: int) -> Tensor:
+        whole = x.expand(*x.shape[:axis], *self._shape, *x.shape[axis + 2 :])
+        return whole.flatten(axis, axis + 1).index_select(axis, self._index).unsqueeze(axis)
+
+    def _restore(self, x: Tensor) -> Tensor:
+        is_batch = x.shape[:2] == (1, len(self._index))
+        rows = x[0, : self.count] if is_batch else x[: self.count]
+        padded = rows.new_zeros(math.prod(self._shape), *rows.shape[1:])
+        padded.index_put_((self._index[: self.count],), rows)
         return padded.unflatten(0, self._shape) if is_batch else padded
+
+
+class Lengthened(Rows):
+    """Each sequence with its last token repeated, which causal attention hides from the others."""
+
+    def __init__(self, batch: int, length: int, device: torch.device) -> None:
+        super().__init__()
+        self._length, self.shape = length, (batch, rounded_length(batch, length))
+        self._index = torch.arange(self.shape[1], device=device).clamp_(max=length - 1)
+
+    def _gather(self, x: Tensor, axis: int) -> Tensor:
+        return x.index_select(axis + 1, self._index)
+
+    def _restore(self, x: Tensor) -> Tensor:
+        if x.shape[:2] == self.shape:
+            return x[:, : self._length].contiguous()
+        return x.unflatten(0, self.shape)[:, : self._length].flatten(0, 1)
+
+
+def rounded_length(batch: int, length: int) -> int:
+    return length + -length % max(_TILE >> (batch - 1).bit_length(), 16)
 
 
 class _Known(NamedTuple):

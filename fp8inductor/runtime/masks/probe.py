@@ -20,7 +20,7 @@ from ...core.diagnostics import log
 from ...kernels.attention import MAX_WIDTH
 from ...model import layers
 from . import interface, op, spans
-from .inputs import SCALARS, Inputs, Recorder, is_cache
+from .inputs import NO_MASK, SCALARS, Inputs, Recorder, is_cache
 from .tokenwise import PRIMES, Tokenwise
 
 _PROBE = "fp8inductor_probe"
@@ -95,20 +95,41 @@ def _is_standard(request: _Request) -> bool:
         )
     if options.get("softcap") is not None:  # a usual cap would hardly change these scores
         options = options | {"softcap": 0.5}
-    module.config = getattr(module.config, "original", module.config)
     visible = torch.ones(1, length, length, dtype=torch.bool, device="cpu").tril().triu(-3)
     found = spans.read(visible)
     planned = found and spans.plan(found, length)
     assert planned
     try:
-        default = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-        own = interface.registry().get(module.config._attn_implementation, default)
+        own = _own_attention(module)
         with torch.autocast("cpu", enabled=False):
             expected, _ = own(module, q, k, v, visible[None].float().log(), **options)
             actual, _ = interface.attend(module, q, k, v, interface.Ranges(*planned), **options)
         return actual.shape == expected.shape and torch.allclose(actual, expected, atol=1e-3)
     except Exception:
         return False
+
+
+def _own_attention(module: Any) -> Any:
+    module.config = getattr(module.config, "original", module.config)
+    default = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    return interface.registry().get(module.config._attn_implementation, default)
+
+
+def foresight(block: nn.Module, inputs: Inputs, dtype: torch.dtype) -> str:
+    """Return how a token of a block without a mask may see later ones in attention, or ""."""
+    generator, reason = torch.Generator().manual_seed(0), "has attention that may see later tokens"
+    try:
+        for module, *like, mask, options in _run(block, inputs, dtype, lambda x, _: x.shape)[1]:
+            shapes = [(1, x.shape[1], 6, x.shape[3]) for x in like]
+            qkv = [torch.randn(x, generator=generator, device="cpu") for x in shapes]
+            own = functools.partial(_own_attention(module), module, **options | {"dropout": 0.0})
+            with torch.autocast("cpu", enabled=False):
+                whole, start = own(*qkv, mask)[0], own(*(x[:, :, :4] for x in qkv), mask)[0]
+            if not torch.allclose(whole[:, :4], start, atol=1e-4):
+                return reason
+    except Exception:
+        return reason
+    return ""
 
 
 def mixing(block: nn.Module, inputs: Inputs, dtype: torch.dtype) -> str:
@@ -130,7 +151,8 @@ def mixing(block: nn.Module, inputs: Inputs, dtype: torch.dtype) -> str:
         shapes = [x.shape for x in tensors_in(output)]
         if not shapes or any(x[:2] != (1, tokens) and x[:1] != (tokens,) for x in shapes):
             return "returns a tensor that is not by token"
-        if any(x.mask is not _MASK or watch.axes(x.key) != [2] for x in requests):
+        mask = None if inputs.mask is NO_MASK else _MASK
+        if any(x.mask is not mask or watch.axes(x.key) != [2] for x in requests):
             return "attends to more than its own tokens"
         if cache.states and (
             [watch.axes(x) for x in cache.states] != [[2], [2]]

@@ -18,6 +18,9 @@ from ...kernels.attention import UNBOUNDED, Launch
 _CHUNK = 1 << 26
 """How many of a mask's elements are examined at a time, which bounds the temporaries."""
 
+_MIN_LONGEST, _OFFSETS_MULTIPLE = 1024, 8
+"""A launch is rounded up, so that a CUDA graph fits many batches. Empty blocks exit at once."""
+
 
 class Spans(NamedTuple):
     """On the host. Tokens are numbered through the batch, and query i sees ``start[i]:end[i]``."""
@@ -37,6 +40,11 @@ class Spans(NamedTuple):
         before = np.append(0, is_real.cumsum())
         kept = Spans(before[self.start[is_real]], before[self.end[is_real]])
         return kept if np.array_equal(kept.sizes, self.sizes[is_real]) else None
+
+    def with_copies(self, count: int) -> "Spans":
+        """Append the first tokens again. They see only each other."""
+        tokens, start, end = len(self.start), self.start[:count], self.end[:count].clip(max=count)
+        return Spans(np.append(self.start, tokens + start), np.append(self.end, tokens + end))
 
     @property
     def sizes(self) -> np.ndarray:
@@ -167,8 +175,9 @@ def _launch(
     for here, there in itertools.pairwise(dict.fromkeys(corners)):
         path += [there] if here in starts else [(there[0], here[1]), there]
     path = list(dict.fromkeys(path))
-    # FlashAttention takes a longest length of 1 for decoding, and then lays its results out anew.
-    longest = max(2, *(max(b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(path)))
+    longest = max(max(b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(path))
+    longest = max(1 << (longest - 1).bit_length(), _MIN_LONGEST)
+    path += path[-1:] * (-len(path) % _OFFSETS_MULTIPLE)
     offsets += [(q - q0, k - k0) for q, k in path]
     columns = len(offsets) - len(path), len(offsets)
     return Launch(q0, q1, k0, k1, *columns, longest, pairs[0].left, pairs[0].right)
