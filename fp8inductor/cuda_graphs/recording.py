@@ -6,6 +6,7 @@ recording that is fixed to the addresses of the large ones copies only the rest.
 """
 
 import itertools
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -68,6 +69,14 @@ class _Repeat(NamedTuple):
     output: int
 
 
+class _Given:
+    """An input, which the function may free for its own use."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.tensor, self.storage = weakref.ref(x), weakref.ref(x.untyped_storage())
+        self.address, self.span = x.data_ptr(), span(x)
+
+
 class _Fixed(NamedTuple):
     values: Mapping[int, Tensor]
     made: Mapping[int, int]
@@ -109,12 +118,11 @@ class Recording:
                 for at, x in enumerate(args)
             ]
             scratch.copy(range(len(self._rows)))
+            given = {at: _Given(x) for at, x in enumerate(inputs) if isinstance(x, Tensor)}
             with Watch(self._weight_gradient):
-                outputs = function(self._allocate)(list(inputs))
+                outputs = function(self._allocate)(inputs)
             first, storages = len(self._rows), dict[int, int]()
-            self._outputs = [
-                self._find(outputs, at, inputs, storages) for at in range(len(outputs))
-            ]
+            self._outputs = [self._find(outputs, at, given, storages) for at in range(len(outputs))]
             scratch.copy(range(first, len(self._rows)))
         self._table = torch.tensor(self._rows, dtype=torch.int64, device="cpu").view(-1, 3)
         self._flat_table = self._table.numpy().reshape(-1)
@@ -200,7 +208,11 @@ class Recording:
         return result
 
     def _find(
-        self, outputs: Sequence[Any], index: int, inputs: list[Any], storages: dict[int, int]
+        self,
+        outputs: Sequence[Any],
+        index: int,
+        inputs: dict[int, _Given],
+        storages: dict[int, int],
     ) -> Any:
         """Return how a replay makes this output. `storages` maps addresses to their new tensors."""
         x = outputs[index]
@@ -208,8 +220,8 @@ class Recording:
             return x
         if isinstance(x, autograd.Zeros):
             return _Added(self._added[id(x)][1])
-        for at, given in enumerate(inputs):
-            if given is x:
+        for at, given in inputs.items():
+            if given.tensor() is x:
                 return _Same(at)
         for at, earlier in enumerate(outputs[:index]):
             if earlier is x:
@@ -217,11 +229,10 @@ class Recording:
         if not self._is_on_device(x):
             raise UnsafeError("it returns a tensor on another device")
         storage, layout = x.untyped_storage(), (x.dtype, x.shape, x.stride())
-        for at, given in enumerate(inputs):
-            if self._is_on_device(given) and x.numel():
-                offset = x.data_ptr() - given.data_ptr()
-                if 0 <= offset <= span(given) - span(x):
-                    return _Alias(at, (*layout, offset))
+        for at, given in inputs.items():
+            offset = x.data_ptr() - given.address
+            if given.storage() is storage and x.numel() and 0 <= offset <= given.span - span(x):
+                return _Alias(at, (*layout, offset))
         address = storage.data_ptr()
         if address not in storages or not x.numel():
             storages[address] = self._add_result(address, storage.nbytes(), x.dtype)

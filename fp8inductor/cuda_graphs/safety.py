@@ -15,7 +15,9 @@ _ATEN = {
     *("mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_scaled_mm_v2"),
     *("convolution", "convolution_backward", "sort", "topk", "cumsum", "histc"),
     *("randint", "rand", "randn", "native_dropout", "copy_", "fill_", "zero_", "clone"),
-    *("empty", "empty_strided", "empty_like", "new_empty", "zeros"),
+    *("empty", "empty_strided", "empty_like", "new_empty", "zeros", "_to_copy"),
+    *("sum", "amax", "amin", "_addmm_activation", "_fused_rms_norm", "scatter_reduce_"),
+    *("uniform", "exponential", "bernoulli_", "_assert_async", "_adaptive_avg_pool2d_backward"),
     *(
         f"_scaled_dot_product_{kind}_attention{phase}"
         for kind in ("flash", "cudnn", "efficient")
@@ -77,6 +79,7 @@ def check(op: Any, args: Any, kwargs: dict[str, Any]) -> str:
         raise UnsafeError(f"it runs {op.namespace}::{name}, which is not known to be safe")
     if "efficient" in name and any(type(x) is float and x for x in args):
         raise UnsafeError("this attention keeps the seed of its dropout on the host")
-    if "attention" not in name and any(on_host):
+    goes_to_host = name == "_to_copy" and torch.device(kwargs.get("device", "cuda")).type == "cpu"
+    if goes_to_host or ("attention" not in name and any(on_host)):
         raise UnsafeError(f"it runs {name} on the host's memory")
     return name

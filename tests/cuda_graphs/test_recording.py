@@ -190,6 +190,8 @@ def test_ops_that_a_replay_might_not_repeat_are_refused():
     )
     assert check(aten.mm.out, (on_gpu, on_gpu), {"out": on_gpu}) == "mm"
     assert check(attention.default, (on_gpu, 0.0), {"scale": 0.5})
+    with pytest.raises(UnsafeError, match="on the host's memory"):
+        check(aten._to_copy.default, (on_gpu,), {"device": torch.device("cpu")})
     for op, args, reason in [
         (aten.nonzero.default, (on_gpu,), "aten::nonzero, which is not known"),
         (aten._local_scalar_dense.default, (on_gpu,), "not known"),

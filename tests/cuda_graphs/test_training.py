@@ -62,7 +62,8 @@ def train(model, start, batches, generators):
 
 
 CASES = {
-    "plain": (llama, {}),
+    "plain": (lambda: llama(hidden_size=256), {}),
+    "monitored": (lambda: lora(llama()), {"monitor_every": 3}),
     "checkpointed lora with dropout": (lambda: lora(checkpointed(llama()), lora_dropout=0.1), {}),
     "cached weights": (lambda: lora(llama()), {"cache_weights": True}),
     "padded": (lambda: lora(llama()), {"exclude": ["*.self_attn.*"]}),

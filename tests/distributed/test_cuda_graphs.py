@@ -35,11 +35,12 @@ def _train(device, kind):
         with mock.patch.object(Replayer, "_is_usual_call", lambda _, x=is_replayed: x):
             for _ in range(8):
                 for x in torch.randn(2, 48, 64, device=device, dtype=torch.bfloat16):
-                    model(x).float().square().sum().backward()
+                    model(x).float().square().mean().backward()
                 kept += [ranks.whole(x.grad).cpu() for x in model.parameters()]
                 optimizer.step()
                 optimizer.zero_grad()
         runs.append(kept)
+    assert all(x.isfinite().all() and x.any() for x in kept)
     torch.testing.assert_close(*runs, rtol=0, atol=0)
     return tally.replays
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch.utils.checkpoint import checkpoint
 
+from fp8inductor import backend
 from fp8inductor.runtime.masks import feature, interface, padding
 from tests.helpers import error
 from tests.masks.batches import compare, packed, padded, step, twins, unmasked
@@ -76,6 +77,15 @@ def test_batches_of_like_size_make_the_same_call(uncompiled, varied):
         for batch in (padded((90, 41, 3)), padded((60, 61, 62, 63)), packed([100, 70, 30])):
             compare(*models, batch)
     assert len(set(calls)) == 1 and calls[0][0][0] == 256
+
+
+def test_rounding_up_compiles_nothing_more(no_inductor):
+    plain, model = twins(llama())
+    for length in range(17, 20):
+        step(model, unmasked(2, length))
+    graphs = backend.runs.graphs
+    said = [compare(plain, model, unmasked(2, x)) for x in range(20, 28)]
+    assert "rounded up" in said[-1] and backend.runs.graphs == graphs
 
 
 def test_the_copies_in_a_flat_batch_change_no_rounding(no_inductor, monkeypatch):

@@ -116,7 +116,10 @@ def test_lora_trains_on_the_checkpoints_bytes(kind, tmp_path):
 def test_lora_trains_on_a_checkpoint_that_was_loaded_onto_a_gpu(kind, tmp_path):
     write(kind, tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cuda")
-    models = loaded, load(tmp_path, dequantize=True).cuda()
+    dequantized = load(tmp_path, dequantize=True)  # compressed-tensors keeps it on the CPU
+    plain = type(dequantized)(dequantized.config).bfloat16()
+    assert not plain.load_state_dict(dequantized.state_dict(), strict=False).missing_keys
+    models = loaded, plain.cuda()
     model, plain = (jobs.with_lora(x, ["v_proj"]) for x in models)
     model.enable_input_require_grads()
     fp8inductor.prepare(model, strict=True)

@@ -46,6 +46,7 @@ class Batch:
         self._is_whole_call = bool(arguments)
         self._read_ahead: list[tuple[Tensor, Any, tuple[spans.Spans | None, np.ndarray]]] = []
         self.survey = functools.cache(Survey.of)
+        self.has_surveyed = False
 
     def close(self) -> None:
         """Layouts live as long as their masks, and refer to this, so it must hold no mask."""

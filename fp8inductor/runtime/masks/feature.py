@@ -42,6 +42,8 @@ def install(prepared: PreparedModel) -> None:
     if masks.attentions:
         probe.register()
         prepared.add_hook(prepared.model, masks.in_model)
+        for module in masks.embeddings:
+            prepared.add_hook(module, masks.in_embedding)
         prepared.recomputation_hooks.append(masks.in_recomputation)
 
 
@@ -72,6 +74,7 @@ class _Masks:
         """By the mask's storage: a checkpoint around a block recomputes with an alias of it."""
         self._forms: dict[tuple[nn.Module, bool], set[bool]] = defaultdict(set)
         self._shapes: set[torch.Size] = set()
+        self._needs_surveys = False
         self._notes = Notes()
         self._parameters = list(inspect.signature(prepared.model.forward).parameters)
 
@@ -79,6 +82,8 @@ class _Masks:
         inside = {x: [y for y in x.modules() if y is not x and _takes_mask(y)] for x in blocks}
         self.attentions = {block: found for block, found in inside.items() if found}
         self._unknown_code = functools.partial(outside.unknown_code, prepared.model, set(blocks))
+        outer = prepared.names.keys() - {y for x in blocks for y in x.modules()}
+        self.embeddings = [x for x in outer if isinstance(x, nn.Embedding)]
         parents = {x: prepared.names[x].rpartition(".")[0] for x in blocks}
         self._stacks = {x: [y for y in blocks if parents[y] == parents[x]] for x in self.attentions}
         models = [x for x in prepared.model.modules() if hasattr(x, "_supports_sdpa")]
@@ -93,7 +98,15 @@ class _Masks:
             yield
         finally:
             self._batch.reset(token)
+            self._needs_surveys = batch.has_surveyed
             batch.close()
+
+    def in_embedding(self, _: Call) -> contextlib.AbstractContextManager[None]:
+        """Survey the blocks now, since the GPU is idle after the model has built its mask."""
+        if self._needs_surveys and (batch := self._batch.get()):
+            for block in self._prepared.blocks:
+                batch.survey(block)
+        return contextlib.nullcontext()
 
     def in_recomputation(self, call: Call) -> contextlib.AbstractContextManager[None]:
         function = call.args[0]
@@ -174,6 +187,7 @@ class _Masks:
         return batch.unmasked[key]
 
     def _mixing(self, block: nn.Module, inputs: Inputs, batch: Batch) -> str:
+        batch.has_surveyed = True
         return self._verdicts.mixing(map(batch.survey, self._stacks[block]), inputs)
 
     def _is_varied(self, inputs: Inputs, batch: Batch | None) -> bool:

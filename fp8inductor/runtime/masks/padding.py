@@ -121,6 +121,8 @@ class Lengthened(Rows):
         self._index = torch.arange(self.shape[1], device=device).clamp_(max=length - 1)
 
     def _gather(self, x: Tensor, axis: int) -> Tensor:
+        if x.dim() == 2 and len(x) == 1:  # the graph guards on position ids being such a view
+            return x[0].index_select(0, self._index)[None]
         return x.index_select(axis + 1, self._index)
 
     def _restore(self, x: Tensor) -> Tensor:
