@@ -16,6 +16,7 @@ from .core.formats import Format
 from .kernels import casts, launch, reference
 from .kernels.gemm import accumulating, epilogue, scaled
 from .kernels.indexing import COL, ROW, shape_of
+from .kernels.pointwise import OPS
 from .kernels.program import Program, aligned, block_count
 
 aten = torch.ops.aten
@@ -23,8 +24,8 @@ aten = torch.ops.aten
 _library = torch.library.Library("fp8inductor", "DEF")
 
 
-def _define(schema: str, fake: Any) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.flexible_layout,))
+def _define(schema: str, fake: Any, *tags: torch.Tag) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.flexible_layout, *tags))
     torch.library.register_fake(f"fp8inductor::{name}", fake, lib=_library)
     return getattr(torch.ops.fp8inductor, name).default
 
@@ -136,6 +137,18 @@ _library.impl("kernel", lambda text, xs, sizes: run(_decode(text, tuple(sizes)),
 concat = _define("concat(Tensor[] parts, int dim) -> Tensor", lambda xs, dim: torch.cat(xs, dim))
 """``torch.cat`` of kernel outputs, which on a GPU are written side by side to begin with."""
 _library.impl("concat", torch.cat, _ANY_DEVICE)
+
+
+def _define_half(name: str) -> Any:
+    op = _define(
+        f"{name}(Tensor words) -> Tensor", lambda x: x.to(torch.bfloat16), torch.Tag.pointwise
+    )
+    _library.impl(name, lambda x: OPS[name].torch(x).bfloat16(), _ANY_DEVICE)
+    return op
+
+
+low_half, high_half = map(_define_half, ("low_half", "high_half"))
+"""The even or the odd columns of a bf16 matrix that is viewed as fp32."""
 
 emulated_scaled_mm = _define(
     "emulated_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias,"

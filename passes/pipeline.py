@@ -26,10 +26,12 @@ from .lora.add_adapters import add_adapters
 from .lora.merge_adapters import merge_adapters
 from .lowering.accumulators import pool_accumulators
 from .lowering.launches import lower
+from .moe.biases import sum_bias_gradients
 from .moe.dispatch import cast_before_dispatch
 from .moe.gather_in_gemm import gather_in_gemms
 from .moe.gathers import sink_gathers
 from .moe.grouped import rewrite_grouped_gemms
+from .moe.pairs import split_pairs
 from .moe.row_masks import split_row_masks
 from .moe.scatters import expand_weighted_sums, invert_scatters
 from .partition.fp8_activations import save_activations_in_fp8
@@ -58,7 +60,9 @@ STAGES = {
         Pass(expand_weighted_sums, label_gemms),
         Pass(invert_scatters, label_gemms),
         Pass(sink_gathers, label_gemms),
+        Pass(split_pairs, label_gemms),
         Pass(split_row_masks, label_gemms),
+        Pass(sum_bias_gradients, label_gemms),
         Pass(rewrite_grouped_gemms, fold_batches),
         Pass(rewrite_gemms, fold_batches, rewrite_grouped_gemms),
         Pass(gather_in_fp8, rewrite_gemms),

@@ -149,16 +149,16 @@ def launching():
 
 
 @contextlib.contextmanager
-def compiling():
-    """A launch compiles its kernel for sm_90 and runs nothing. Yields the compiled kernels."""
+def compiling(target=SM90):
+    """A launch compiles its kernel and runs nothing. Yields the compiled kernels."""
     compiled = []
 
     def launcher(function, grid):
         return lambda *args, **named: compiled.append(function.warmup(*args, grid=grid, **named))
 
     driver = SimpleNamespace(
-        get_current_target=lambda: SM90,
-        get_current_device=lambda: 0,
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0 if target is SM90 else target.arch,  # Triton caches by device
         get_current_stream=lambda _: 0,
     )
     with (

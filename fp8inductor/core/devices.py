@@ -41,9 +41,8 @@ class Gpu:
 
 
 def _estimated(name: str, capability: Version, bf16: float, fp8: float, bandwidth: float) -> Gpu:
-    """Estimate a GPU from its data sheet's dense peaks, at the H100's measured efficiency."""
-    rates = bf16 * 705 / 989, fp8 * 1314 / 1979, bandwidth * 3.03 / 3.35
-    return Gpu(name, capability, *rates, is_measured=False)
+    """`bandwidth` is the data sheet's, of which a card is taken to reach the H100's share."""
+    return Gpu(name, capability, bf16, fp8, bandwidth * 3.03 / 3.35, is_measured=False)
 
 
 TARGETS = {
@@ -51,11 +50,14 @@ TARGETS = {
     for gpu in (
         Gpu("h100", (9, 0), bf16_flops=705e12, fp8_flops=1314e12, bandwidth=3.03e12),
         Gpu("h200", (9, 0), bf16_flops=688e12, fp8_flops=1331e12, bandwidth=4.17e12),
-        _estimated("b200", (10, 0), bf16=2250e12, fp8=4500e12, bandwidth=7.7e12),
-        _estimated("l40s", (8, 9), bf16=362e12, fp8=733e12, bandwidth=0.864e12),
-        # A GeForce card's peaks are those with fp32 accumulation.
-        _estimated("rtx4090", (8, 9), bf16=165e12, fp8=330e12, bandwidth=1.008e12),
-        _estimated("rtx5090", (12, 0), bf16=210e12, fp8=419e12, bandwidth=1.792e12),
+        # The H100's rates, times the ratio of the two cards' in Stas Bekman's MAMF table.
+        _estimated("b200", (10, 0), 705e12 * 1745 / 794.5, 1314e12 * 3432.5 / 1402.6, 7.7e12),
+        # Its data sheet's peaks, times the shares that the H100 reaches.
+        _estimated("l40s", (8, 9), 362e12 * 705 / 989, 733e12 * 1314 / 1979, 0.864e12),
+        # Published are the 4090's bf16 (zzc0721/torch-performance-test-data#78) and the 5090's FP8
+        # (pytorch#155991). Each card is taken to reach the other's share of its peak too.
+        _estimated("rtx4090", (8, 9), 160e12, 330e12 * 389 / 419, 1.008e12),
+        _estimated("rtx5090", (12, 0), 210e12 * 160 / 165, 389e12, 1.792e12),
     )
 }
 """`tools/calibrate.py` measures an entry. Launch times depend on the host, so entries share them.
@@ -72,7 +74,7 @@ class Gemms(NamedTuple):
     """If False, the output is bf16: torch's CUTLASS kernel had no fp32 before pytorch#187569."""
     blockwise: bool = True
     triton: bool = True
-    """Our grouped and epilogue GEMMs, which are written for Hopper."""
+    """Our epilogue GEMMs, which are written for Hopper."""
     mxfp8: bool = True
     rowwise_on_any_stream: bool = True
     """On sm_89 before torch 2.12, the rowwise GEMM ignores the current stream (pytorch#177651)."""
@@ -130,9 +132,7 @@ def why_not(
         return f"torch has no GEMM for the blocks of recipe={recipe.name!r}"
     if blocks and not supported.blockwise:
         return f"recipe={recipe.name!r} needs a Hopper GPU and torch built with CUDA 12.9 or later"
-    if grouped and not supported.triton:
-        return "grouped FP8 GEMMs need a Hopper GPU"
-    if any(x.per_row for x in formats) and not supported.rowwise:
+    if any(x.per_row for x in formats) and not (supported.rowwise or grouped):
         return f"on Windows torch has no GEMM for recipe={recipe.name!r}; try recipe='tensorwise'"
     return None
 

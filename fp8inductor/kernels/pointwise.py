@@ -76,5 +76,14 @@ OPS = {
     "gt": _comparison(">", operator.gt),
     "ge": _comparison(">=", operator.ge),
     "bfloat16": Op("{0}.to(tl.bfloat16).to(tl.float32)", lambda a: a.bfloat16().float()),
+    # The two bf16 values whose bits were loaded as one fp32.
+    "low_half": Op(
+        "({0}.to(tl.int32, bitcast=True) << 16).to(tl.float32, bitcast=True)",
+        lambda a: (a.view(torch.int32) << 16).view(torch.float32),
+    ),
+    "high_half": Op(
+        "({0}.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)",
+        lambda a: (a.view(torch.int32) & -0x10000).view(torch.float32),
+    ),
     "float16": Op("{0}.to(tl.float16).to(tl.float32)", lambda a: a.half().float()),
 }

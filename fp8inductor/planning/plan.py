@@ -156,13 +156,12 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
 
 
 def _can_group_batch(site: Site, options: Options) -> bool:
-    """Return whether a `bmm` can run as a grouped GEMM, which only some GPUs and recipes have."""
+    """Return whether a `bmm` can run as a grouped GEMM, which only some recipes have."""
     if site.stack == 1 or site.skip_reason or site.is_grouped or devices.why_no_fp8(site.device):
         return False
     recipe = RECIPES[options.recipe]
     is_static = all(symbolic.expression(size).is_number for size in value_of(site.weight).shape)
-    has_gemm = devices.gemms(site.device, options.target).triton
-    return is_static and has_gemm and recipe.for_groups is recipe
+    return is_static and recipe.for_groups is recipe
 
 
 def _work(
@@ -259,8 +258,7 @@ def _decide_by_rule(
         return Decision(site, False, site.skip_reason, "unsupported" if site.unsupported else "")
     recipe = site.recipe(options.recipe)
     if problem := devices.why_not(site.device, options.target, recipe, site.is_grouped):
-        only_grouped_fails = site.is_grouped and not devices.why_no_fp8(site.device)
-        return Decision(site, False, problem, "unsupported" if only_grouped_fails else "device")
+        return Decision(site, False, problem, "device")
     if included:
         return Decision(site, True, f"included by {included!r}")
     if head:

@@ -52,7 +52,8 @@ def _name(node: fx.Node) -> str:
     if not isinstance(node.target, schemas.OpOverload):
         return ""
     name = node.target.overloadpacket.__name__
-    return _RENAMED.get(name, name) if node.target.namespace in ("aten", "prims") else ""
+    is_known = node.target.namespace in ("aten", "prims", "fp8inductor")
+    return _RENAMED.get(name, name) if is_known else ""
 
 
 def is_pointwise(node: fx.Node) -> bool:

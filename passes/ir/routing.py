@@ -24,6 +24,22 @@ class RowMask(NamedTuple):
     zeroes: bool
 
 
+class ExpertResult(NamedTuple):
+    gemm: fx.Node
+    bias: fx.Node | None
+    """The gather that gives each row its expert's bias."""
+
+
+def match_expert(x: fx.Node) -> ExpertResult | None:
+    """Match the result of a grouped GEMM that is planned for FP8, with or without a bias."""
+    gemm, bias = strip_noops(x), None
+    if gemm.target is aten.add.Tensor and not gemm.kwargs and all(map(graphs.is_tensor, gemm.args)):
+        gemm, bias = sorted((strip_noops(arg(gemm, at)) for at in (0, 1)), key=is_gather)
+        if not (is_gather(bias) and all(graphs.same_shape_and_dtype(y, x) for y in (gemm, bias))):
+            return None
+    return ExpertResult(gemm, bias) if Gemm(gemm).is_grouped and Gemm(gemm).role else None
+
+
 def has_experts(graph: fx.Graph) -> bool:
     return any(gemm.is_grouped for gemm in Gemm.all(graph))
 

@@ -2,6 +2,7 @@
 
 kernel node         ->  ops.kernel(encoded program, inputs, symbolic sizes)
 _scaled_mm on a CPU ->  ops.emulated_scaled_mm
+low_half, high_half ->  integer ops
 _grouped_mm(x.T, y) ->  _grouped_mm(x.T, y), with `x` materialized
 """
 
@@ -43,12 +44,26 @@ def lower(graph: fx.Graph, context: Context) -> int:
             node.target, node.args = ops.emulated_scaled_mm, args
         elif node.target is aten._grouped_mm.default:
             _materialize_transposed_factors(node)
+        elif node.target in (ops.low_half, ops.high_half):
+            node = _decompose_half(node)
         if isinstance(val(node), torch.SymInt):
             known.setdefault(symbolic.expression(val(node)), (node, None))
         elif isinstance(val(node), torch.Tensor):
             for dim, size in enumerate(graphs.shape(node)):
                 known.setdefault(size, (node, dim))
     return lowered
+
+
+def _decompose_half(half: fx.Node) -> fx.Node:
+    with graphs.emit_before(half) as emit:
+        bits = emit(aten.view.dtype, graphs.arg(half, 0), torch.int32)
+        if half.target is ops.low_half:
+            bits = emit(aten.bitwise_left_shift.Tensor_Scalar, bits, 16)
+        else:
+            bits = emit(aten.bitwise_and.Scalar, bits, -0x10000)
+        result = emit.convert(emit(aten.view.dtype, bits, torch.float32), torch.bfloat16)
+    graphs.replace(half, result)
+    return result
 
 
 def _materialize_transposed_factors(gemm: fx.Node) -> None:

@@ -37,9 +37,10 @@ def _mask_part(emit: Emitter, mask: fx.Node, whole: fx.Node, part: fx.Node) -> f
 
 
 def _mask_results(mask: fx.Node, whole: fx.Node) -> bool:
-    if not _is_expert(routing.strip_noops(whole)):
+    if not (result := routing.match_expert(whole)):
         return False
-    mask.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+    for node in (mask, whole, result.bias) if result.bias else (mask,):
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
     split, *others = mask.users or [mask]
     if others or split.target not in _SPLITS or split.args[2:] not in ((1,), (-1,)):
         return False

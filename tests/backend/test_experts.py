@@ -309,10 +309,9 @@ def test_a_batch_of_any_length_takes_one_graph(device):
 
 
 @interpreted
-@pytest.mark.parametrize("options", [{"recipe": "tensorwise"}, {"target": "l40s"}])
-def test_a_batch_keeps_its_recipe_and_fp8_where_there_is_no_grouped_gemm(uncached, options):
+def test_a_batch_keeps_its_recipe_and_fp8_where_there_is_no_grouped_gemm(uncached):
     model = Lambda(BATCHES["bmm"], w=torch.randn(3, 48, 64))
-    assert _gemms(model, torch.randn(3, 21, 64), **options) == {
+    assert _gemms(model, torch.randn(3, 21, 64), recipe="tensorwise") == {
         torch.ops.aten._scaled_mm.default: 9
     }
 

@@ -64,6 +64,13 @@ class Layer(nn.Module):
         self.gate_up = nn.Parameter(torch.randn(EXPERTS, 96, WIDTH) * WIDTH**-0.5)
         self.down = nn.Parameter(torch.randn(EXPERTS, WIDTH, 48) * 48**-0.5)
 
+    def hidden(self, both):
+        gate, up = both.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def biased(self, y, layer, ids):
+        return y
+
     def forward(self, x):
         scores, copies = self.scores[_count(x) % 131], torch.arange(len(x) * TOP, device=x.device)
         chosen = torch.where(
@@ -79,10 +86,25 @@ class Layer(nn.Module):
             return y * scores.flatten()[order, None] if self.weigh == now else y
 
         tokens = masked(weighted(x[order // TOP], "before"))
-        gate, up = masked(F.grouped_mm(tokens, self.gate_up.mT, offs=ends)).chunk(2, -1)
-        y = masked(F.grouped_mm(F.silu(gate) * up, self.down.mT, offs=ends))
+        both = masked(self.biased(F.grouped_mm(tokens, self.gate_up.mT, offs=ends), 0, ids))
+        y = masked(self.biased(F.grouped_mm(self.hidden(both), self.down.mT, offs=ends), 1, ids))
         y = self.unsort(weighted(y, "after"), order).view(-1, TOP, WIDTH)
         return (y * scores[..., None] if self.weigh == "unsorted" else y).sum(1)
+
+
+class BiasedAndInterleaved(Layer):
+    """As gpt-oss's experts are."""
+
+    def __init__(self, masks):
+        super().__init__(masks=masks)
+        self.biases = nn.ParameterList(torch.randn(EXPERTS, width) for width in (96, WIDTH))
+
+    def hidden(self, both):
+        gate, up = both[..., ::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
+        return (up + 1) * gate * (1.702 * gate).sigmoid()
+
+    def biased(self, y, layer, ids):
+        return y + self.biases[layer][ids.clamp(max=EXPERTS - 1)]
 
 
 def _check(model, x, compiled=None):
@@ -116,6 +138,24 @@ def test_each_token_is_cast_once_however_it_is_routed(device, unsort, weigh, mas
     matches = _check(model, _tokens(101, device))
     assert matches["cast_before_dispatch"] == matches["gather_in_gemms"] == 2
     assert matches["split_row_masks"] == 2 * masks
+
+
+@interpreted(but="cpu-True-False")
+@pytest.mark.parametrize(("masks", "dynamic"), [(True, False), (False, True)])
+def test_biased_and_interleaved_experts(device, masks, dynamic):
+    model = BiasedAndInterleaved(masks).to(device, torch.bfloat16)
+    matches = _check(model, _tokens(101, device), fp8(model, dynamic=dynamic))
+    assert (matches["split_pairs"], matches["sum_bias_gradients"]) == (3, 3)  # and the scores
+
+
+def test_biased_and_interleaved_experts_save_and_cast_their_gemms_results():
+    traced = trace(lambda: BiasedAndInterleaved(True), (64, WIDTH), policy="always")
+    saved = traced.graphs[0].output_node().all_input_nodes
+    large = [
+        graphs.base(x) for x in saved if graphs.numel(x) > 64 * TOP * 40 and x.op != "placeholder"
+    ]
+    assert len(large) == 2 and all(map(GroupedMm.of, large))
+    assert all(x.stride()[-1:] != (2,) for _, inputs in traced.kernels() for x in inputs)
 
 
 @pytest.mark.parametrize(("unsort", "masks"), [("argsort", False), ("inverse", True)])

@@ -16,6 +16,7 @@ FAVOURABLE = {
     "nested_region": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
     "head": {"fused_loss": True},
     "routed_experts": _STATIC_BF16,
+    "biased_interleaved_experts": _STATIC_BF16,
     "expert_parallel": _STATIC_BF16 | {"recipe": "rowwise", "fp8_all_gather": True},
     "tensor_parallel": _STATIC_BF16 | {"tokens": (2, 24), "async_tp": True, "fp8_all_gather": True},
 }
@@ -409,7 +410,12 @@ def experts(w):
 
 
 @pure
-def routed_experts(w):
+def biased_interleaved_experts(w):
+    routed_experts(w, is_oss=True)
+
+
+@pure
+def routed_experts(w, is_oss=False):
     """Tokens choose by their position, so rounding changes no choice. Expert 3 is elsewhere."""
     x, top, masks = _project(w, w.read(), 64), w.choose(1, 2, 2, 2, 3, 4), w.chance(0.7)
     rows = w.let(f"{x}.flatten(0, -2).bfloat16()", 64)
@@ -427,10 +433,12 @@ def routed_experts(w):
 
     def product(y, n):
         weight = f"{_parameter(w, 3, n, y.width)}.mT.bfloat16()"
-        return masked(f"torch._grouped_mm({y}, {weight}, offs={ends})", n)
+        bias = f" + {_parameter(w, 3, n)}.bfloat16()[{ids}[0].clamp(max=2)]" if is_oss else ""
+        return masked(f"torch._grouped_mm({y}, {weight}, offs={ends}){bias}", n)
 
     tokens = masked(weighted(f"{rows}[{order} // {top}]", "before"), 64)
-    halves = w.let(f"{product(tokens, 96)}.chunk(2, -1)", None)
+    both = product(tokens, 96)
+    halves = w.let(f"{both}[:, ::2], {both}[:, 1::2]" if is_oss else f"{both}.chunk(2, -1)", None)
     hidden = w.let(f"(F.silu({halves}[0]) * {halves}[1]).bfloat16()", 48)
     y = w.let(weighted(product(hidden, 32), "after"), 32)
     unsorted = w.choose(

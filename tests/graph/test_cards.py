@@ -44,7 +44,7 @@ def test_the_manual_shows_the_table_of_cards():
             "{}.{}".format(*gpu.capability),
             "measured" if gpu.is_measured else "estimated",
             "any dtype" if offered.rowwise_to_any_dtype else "bf16",
-            *("yes" if has else "no" for has in (offered.blockwise, offered.mxfp8, offered.triton)),
+            *("yes" if has else "no" for has in (offered.blockwise, offered.mxfp8)),
         )
         assert f"| {' | '.join(cells)} |" in manual
 

@@ -113,10 +113,12 @@ def grouped(
     if not a.is_cuda:
         permuted = a if indices is None else gather_rows(a, indices)
         return grouped_reference(permuted, b, scale_a, scale_b, offs)
-    from . import m_grouped, m_grouped_gather, template
+    from . import m_grouped, m_grouped_gather, portable, template
 
     gemm = (a, b, scale_a, scale_b, offs, template.CONFIGS[accumulation])
     with torch.cuda.device(a.device):
+        if config := portable.config_on(a.device):
+            return portable.m_grouped(*gemm[:-1], config, indices)
         return m_grouped.run(*gemm) if indices is None else m_grouped_gather.run(*gemm, indices)
 
 
@@ -131,11 +133,13 @@ def k_grouped(
     add_to: Tensor | None = None,
 ) -> Tensor:
     if a.is_cuda and a.numel():
-        from . import k_grouped, template
+        from . import k_grouped, portable, template
 
+        gemm = a, b, scale_a, scale_b, offs
         with torch.cuda.device(a.device):
-            config = template.CONFIGS[accumulation]
-            return k_grouped.run(a, b, scale_a, scale_b, offs, config, dtype, add_to)
+            if config := portable.config_on(a.device):
+                return portable.k_grouped(*gemm, config, dtype, add_to)
+            return k_grouped.run(*gemm, template.CONFIGS[accumulation], dtype, add_to)
     if a.numel():
         result = grouped_reference(a, b, scale_a, scale_b, offs, dtype)
     else:
