@@ -1,6 +1,8 @@
 """TransformerEngine's own `TransformerLayer`, as a contender with a `LlamaBlock`'s weights."""
 
 import importlib.util
+import itertools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -70,6 +72,27 @@ class Layer(nn.Module):
         for name, parameter in self.layer.named_parameters():
             parameter.copy_(torch.cat([x.get_parameter("weight") for x in sources[name]]))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
+        angles = self.angles[: x.shape[1]]
         with self.autocast(recipe=self.recipe):
-            return self.layer(x, rotary_pos_emb=self.angles[: x.shape[1]])
+            return self.layer(x, rotary_pos_emb=angles, is_first_microbatch=is_first_microbatch)
+
+
+class DecoderLayer(Layer):
+    """Stands in for a Hugging Face Llama's layer, and casts its weights once in each step."""
+
+    def __init__(self, name: str, original: Any, micro_batches: int) -> None:
+        config, weight = original.self_attn.config, original.mlp.up_proj.weight
+        heads = config.num_attention_heads, config.num_key_value_heads
+        with weight.device:
+            block = LlamaBlock(*weight.t().shape, *heads, config.max_position_embeddings)
+        for part, module in (*original.self_attn.named_children(), *original.mlp.named_children()):
+            setattr(block, part, module)
+        block.attention_norm.weight = original.input_layernorm.weight
+        block.mlp_norm.weight = original.post_attention_layernorm.weight
+        block.mlp_norm.eps = config.rms_norm_eps
+        super().__init__(name, block)
+        self._is_first = itertools.cycle(at == 0 for at in range(micro_batches))
+
+    def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
+        return super().forward(x, next(self._is_first))

@@ -67,25 +67,30 @@ class CausalLm(Family):
 
     def rival(self, model: Any, name: str) -> nn.Module:
         norm, model.model.norm = model.model.norm, nn.Identity()
-        return _WithCompiledHead(name, model.model, nn.Sequential(norm, model.lm_head), shift=1)
+        return _WithCompiledHead(name, model.model, nn.Sequential(norm, model.lm_head))
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         output = model(**batch)
         return output if isinstance(output, Tensor) else output.loss
 
 
-class Bert(CausalLm):
+class Bert(Family):
     def model(self) -> Any:
-        from transformers import AutoConfig, AutoModelForMaskedLM
+        from transformers import AutoConfig, AutoModelForSequenceClassification
 
         config = AutoConfig.for_model(**self.spec.config)
-        return AutoModelForMaskedLM.from_config(config, dtype=self.spec.dtype)
+        return AutoModelForSequenceClassification.from_config(config, dtype=self.spec.dtype)
 
     def stacks(self, model: Any) -> Sequence[Any]:
         return [model.bert.encoder.layer]
 
-    def rival(self, model: Any, name: str) -> nn.Module:
-        return _WithCompiledHead(name, model.bert, model.cls, shift=0)
+    def batch(self, size: int, length: int) -> Batch:
+        with torch.device(measure.device()):
+            ids = torch.randint(self.spec.config["vocab_size"], (size, length))
+            return {"input_ids": ids, "labels": torch.arange(size) % 2}
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        return model(**batch).loss
 
 
 class Vit(Family):
@@ -189,19 +194,19 @@ def _build_in_fp8(build: Callable[[Any], Any], config: Any) -> Any:
     return model
 
 
-def _head_loss(head: nn.Module, hidden: Tensor, labels: Tensor, shift: int) -> Tensor:
-    labels = F.pad(labels[:, shift:], (0, shift), value=-100)
+def _head_loss(head: nn.Module, hidden: Tensor, labels: Tensor) -> Tensor:
+    labels = F.pad(labels[:, 1:], (0, 1), value=-100)
     return F.cross_entropy(head(hidden).flatten(0, 1).float(), labels.flatten())
 
 
 class _WithCompiledHead(nn.Module):
     """The head and the loss are one graph, which never writes fp32 logits."""
 
-    def __init__(self, name: str, backbone: nn.Module, head: nn.Module, shift: int) -> None:
+    def __init__(self, name: str, backbone: nn.Module, head: nn.Module) -> None:
         super().__init__()
-        self.backbone, self.head, self.shift = backbone, head, shift
+        self.backbone, self.head = backbone, head
         self.head_loss = torch.compile(dynamo.with_own_code(_head_loss, name))
 
     def forward(self, labels: Tensor, **inputs: Tensor) -> Tensor:
         hidden = self.backbone(**inputs).last_hidden_state
-        return self.head_loss(self.head, hidden, labels, self.shift)
+        return self.head_loss(self.head, hidden, labels)

@@ -91,6 +91,8 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
         spec = resized(specs[job], size) if size else specs[job]
         spec = spec.tiny() if args.tiny else spec
         names = [*map(job_steps.check, own.split(",") if own else args.contenders)]
+        for contender in names:
+            job_steps.check_fits(contender, spec)
         if spec.ranks > 1 and "fp8" in names and not own:
             names.append("fp8+fp8_all_gather")
         if spec.has_mask and "bf16" in names and not own:
@@ -112,8 +114,8 @@ def _parser() -> argparse.ArgumentParser:
         "--contenders",
         nargs="+",
         default=["bf16", "torchao", "fp8"],
-        help="bf16, bf16-flex, torchao, whole-bf16, or fp8 and whole-fp8, which take options as in "
-        "fp8+strict+head=all",
+        help="bf16, bf16-flex, torchao, te-delayed, te-current, te-blockwise, whole-bf16, or fp8 "
+        "and whole-fp8, which take options as in fp8+strict+head=all",
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="shrink the jobs, to try them on a CPU")

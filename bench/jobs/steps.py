@@ -13,9 +13,10 @@ from torch._dynamo import pgo
 import fp8inductor
 from fp8inductor.core import options
 from fp8inductor.inspection import measure
-from fp8inductor.inspection.steps import shared_parameters
+from fp8inductor.inspection.steps import shared_parameters, unused_bytes
 from fp8inductor.runtime.prepared import owners
 
+from ..blocks import te
 from ..common import parallel
 from . import families
 from .families import build_model
@@ -28,11 +29,21 @@ WHOLE = "whole-"
 """Ahead of bf16 or fp8, it stands for one plain `torch.compile` of the whole model."""
 
 
-def check(name: str, rivals: Sequence[str] = (*RIVALS, f"{WHOLE}bf16")) -> str:
+def check(name: str, rivals: Sequence[str] = (*RIVALS, *te.RECIPES, f"{WHOLE}bf16")) -> str:
     """Return the name, unless it is misspelt."""
     if name not in rivals:
         options.parse(options_in(name))
     return name
+
+
+def check_fits(name: str, spec: Spec) -> None:
+    """TransformerEngine's layer is no drop-in for any other job's."""
+    if name not in te.RECIPES:
+        return
+    extras = spec.has_mask, spec.is_ragged, spec.checkpointed, spec.lora_rank, spec.ranks > 1
+    if spec.config["model_type"] != "llama" or spec.dtype != torch.bfloat16 or any(extras):
+        raise ValueError(f"{name} needs a plain bf16 Llama, as in small or long")
+    te.check_installed()
 
 
 def options_in(name: str) -> dict[str, Any]:
@@ -96,6 +107,10 @@ class Contender:
             for stack in stacks:
                 _compile_each(stack)
             self.model = self._family.rival(base, name)
+        if name in te.RECIPES:
+            layers = (te.DecoderLayer(name, x, len(spec.micro_batches)) for x in base.model.layers)
+            base.model.layers = nn.ModuleList(layers)
+            self.model, optimizer = self._family.rival(base, name), None
         blocks = [block for stack in stacks for block in stack]
         if spec.ranks > 1:
             parallel.shard_on_fake_group([*blocks, self.model], spec.ranks, measure.device())
@@ -103,7 +118,7 @@ class Contender:
             self.model = torch.compile(model)
         elif name.startswith(WHOLE):
             self.model = torch.compile(model, backend="fp8", options=options_in(name))
-        elif name not in RIVALS:
+        elif name not in (*RIVALS, *te.RECIPES):
             fp8inductor.prepare(self.model, options_in(name))
         self.optimizer = optimizer or _adamw(self.model)
         self._precompute_scales()
@@ -122,7 +137,8 @@ class Contender:
     def fp8_sites(self) -> int:
         """Return how many ran in FP8 in the last step, unless the model is compiled whole."""
         sites = (site for owner in owners(self.model) for site in owner.stats.sites())
-        return self.torchao_linears + sum(site.converted for site in sites)
+        swapped = 7 * self.spec.layers if self.name in te.RECIPES else self.torchao_linears
+        return swapped + sum(site.converted for site in sites)
 
     def step(self) -> None:
         for loss in self.losses():
@@ -163,6 +179,16 @@ class Shared:
     def allocate_optimizer_state(self) -> None:
         if self.optimizer is not None:
             measure.allocate_state(self.optimizer)
+
+    def unused_bytes(self, contender: Contender) -> int:
+        """Return the size of what is shared, but which the contender has replaced."""
+        if self.model is None or self.optimizer is None:
+            return 0
+        if contender.optimizer is self.optimizer:
+            return unused_bytes(self.model, contender.model)
+        replaced = set(self.model.parameters()) - set(contender.model.parameters())
+        state = (x for entry in self.optimizer.state.values() for x in entry.values())
+        return sum(x.nbytes for x in (*replaced, *state))
 
     def contender(self, name: str) -> Contender:
         if self.model is None:

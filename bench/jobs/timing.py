@@ -12,7 +12,6 @@ import torch
 from torch._dynamo.utils import counters
 
 from fp8inductor.inspection import measure
-from fp8inductor.inspection.steps import unused_bytes
 
 from ..blocks.run import Results
 from ..common import processes
@@ -128,9 +127,7 @@ def _measure(job: Job, two_layer_sites: dict[str, dict[str, bool]]) -> Results:
         }
         steps[name] = _blaming(name)(contender.step)
         own_bytes[name] = measure.allocated() - before
-        unused[name] = left_over + (
-            unused_bytes(shared.model, contender.model) if shared.model else 0
-        )
+        unused[name] = left_over + shared.unused_bytes(contender)
 
     for name, row in measure.benchmark_interleaved(steps, job.rounds, own_bytes, unused).items():
         results[name] |= row | {"tokens_per_s": 1000 * job.spec.tokens / row["ms"]}

@@ -1,7 +1,9 @@
 """What CUDA graphs need of torch's allocator and tensors."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 _guards: Any = torch._C._dynamo.guards
 Allocate = Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
+_allocate: ContextVar[Allocate | None] = ContextVar("allocate", default=None)
 
 
 def end_capture(graph: Any, pool: Any, generators: Sequence[torch.Generator]) -> None:
@@ -30,6 +33,22 @@ def end_capture(graph: Any, pool: Any, generators: Sequence[torch.Generator]) ->
 def allocator(device: torch.device) -> Allocate:
     """Return a ``torch.empty_strided`` without the dispatcher. A GPU must be the current one."""
     return _guards._empty_strided_cuda if device.type == "cuda" else _guards._empty_strided_cpu
+
+
+@contextlib.contextmanager
+def allocating_with(allocate: Allocate) -> Iterator[None]:
+    token = _allocate.set(allocate)
+    try:
+        yield
+    finally:
+        _allocate.reset(token)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Allocate an op's result, where a CUDA graph that is being captured may want it."""
+    if allocate := _allocate.get():
+        return allocate(shape, tuple(math.prod(shape[at + 1 :]) for at in range(len(shape))), dtype)
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def alias(

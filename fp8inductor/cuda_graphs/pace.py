@@ -19,13 +19,18 @@ class Pace:
         self._calls, self._was_close = 0, deque[bool](maxlen=_WINDOW)
         self._last_start: Any = None
 
-    def observe(self) -> None:
-        """Call it ahead of a graph's first launch. A GPU that has reached the last graph already
-        runs dry between short kernels, even if it is busy just now.
+    def is_close(self) -> bool:
+        """Return whether the GPU has reached the last graph that asked, ahead of its launches.
+
+        It then runs dry between short kernels, even if it is busy just now.
         """
+        is_close = self._last_start is None or self._last_start.query()
+        self._last_start = torch.cuda.current_stream().record_event()
+        return is_close
+
+    def observe(self) -> None:
         self._calls += 1
         tally.lessons += self._calls <= 2 * _WINDOW
-        self._was_close.append(self._last_start is None or self._last_start.query())
-        self._last_start = torch.cuda.current_stream().record_event()
+        self._was_close.append(self.is_close())
         if self._calls >= 2 * _WINDOW and sum(self._was_close) >= _CLOSE_SHARE * _WINDOW:
             self.is_waiting = True

@@ -28,6 +28,12 @@ class Placements:
         """The least recently used comes first."""
         self._missed = deque[Any](maxlen=_MAX_PLACEMENTS)
         self._credit = _MAX_PLACEMENTS * _CALLS_PER_CAPTURE
+        self._misses = 0
+
+    @property
+    def keeps_copying(self) -> bool:
+        """Whether the large tensors have lain elsewhere in each of many calls."""
+        return self._misses > 4 * _MAX_PLACEMENTS
 
     def choose(
         self, values: Sequence[Any], capture: Callable[[Recording, Sequence[Any]], Recording | None]
@@ -40,6 +46,7 @@ class Placements:
         if found is None and key in self._missed and self._credit >= _CALLS_PER_CAPTURE:
             self._credit -= _CALLS_PER_CAPTURE
             found = capture(self.anywhere, values)
+        self._misses = 0 if found else self._misses + 1
         if found is None:
             self._missed.append(key)
             return self.anywhere

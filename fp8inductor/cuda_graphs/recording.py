@@ -119,7 +119,7 @@ class Recording:
             ]
             scratch.copy(range(len(self._rows)))
             given = {at: _Given(x) for at, x in enumerate(inputs) if isinstance(x, Tensor)}
-            with Watch(self._weight_gradient):
+            with Watch(self._weight_gradient), cuda.allocating_with(self._allocate):
                 outputs = function(self._allocate)(inputs)
             first, storages = len(self._rows), dict[int, int]()
             self._outputs = [self._find(outputs, at, given, storages) for at in range(len(outputs))]

@@ -128,7 +128,10 @@ class Replayer:
             grads = self._grads()
             found = self._recordings[(sizes, *[x is None for x in grads])] = Placements(anywhere)
         values = found.anywhere.values(args, grads)
-        outputs = found.choose(values, self._fix).replay(values)
+        recording = found.choose(values, self._fix)
+        if found.keeps_copying and not self._pace.is_close():  # copies would only slow a busy GPU
+            return None
+        outputs = recording.replay(values)
         args.clear()
         tally.replays += 1
         return outputs

@@ -6,6 +6,7 @@ It runs in high precision: one site's error does not reach the next.
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,18 +14,18 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..compat import dispatch, distributed
+from ..core.formats import Format
 from ..core.recipes import FACTORS, GemmRole, Operand, Recipe
 from ..distributed.gathered import dequantize
 from ..planning.provenance import value_of
 from ..reporting.runs import Graph
 from . import nonfinite, rounding
 from .eager import OpObserver, WeightGemm
-from .rounding import CastError
 
 
 class Findings(NamedTuple):
-    casts: list[tuple[str, str, CastError]]
-    """Each cast's site, operand and error."""
+    casts: list[tuple[str, str, float, float]]
+    """Each cast's site, operand, worst SQNR and underflow."""
     non_finite: list[tuple[str, str]]
     """The sites with a non-finite tensor, and which one, in the order in which they ran."""
 
@@ -93,7 +94,7 @@ class Replay:
             if given := {at: x for at, x in gradients.items() if outputs[at].requires_grad}:
                 results = [outputs[at] for at in given]
                 torch.autograd.grad(results, leaves, [*given.values()], allow_unused=True)
-        return observer.found
+        return observer.findings()
 
 
 def _is_advanced_index(placeholder: fx.Node) -> bool:
@@ -118,7 +119,11 @@ def _snapshot(x: Any, example: Any) -> Any:
 class _CastObserver(OpObserver):
     def __init__(self, recipes: Mapping[str, Recipe]) -> None:
         super().__init__(nn.Module())
-        self._recipes, self.found = recipes, Findings([], [])
+        self._recipes = recipes
+        self._maxima: list[tuple[str, str, Tensor]] = []
+        self._errors: list[tuple[str, str, Tensor]] = []
+        self._last: tuple[Any, Any, dict[Any, Tensor]] = None, None, {}
+        """The last matrix measured, which is kept so that its address is not used again."""
         self._unhooked: tuple[Tensor, WeightGemm] | None = None
 
     def site_of(self, weights: frozenset[str]) -> str:
@@ -142,25 +147,46 @@ class _CastObserver(OpObserver):
                 functools.partial(self._measure, lean, Operand.GRAD_OUTPUT, "gradient")
             )
 
-    def _check(self, gemm: WeightGemm, label: str, x: Tensor) -> bool:
-        if gemm.offs is not None and label != "weight":  # rows past the last group are garbage
-            x = x[: int(gemm.offs[-1])]
-        if not (finite := is_finite(x)):
-            self.found.non_finite.append((gemm.site, label))
-        return finite
+    def _check(self, gemm: WeightGemm, label: str, x: Tensor) -> None:
+        x = _own_rows(distributed.local_tensor(x.detach()), gemm, label)
+        if x.is_floating_point() and x.numel():  # a -inf is taken for a mask
+            self._maxima.append((gemm.site, label, x.max().float()))
 
     def _measure(self, gemm: WeightGemm, operand: Operand, label: str, x: Tensor | None) -> None:
-        if x is None or not self._check(gemm, label, x):
+        if x is None:
             return
+        self._check(gemm, label, x)
         x = distributed.local_tensor(x.detach())
-        x = (x if gemm.weight_side else x.mT).flatten(0, -2)
-        x = x if gemm.offs is None else x[: int(gemm.offs[-1])]
+        x = _own_rows((x if gemm.weight_side else x.mT).flatten(0, -2), gemm, label)
         recipe = self._recipes[gemm.site]
         for role in recipe.roles if x.numel() else ():
             by_column = role is GemmRole.GRAD_WEIGHT
             # Each expert has column scales of its own, which a sample of rows cannot show.
             if operand in FACTORS[role] and not (by_column and gemm.grouped):
-                error = rounding.sampled_error(
-                    x, -2 if by_column else -1, recipe.formats[role, operand]
-                )
-                self.found.casts.append((gemm.site, label, error))
+                error = self._error(x, -2 if by_column else -1, recipe.formats[role, operand])
+                self._errors.append((gemm.site, label, error))
+
+    def _error(self, x: Tensor, dim: int, to: Format) -> Tensor:
+        """Siblings, which run one after another, share their input's."""
+        key = x.data_ptr(), x.shape, x.stride(), x._version
+        if key != self._last[0]:
+            self._last = key, x, {}
+        if (dim, to) not in (known := self._last[2]):
+            known[dim, to] = rounding.sampled_error(x, dim, to)
+        return known[dim, to]
+
+    def findings(self) -> Findings:
+        """Without experts, this is the only wait for the GPU."""
+        maxima, errors = (
+            torch.stack([x for *_, x in found]).tolist() if found else []
+            for found in (self._maxima, self._errors)
+        )
+        pairs = zip(self._maxima, maxima, strict=True)
+        non_finite = [(site, label) for (site, label, _), x in pairs if not x < math.inf]
+        casts = [(*x[:2], *figures) for x, figures in zip(self._errors, errors, strict=True)]
+        return Findings([x for x in casts if x[:2] not in non_finite], non_finite)
+
+
+def _own_rows(x: Tensor, gemm: WeightGemm, label: str) -> Tensor:
+    """Rows past the last group are garbage."""
+    return x if gemm.offs is None or label == "weight" else x[: int(gemm.offs[-1])]

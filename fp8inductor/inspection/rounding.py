@@ -6,6 +6,7 @@ is nearly all of the signal. `worst_sqnr` does not: it weighs each error against
 magnitude, or the tensor's median if that is larger, and takes the worst row or column.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -114,21 +115,37 @@ def measure(
     return errors
 
 
-def sampled_error(x: Tensor, dim: int, to: Format) -> CastError:
-    """Return the error of a matrix's cast along `dim`, on a sample of its rows.
+def sampled_error(x: Tensor, dim: int, to: Format) -> Tensor:
+    """Return `worst_sqnr` and `underflow` of a matrix's cast along `dim`, on a sample of its rows.
 
     Scales are those of the whole matrix. The sample has the rows with the largest values, where an
-    outlier would be, and others at even steps.
+    outlier would be, and others at even steps. Nothing here waits for the GPU.
     """
-    amax = _amaxes([x], dim, to)
+    by_row = torch.linalg.vector_norm(x, math.inf, -1, keepdim=True)
+    amax = by_row if to.per_row and not to.is_blockwise and dim == -1 else _amaxes([x], dim, to)
     if len(x) > _SAMPLED_ROWS:
-        largest = torch.linalg.vector_norm(x, math.inf, -1).topk(_SAMPLED_ROWS // 8).indices
-        rows = torch.cat(
-            [torch.arange(0, len(x), len(x) // _SAMPLED_ROWS, device=x.device), largest]
-        )
+        largest = by_row[:, 0].topk(_SAMPLED_ROWS // 8).indices
+        evenly = torch.arange(0, len(x), len(x) // _SAMPLED_ROWS, device=x.device)
+        rows = torch.cat([evenly, largest])
         x, amax = x[rows], amax[rows] if len(amax) > 1 else amax
-    x = x.float().contiguous()
-    return _fake_quantize(x, amax.float(), to, _median_magnitude(x))[1]
+    x = x.float()
+    sizes, (data, scale) = x.abs(), _quantize(x, amax.float(), to)
+    few = sizes.take(_picks(x.numel(), x.device)) if x.numel() > _CHUNK else sizes.flatten()
+    median = few.where(few > 0, math.nan).nanmedian(0).values.nan_to_num(1.0)
+    relative = (data * scale - x).div_(sizes.clamp_min_(median)).square_()
+    worst, non_zero = relative.mean(0).max().maximum(relative.mean(1).max()), x.count_nonzero()
+    return torch.stack([-10 * worst.log10(), (non_zero - data.count_nonzero()) / non_zero.clamp(1)])
+
+
+def _quantize(x: Tensor, amax: Tensor, to: Format) -> tuple[Tensor, Tensor]:
+    limit, scale = torch.finfo(to.dtype).max, reference.scale(amax, to.dtype, to.power_of_two)
+    return (x * scale.reciprocal()).clamp_(-limit, limit).to(to.dtype).float(), scale
+
+
+@functools.lru_cache(maxsize=64)
+def _picks(count: int, device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(count, (_CHUNK,), generator=generator, device="cpu").to(device)
 
 
 def _amaxes(parts: Sequence[Tensor], dim: int, to: Format) -> Tensor:
@@ -139,7 +156,7 @@ def _amaxes(parts: Sequence[Tensor], dim: int, to: Format) -> Tensor:
     if to.is_blockwise:
         return reference.block_maxima(x, to.block if dim == -1 else to.block[::-1])
     dims = (dim,) if to.per_row else (-2, -1)
-    return torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
+    return torch.linalg.vector_norm(x, math.inf, dims, keepdim=True)
 
 
 def _fake_quantize(x: Tensor, amax: Tensor, to: Format, median: float) -> tuple[Tensor, CastError]:
@@ -156,8 +173,7 @@ def _fake_quantize(x: Tensor, amax: Tensor, to: Format, median: float) -> tuple[
     for start in range(0, x.shape[-2], step):
         rows = (..., slice(start, start + step), slice(None))
         part, amaxes = x[rows], amax[rows] if amax.shape[-2] > 1 else amax
-        scale = reference.scale(amaxes, to.dtype, to.power_of_two)
-        data = (part * scale.reciprocal()).clamp_(-limit, limit).to(to.dtype).float()
+        data, scale = _quantize(part, amaxes, to)
         difference = torch.mul(data, scale, out=rounded[rows]) - part
         counted = (part, data, data.abs() == limit)
         counts += torch.stack([values.count_nonzero() for values in counted])
@@ -185,8 +201,7 @@ def _chunk(x: Tensor) -> int:
 def _median_magnitude(x: Tensor) -> float:
     """Return the median of |x|, sampled if large. Zeros are cast exactly, so are left out."""
     if x.numel() > _CHUNK:
-        picks = torch.randint(x.numel(), (_CHUNK,), generator=torch.Generator().manual_seed(0))
-        sample = x.take(picks.to(x.device))
+        sample = x.take(_picks(x.numel(), x.device))
         x = sample if sample.any() else x
     values = x[(x != 0) & x.isfinite()]
     return values.abs().median().item() if values.numel() else 1.0

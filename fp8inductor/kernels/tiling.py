@@ -9,7 +9,7 @@ import torch
 
 from ..core.devices import TARGETS
 from ..core.formats import SWIZZLE_TILE
-from .indexing import COL, ROW, shared_columns
+from .indexing import COL, ROW, divides, shared_columns
 from .program import Program
 
 MAX_ROW_LENGTH = 16384
@@ -83,19 +83,30 @@ def choose(
     itemsizes = [dtypes[position].itemsize for position, _ in program.matrix_loads]
     warps_per_sm, is_narrow = 32, cols < width <= 1024
     loads_block_scales = any(shared_columns(index) > 1 for _, index in program.matrix_loads)
+    gathers = sum(value.op == "gather" for value in program.values)
+    looks_up = 0 < gathers < len(itemsizes)  # as of each expert's bias, which stays in the cache
     if program.needs_whole_rows:
         max_warps = 16 if program.blocked else 32  # with 32 warps, a thread has too few registers
-        tile = Tiling(max(2048 // width, 1), width, warps=min(max(width // 512, 4), max_warps))
-        if is_narrow and len(itemsizes) <= 2:  # idle lanes load nothing, so it takes more rows
-            tile = tile._replace(rows=4096 // width)
-        warps_per_sm = 8 if len(itemsizes) > 2 else 16  # occupancy is limited by registers
+        elements = 2048
+        if len(itemsizes) > 2 and not looks_up:  # occupancy is limited by registers
+            elements, warps_per_sm = 1024, 16 if width <= 1024 else 8
+        elif is_narrow:  # idle lanes load nothing, so it takes more rows
+            elements, warps_per_sm = 4096, 16
+        tile = Tiling(max(elements // width, 1), width, warps=min(max(width // 512, 4), max_warps))
     elif program.blocked:
         tile = _choose_for_block_scales(program)
     elif 1 in itemsizes and loads_block_scales:  # it dequantizes saved FP8 activations
         tile, warps_per_sm = Tiling(64, 64, vector=8) if program.transposes else Tiling(8, 256), 16
     elif program.transposes:
-        gathers = any(value.op == "gather" for value in program.values)
-        tile = Tiling(32 if len(itemsizes) > 1 else 64, 128, vector=8, column_major=gathers)
+        tile = Tiling(64, 128, vector=8, column_major=gathers > 0)
+        if len(itemsizes) > 1 and not looks_up:
+            tile = (
+                Tiling(32, 128, vector=8, column_major=True)
+                if gathers
+                else Tiling(32, 64, vector=4)
+            )
+        elif not gathers and divides(128, program.shape[ROW]):  # it then writes whole cache lines
+            tile = Tiling(128, 64, vector=8)
     else:
         width = min(width, 1024 if program.reduces_rows and not is_narrow else 256)
         tile = Tiling(2048 // width, width)
@@ -110,5 +121,5 @@ def choose(
         row_blocks = min(row_blocks, max(int(rows) // 16, _SMS))
     # Prefetching two tiles helps, and one does not. Reductions need shared memory too.
     prefetch_bytes = 2 * sum(itemsizes) * tile.rows * tile.cols
-    stages = 3 if prefetch_bytes <= _shared_bytes(device) * 2 // 3 else 1
+    stages = 3 if prefetch_bytes <= _shared_bytes(device) * 2 // 3 and not looks_up else 1
     return tile._replace(row_blocks=row_blocks, stages=stages)

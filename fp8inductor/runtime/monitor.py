@@ -116,8 +116,8 @@ class _Monitor:
         except Exception as problem:  # such as too little memory. The job itself is unharmed
             warn_once(_NO_REPLAY.format(type(problem).__name__))
             return
-        for name, operand, error in casts:
-            self._record(step, name, operand, Sample(error.worst_sqnr, error.underflow))
+        for name, operand, sqnr, underflow in casts:
+            self._record(step, name, operand, Sample(sqnr, underflow))
         for name, _ in non_finite:
             self._record(step, name, "", Sample(math.nan, 0))
         phase = "forward" if origin else "backward"

@@ -88,8 +88,25 @@ def test_contenders_share_parameters_and_compute_the_models_own_loss(job):
             assert [x.item() for x in contender.losses()] == pytest.approx(expected, rel=tolerance)
 
 
+def test_transformer_engine_is_refused_for_a_job_that_its_layer_cannot_run():
+    with pytest.raises(ValueError, match="te-delayed needs a plain bf16 Llama"):
+        jobs._jobs(jobs._parser().parse_args(["--jobs", "lora=te-delayed", "--out", "x"]))
+
+
+@pytest.mark.gpu
+def test_transformer_engine_computes_the_same_logits():
+    pytest.importorskip("transformer_engine.pytorch")
+    shared = job_steps.Shared(JOBS["small"].tiny())
+    contender, ids = shared.contender("te-current"), shared.batches[0]["input_ids"]
+    with torch.no_grad():
+        expected = shared.model(ids).logits.float()
+        logits = contender.model.head(contender.model.backbone(ids).last_hidden_state)
+    assert 0.005 < (logits - expected).norm() / expected.norm() < 0.1
+
+
 class _Unreliable:
     def __init__(self, spec):
+        self.unused_bytes = lambda contender: 0
         self.allocate_optimizer_state, self.model, self.batches = lambda: None, None, []
 
     def contender(self, name):

@@ -180,7 +180,7 @@ def test_addresses_that_return_by_chance_cost_few_captures():
     placements, capture = Placements(SimpleNamespace(large={0: 1 << 30})), mock.Mock()
     for call in range(2000):
         placements.choose([SimpleNamespace(data_ptr=lambda x=call // 2: x)], capture)
-    assert 4 < capture.call_count < 12
+    assert 4 < capture.call_count < 12 and placements.keeps_copying
 
 
 def test_ops_that_a_replay_might_not_repeat_are_refused():

@@ -344,7 +344,7 @@ def _decisions(monkeypatch, tokens, *, frozen=False, grad=True, prepared=True, *
     return decision
 
 
-@pytest.mark.parametrize(("tokens", "expected"), [(4096, False), (16384, True)])
+@pytest.mark.parametrize(("tokens", "expected"), [(1024, False), (4096, True)])
 def test_auto_plans_alike_whether_or_not_gradients_are_wanted(monkeypatch, tokens, expected):
     kinds = ({}, {"frozen": True}, {"grad": False})
     (decision,) = {_decisions(monkeypatch, tokens, **kind) for kind in kinds}

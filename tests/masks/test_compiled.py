@@ -10,8 +10,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 
 import fp8inductor
 from fp8inductor import backend
+from fp8inductor.runtime.masks import feature
 from tests.helpers import error, our_warnings
-from tests.masks.batches import compare, is_fast, is_flat, on, packed, padded, step, twins
+from tests.masks.batches import compare, is_fast, is_flat, on, packed, padded, step, twins, unmasked
 from tests.masks.families import build
 from tests.models import checkpointed, linears, llama
 
@@ -51,6 +52,14 @@ def test_lora_with_checkpoints(device):
     lora = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     plain = peft.get_peft_model(checkpointed(llama()), lora)
     assert is_flat(_in_fp8(plain, device, [padded((40, 21, 9))]).notes[-1])
+
+
+@pytest.mark.interpreted
+@pytest.mark.slow
+def test_a_lengthened_batch_in_fp8(device, monkeypatch):
+    monkeypatch.setattr(feature, "_FEW_SHAPES", 0)
+    report = _in_fp8(llama(num_hidden_layers=2), device, [unmasked(2, x) for x in (41, 23, 50)])
+    assert "rounded up" in report.notes[-1]
 
 
 @pytest.mark.parametrize("cache", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -6,9 +6,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ...compat import autograd
-from . import cublaslt, tma
-from .scaled import k_grouped, scaled_reference
+from ...compat import autograd, cuda
+from ...core.formats import ALIGNMENT
+from . import cublaslt
+from .grouped import k_grouped
+from .scaled import scaled_reference
 
 
 def addmm_reference(c: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
@@ -28,7 +30,8 @@ def _scaled_mm(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, fast_accum: bool
 ) -> Tensor:
     operands = (a.contiguous(), b.contiguous().t(), scale_a, scale_b)
-    return torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=fast_accum)
+    out = cuda.empty((len(a), len(b)), dtype, a.device)
+    return torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=fast_accum, out=out)
 
 
 def addmm(c: Tensor, *gemm: Any) -> Tensor:
@@ -49,10 +52,14 @@ def weight_gradient(
     return _scaled_mm(a, b, scale_a, scale_b, dtype, False)
 
 
+def _has_aligned_rows(x: Tensor) -> bool:
+    return not (x.data_ptr() % ALIGNMENT or x.shape[-1] * x.itemsize % ALIGNMENT)
+
+
 def grouped_weight_gradient(place: Sequence[int], dtype: torch.dtype, *args: Any) -> Tensor:
     """Run `weight_gradient` as a K-grouped GEMM, for a stack of weights."""
     gemm = cast(tuple[Tensor, Tensor, Tensor, Tensor, Tensor, str], args)
     grad = autograd.accumulation_target(*place)
-    if grad is None or not (grad.is_contiguous() and tma.is_aligned(grad)):
+    if grad is None or not (grad.is_contiguous() and _has_aligned_rows(grad)):
         return k_grouped(*gemm, dtype=dtype)
     return autograd.Zeros(k_grouped(*gemm, add_to=grad))
