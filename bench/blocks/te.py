@@ -83,9 +83,12 @@ class DecoderLayer(Layer):
 
     def __init__(self, name: str, original: Any, micro_batches: int) -> None:
         config, weight = original.self_attn.config, original.mlp.up_proj.weight
-        heads = config.num_attention_heads, config.num_key_value_heads
+        heads, (hidden, dim) = (
+            (config.num_attention_heads, config.num_key_value_heads),
+            weight.shape,
+        )
         with weight.device:
-            block = LlamaBlock(*weight.t().shape, *heads, config.max_position_embeddings)
+            block = LlamaBlock(dim, hidden, *heads, config.max_position_embeddings)
         for part, module in (*original.self_attn.named_children(), *original.mlp.named_children()):
             setattr(block, part, module)
         block.attention_norm.weight = original.input_layernorm.weight
