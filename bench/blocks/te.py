@@ -83,10 +83,8 @@ class DecoderLayer(Layer):
 
     def __init__(self, name: str, original: Any, micro_batches: int) -> None:
         config, weight = original.self_attn.config, original.mlp.up_proj.weight
-        heads, (hidden, dim) = (
-            (config.num_attention_heads, config.num_key_value_heads),
-            weight.shape,
-        )
+        hidden, dim = weight.shape
+        heads = config.num_attention_heads, config.num_key_value_heads
         with weight.device:
             block = LlamaBlock(dim, hidden, *heads, config.max_position_embeddings)
         for part, module in (*original.self_attn.named_children(), *original.mlp.named_children()):
