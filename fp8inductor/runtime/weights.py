@@ -6,6 +6,7 @@ import glob
 import weakref
 from collections.abc import Iterator
 
+import torch
 from torch.distributed.fsdp import FSDPModule
 
 from ..cache.store import WeightStore
@@ -27,6 +28,17 @@ def install_cache(prepared: PreparedModel) -> None:
 def install_release(prepared: PreparedModel) -> None:
     """CUDA graphs are recorded for these weights, so they end with the model."""
     prepared.undo.callback(weakref.finalize(prepared.model, replayer.forget))
+    prepared.add_hook(prepared.model, _release_if_short)
+
+
+@contextlib.contextmanager
+def _release_if_short(_: Call) -> Iterator[None]:
+    """A trainer that retries with a smaller batch gets the graphs' memory back."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        replayer.forget()
+        raise
 
 
 def install_all_gather(prepared: PreparedModel) -> None:

@@ -3,7 +3,7 @@
     zeros[ids] += rows  ->  one_hot(ids).T @ rows
 
 That also adds in fp32, and in a fixed order. A NaN in one expert's rows reaches the others' sums,
-so this applies only where all of them are one parameter's gradient.
+so this applies only to a gradient that the graph returns, with one row for each expert.
 """
 
 import torch
@@ -13,18 +13,20 @@ from ...compat import inductor
 from ..ir import graphs, routing
 from ..ir.context import Context
 from ..ir.graphs import arg, aten, shape, val
+from ..ir.nodes import Gemm
 
 _MAX_EXPERTS = 512
 
 
 def sum_bias_gradients(graph: fx.Graph, context: Context) -> int:
-    scatters = graphs.find(graph, aten.index_put.default) if routing.has_experts(graph) else []
-    sums = [*filter(_is_bias_gradient, scatters)]
+    experts = {shape(arg(x.node, 2))[0] for x in Gemm.all(graph) if x.is_grouped}
+    scatters = graphs.find(graph, aten.index_put.default) if experts else []
+    sums = [x for x in scatters if _is_bias_gradient(x) and shape(x)[0] in experts]
     for scatter in sums:
         zeros, (ids, *_), rows = arg(scatter, 0), arg(scatter, 1), arg(scatter, 2)
         with graphs.emit_before(scatter) as emit:
-            experts = emit.view(routing.arange_like(emit, zeros, val(ids).dtype), [-1, 1])
-            is_own = emit(aten.eq.Tensor, experts, routing.wrap_negative(emit, ids, zeros))
+            numbers = emit.view(routing.arange_like(emit, zeros, val(ids).dtype), [-1, 1])
+            is_own = emit(aten.eq.Tensor, numbers, routing.wrap_negative(emit, ids, zeros))
             total = emit(aten.mm.default, emit.convert(is_own, val(rows).dtype), rows)
         graphs.replace(scatter, total)
     return len(sums)

@@ -65,6 +65,7 @@ def _pack_gradient(total: fx.Node) -> bool:
         return False
     user, *others = total.users or [total]
     masking = None if others else routing.match_row_mask(user)
+    masking = masking if graphs.same_shape_and_dtype(user, total) else None
     whole, masks = (user, [masking[1]]) if masking and masking[0] is total else (total, [])
     with graphs.emit_before(whole) as emit:
         low, high = (_bits(emit, routing.mask_rows(emit, arg(parts[x], 1), masks)) for x in (0, 1))

@@ -144,7 +144,7 @@ def test_each_token_is_cast_once_however_it_is_routed(device, unsort, weigh, mas
 def test_biased_and_interleaved_experts(device, masks, dynamic):
     model = BiasedAndInterleaved(masks).to(device, torch.bfloat16)
     matches = _check(model, _tokens(101, device), fp8(model, dynamic=dynamic))
-    assert (matches["split_pairs"], matches["sum_bias_gradients"]) == (3, 3)  # and the scores
+    assert (matches["split_pairs"], matches["sum_bias_gradients"]) == (3, 2)
 
 
 def test_biased_and_interleaved_experts_save_and_cast_their_gemms_results():

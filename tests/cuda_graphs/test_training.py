@@ -11,7 +11,7 @@ from torch import nn
 
 import fp8inductor
 from fp8inductor.compat import inductor
-from fp8inductor.cuda_graphs import placement, recording, scratch
+from fp8inductor.cuda_graphs import placement, recording, replayer, scratch
 from fp8inductor.cuda_graphs.pace import Pace
 from fp8inductor.cuda_graphs.recording import Recording
 from fp8inductor.cuda_graphs.replayer import Replayer
@@ -172,6 +172,17 @@ def test_what_is_kept_is_not_overwritten_and_the_pool_ends_with_the_model(ending
         del model
     gc.collect()
     assert not scratch.pool_bytes()
+
+
+def test_running_out_of_memory_frees_the_graphs():
+    model = fp8inductor.prepare(llama())
+    with (
+        mock.patch.object(model.model, "forward", side_effect=torch.OutOfMemoryError),
+        mock.patch.object(replayer, "forget") as forget,
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        model(**padded((4, 4)))
+    assert forget.called
 
 
 @pytest.mark.filterwarnings("ignore:.*converted nothing")

@@ -48,4 +48,5 @@ def _train(device, kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "fp8 gather"])
 def test_replays_change_no_gradient(kind):
-    assert min(ranks.run(_train, 2, kind, device="cuda")) > 30
+    """Gathered weights move, and a block is captured anew for each of their addresses."""
+    assert min(ranks.run(_train, 2, kind, device="cuda")) > 10

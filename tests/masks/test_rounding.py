@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fp8inductor import backend
@@ -47,6 +48,51 @@ def test_a_causal_model_is_lengthened(uncompiled, varied, family, size):
 )
 def test_a_model_that_could_see_the_copies_is_not(uncompiled, varied, model, why):
     assert why in compare(*twins(model().eval()), unmasked(2, 11))
+
+
+def test_never_skipping_padding_keeps_lengths_too(uncompiled, varied):
+    assert compare(*twins(llama(), skip_padding="never"), unmasked(2, 11)) == ""
+
+
+class _Storing(nn.Module):
+    def __init__(self, mlp, store):
+        super().__init__()
+        self.mlp, self.store = mlp, store
+
+    def forward(self, x):
+        self.store(self, y := self.mlp(x))
+        return y
+
+
+@pytest.mark.parametrize("where", ["module", "elsewhere"])
+@pytest.mark.parametrize("batch", [unmasked(2, 11), padded((11, 4))], ids=["whole", "padded"])
+def test_a_block_that_stores_a_tensor_keeps_its_tokens(uncompiled, varied, where, batch):
+    plain, kept = llama(), {}
+
+    def store(module, y):
+        (vars(module) if where == "module" else kept)["y"] = y
+
+    for layer in plain.model.layers:
+        layer.mlp = _Storing(layer.mlp, store)
+    assert "stores a tensor by token" in compare(*twins(plain), batch)
+
+
+class _Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lm = build("mistral", use_cache=False)
+
+    def forward(self, first, second, attention_mask):
+        self.lm(first, attention_mask)
+        return self.lm(second).logits
+
+
+@pytest.mark.parametrize("length", [14, 24])
+def test_two_passes_in_one_call_keep_their_own_tokens(uncompiled, varied, length):
+    plain, model = twins(_Pair(), skip_padding="always")
+    first = padded((14, 6))
+    inputs = first["input_ids"], unmasked(2, length)["input_ids"], first["attention_mask"]
+    torch.testing.assert_close(model(*inputs), plain(*inputs))
 
 
 @pytest.mark.parametrize("whole", [False, True])

@@ -70,6 +70,12 @@ def _advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tup
 
 
 @gluon.jit
+def _previous(stage: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
+    # A variable could not hold it: Triton does not carry one that starts as an alias of `stage`.
+    return gl.where(stage == 0, STAGES - 1, stage - 1)
+
+
+@gluon.jit
 def _produce(problem: gl.tuple, operands: gl.tuple, ring: gl.tuple, BY_K: gl.constexpr) -> None:
     a, b, a_edges, b_edges = operands
     a_stages, b_stages, full, empty = ring
@@ -98,7 +104,8 @@ def _multiply(
 ) -> gl.tuple:
     # Add so many steps to `acc`, or to zero. `then` is a barrier, and whether to signal it at last.
     a_stages, b_stages, full, empty = ring
-    stage, phase, last = at[0], at[1], at[0]
+    stage, phase = at
+    STAGES: gl.constexpr = a_stages.shape[0]
     pending = hopper.warpgroup_mma_init(acc)
     for step in range(steps):
         mbarrier.wait(full.index(stage), phase)
@@ -106,13 +113,12 @@ def _multiply(
         pending = hopper.warpgroup_mma(a, b, pending, use_acc=keeps | (step > 0), is_async=True)
         pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[pending]))
         _barrier()
-        mbarrier.arrive(empty.index(last), pred=step > 0)
-        last = stage
-        stage, phase = _advance(stage, phase, a_stages.shape[0])
+        mbarrier.arrive(empty.index(_previous(stage, STAGES)), pred=step > 0)
+        stage, phase = _advance(stage, phase, STAGES)
     mbarrier.arrive(then[0], pred=then[1])
     acc = hopper.warpgroup_mma_wait(0, deps=[pending])
     _barrier()
-    mbarrier.arrive(empty.index(last))
+    mbarrier.arrive(empty.index(_previous(stage, STAGES)))
     return (stage, phase), acc
 
 

@@ -40,7 +40,7 @@ class Batch:
         self._labels: Any = arguments.get("labels") if self._shifted is None else self._shifted
         self.has_cache = any(map(is_cache, arguments.values()))
         self.has_custom_mask = self._mask is not None and getattr(self._mask, "ndim", 0) != 2
-        self._tokens: RealTokens | None = None
+        self._tokens: dict[Any, RealTokens] = {}
         self.unmasked: dict[Any, Layout] = {}
         """The layouts of blocks without a mask, by their stack and their inputs' shape."""
         self._is_whole_call = bool(arguments)
@@ -52,7 +52,8 @@ class Batch:
         """Layouts live as long as their masks, and refer to this, so it must hold no mask."""
         self._mask = self._shifted = self._labels = None
         self._read_ahead = []
-        for rows in filter(None, (self._tokens, *(x.rows for x in self.unmasked.values()))):
+        lengthened = [x.rows for x in self.unmasked.values() if x.rows]
+        for rows in (*self._tokens.values(), *lengthened):
             rows.forget()
 
     def lay_out(self, inputs: Inputs, mixing: Callable[[], str], is_varied: bool) -> Layout:
@@ -138,10 +139,11 @@ class Batch:
         return "a label counts a padded position" if (counts.flatten() & ~is_real).any() else ""
 
     def _real_tokens(self, is_real: np.ndarray, inputs: Inputs) -> RealTokens:
-        """The batch's masks share one, so that tokens stay flat between kinds of block."""
-        if self._tokens is None:
-            self._tokens = RealTokens(is_real, len(inputs.hidden), inputs.hidden.device)
-        return self._tokens
+        """Masks of the same tokens share one, so that they stay flat between kinds of block."""
+        batch, device = len(inputs.hidden), inputs.hidden.device
+        if (key := (batch, device, is_real.tobytes())) not in self._tokens:
+            self._tokens[key] = RealTokens(is_real, batch, device)
+        return self._tokens[key]
 
 
 def lengthen(inputs: Inputs, obstacle: Callable[[], str]) -> Layout:

@@ -194,6 +194,8 @@ class _Masks:
         """Return whether to round sizes up. A recomputation around the block could not tell."""
         if not (batch and torch.is_grad_enabled()) or dispatch.current_sequence_nr() is not None:
             return False
+        if self._prepared.options.skip_padding == "never":
+            return False
         if len(self._shapes) <= _FEW_SHAPES:
             self._shapes.add(inputs.hidden.shape[:2])
         is_wrapped = dynamo.has_saved_tensor_hooks() or dispatch.has_transforms()

@@ -31,6 +31,9 @@ def collected() -> dict[str, list[Any]]:
 
 
 class Rows(abc.ABC):
+    _has_own_graph = True
+    """If not, marking a size as dynamic would compile the callers' graph again."""
+
     def __init__(self) -> None:
         self._known: dict[int, _Known] | None = {}
         """By the id of the caller's tensor, until the model's call ends."""
@@ -55,7 +58,8 @@ class Rows(abc.ABC):
             if type(x) is tuple:
                 return tuple(map(convert, x))
             if isinstance(x, Tensor) and (axis := inputs.token_axis(x)) is not None:
-                return dynamo.with_dynamic_size(self._flat(x, axis), axis + 1)
+                flat = self._flat(x, axis)
+                return dynamo.with_dynamic_size(flat, axis + 1) if self._has_own_graph else flat
             return recorder if x is cache and cache is not None else x
 
         call.args = convert(call.args)
@@ -114,6 +118,8 @@ class RealTokens(Rows):
 
 class Lengthened(Rows):
     """Each sequence with its last token repeated, which causal attention hides from the others."""
+
+    _has_own_graph = False
 
     def __init__(self, batch: int, length: int, device: torch.device) -> None:
         super().__init__()

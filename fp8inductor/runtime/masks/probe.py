@@ -142,25 +142,42 @@ def mixing(block: nn.Module, inputs: Inputs, dtype: torch.dtype) -> str:
 
         watch = Tokenwise(tokens)
         try:
-            _, requests, results = _run(block, inputs, dtype, flat, watch)
+            twin, requests, results = _run(block, inputs, dtype, flat, watch)
         except Exception as error:
             return f"has a part, {_failing_module(error)}, that does not run on a flat batch"
-        if watch.mixing:
-            return f"mixes tokens outside attention, or counts them ({watch.mixing})"
-        output, cache = results
-        shapes = [x.shape for x in tensors_in(output)]
-        if not shapes or any(x[:2] != (1, tokens) and x[:1] != (tokens,) for x in shapes):
-            return "returns a tensor that is not by token"
-        mask = None if inputs.mask is NO_MASK else _MASK
-        if any(x.mask is not mask or watch.axes(x.key) != [2] for x in requests):
-            return "attends to more than its own tokens"
-        if cache.states and (
-            [watch.axes(x) for x in cache.states] != [[2], [2]]
-            or [getattr(x.module, "layer_idx", None) for x in requests] != [cache.layer_idx]
-        ):
-            return "keeps more than its own keys and values in the cache"
+        if reason := _mixing_in(watch, tokens, inputs, requests, *results):
+            return reason
         scalars.append((watch.scalars, [x.options.get("scaling") for x in requests]))
+        requests.clear()
+        del results
+        if watch.has_survivors():  # such as a router's logits, which a loss may read later
+            return "stores a tensor by token"
+        del twin
     return "" if scalars[0] == scalars[1] else "computes with the number of tokens"
+
+
+def _mixing_in(
+    watch: Tokenwise,
+    tokens: int,
+    inputs: Inputs,
+    requests: list[_Request],
+    output: Any,
+    cache: Recorder,
+) -> str:
+    if watch.mixing:
+        return f"mixes tokens outside attention, or counts them ({watch.mixing})"
+    shapes = [x.shape for x in tensors_in(output)]
+    if not shapes or any(x[:2] != (1, tokens) and x[:1] != (tokens,) for x in shapes):
+        return "returns a tensor that is not by token"
+    mask = None if inputs.mask is NO_MASK else _MASK
+    if any(x.mask is not mask or watch.axes(x.key) != [2] for x in requests):
+        return "attends to more than its own tokens"
+    if cache.states and (
+        [watch.axes(x) for x in cache.states] != [[2], [2]]
+        or [getattr(x.module, "layer_idx", None) for x in requests] != [cache.layer_idx]
+    ):
+        return "keeps more than its own keys and values in the cache"
+    return ""
 
 
 def _failing_module(error: Exception) -> str:

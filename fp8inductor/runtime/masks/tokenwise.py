@@ -4,6 +4,8 @@ The number of tokens is a large prime, so a tensor's sizes show which axis holds
 not known to keep tokens apart counts as mixing them.
 """
 
+import gc
+import weakref
 from typing import Any
 
 import torch
@@ -35,12 +37,20 @@ class Tokenwise(TorchDispatchMode):
         """The first op that may mix tokens, or take their positions from a shape."""
         self.scalars: list[Any] = []
         """The constants of pointwise ops, which must not depend on the number of tokens."""
+        self._results: list[weakref.ref[Tensor]] = []
+
+    def has_survivors(self) -> bool:
+        """Return whether anything still holds a result by token."""
+        if any(x() is not None for x in self._results):
+            gc.collect()
+        return any(x() is not None for x in self._results)
 
     def axes(self, x: Tensor) -> list[int]:
         return [axis for axis, size in enumerate(x.shape) if size and size % self._tokens == 0]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self._results += [weakref.ref(x) for x in tensors_in(result) if self.axes(x)]
         name = func.overloadpacket.__name__.removesuffix("_")
         if not self.mixing and not self._is_harmless(func, name, args, kwargs or {}, result):
             self.mixing = name
