@@ -362,10 +362,17 @@ def more_outputs(w):
     w.outputs.append((str(y), True))
 
 
+_SAVED = "[torch.ops.aten.mm.default, torch.ops.aten.addmm.default]"
+_SELECTIVE = f", context_fn=functools.partial(create_selective_checkpoint_contexts, {_SAVED})"
+
+
 def _call(w, x, call, decorator=None, times=1):
+    start = len(w.lines)
     with w.function(x, decorator) as (name, widths):
         for _ in range(w.choose(1, 1, 2)):
             w.choose(*_PURE)(w)
+    if any(".mul_(" in line for line in w.lines[start:]):  # eager refuses to cache what is mutated
+        call = call.replace(_SELECTIVE, "")
     for time in range(times):
         results = w.let(call.format(name, f"{x}.cos()" if time else x), None)
         for at, width in enumerate(widths):
@@ -374,9 +381,7 @@ def _call(w, x, call, decorator=None, times=1):
 
 @step
 def checkpointing(w):
-    saved = "[torch.ops.aten.mm.default, torch.ops.aten.addmm.default]"
-    selective = f", context_fn=functools.partial(create_selective_checkpoint_contexts, {saved})"
-    call = f"checkpoint({{}}, {{}}, use_reentrant=False{w.choose('', '', selective)})"
+    call = f"checkpoint({{}}, {{}}, use_reentrant=False{w.choose('', '', _SELECTIVE)})"
     _call(w, w.read(), call, times=w.choose(1, 1, 2))
 
 

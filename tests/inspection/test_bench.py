@@ -125,8 +125,8 @@ def _timings(ms, sites=1, options=None, **parts):
     [
         (_timings(100, fp8_gemms=98), []),
         (_timings(100), ["KINETO_LOG_LEVEL"]),
-        (_timings(100, fp8_gemms=60), ["CUDA graphs"]),
-        (_timings(100, 1, Options(mode="reduce-overhead"), fp8_gemms=60), ["a larger batch"]),
+        (_timings(100, 1, Options(cuda_graphs="never"), fp8_gemms=60), ["CUDA graphs"]),
+        (_timings(100, fp8_gemms=60), ["a larger batch"]),
         (_timings(100, fp8_gemms=70, casts=30), ["a larger batch", "--compare cache_weights"]),
         (_timings(100, fp8_gemms=90, casts=10), ["--compare cache_weights"]),
         (_timings(100, 1, Options(cache_weights=True), fp8_gemms=90, casts=10), []),

@@ -124,6 +124,7 @@ def test_this_gpus_kernel_is_accepted(width, has_cap):
     assert not op.kernel_fault(torch.device("cuda"), torch.bfloat16, 8, 2, width, has_cap)
 
 
+@pytest.mark.slow
 def test_the_capped_kernel_is_accepted_in_tritons_interpreter():
     with interpreter.launching():
         assert not op.kernel_fault.__wrapped__(torch.device("cpu"), torch.float32, 2, 1, 24, True)
