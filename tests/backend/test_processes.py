@@ -51,6 +51,7 @@ def _compile(options, cwd, device="cpu", **variables):
     return json.loads(done.stdout), done.stderr
 
 
+@pytest.mark.slow
 def test_one_cache_folder_serves_inductor_and_every_recipe(device, tmp_path):
     folder = tmp_path / "cache"  # in the working directory, its folders would shadow modules
 

@@ -181,6 +181,7 @@ def test_the_trainer_resumes_a_partly_frozen_model(tmp_path):
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_explain_plans_it_on_a_copy():
     model = jobs.with_lora(jobs.base())
     options = {"fp8_frozen_weights": True, "target": "h100"}
