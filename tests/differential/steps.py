@@ -439,7 +439,7 @@ def routed_experts(w, is_oss=False):
     def product(y, n):
         weight = f"{_parameter(w, 3, n, y.width)}.mT.bfloat16()"
         bias = f" + {_parameter(w, 3, n)}.bfloat16()[{ids}[0].clamp(max=2)]" if is_oss else ""
-        return masked(f"torch._grouped_mm({y}, {weight}, offs={ends}){bias}", n)
+        return masked(f"(torch._grouped_mm({y}, {weight}, offs={ends}){bias})", n)
 
     tokens = masked(weighted(f"{rows}[{order} // {top}]", "before"), 64)
     both = product(tokens, 96)
