@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .core.formats import Format
 from .kernels import casts, launch, reference
-from .kernels.gemm import accumulating, epilogue, scaled
+from .kernels.gemm import accumulating, grouped, scaled
 from .kernels.indexing import COL, ROW, shape_of
 from .kernels.pointwise import OPS
 from .kernels.program import Program, aligned, block_count
@@ -175,38 +175,15 @@ def _fake_grouped(a: Tensor, b: Tensor, scale_a: Tensor, *rest: Any) -> Tensor:
 
 grouped_scaled_mm = _define(
     "grouped_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor offs,"
-    " str accumulation, Tensor? sources=None) -> Tensor",
+    " str accumulation) -> Tensor",
     _fake_grouped,
 )
 """``_grouped_mm(a, b.mT, offs)`` with a scale for each row of `a` and of `b`.
 
 It is M-grouped if `b` is 3D, and otherwise K-grouped, with separate scales for each group.
-An M-grouped one may take row indices, and then multiplies ``scaled.gather_rows(a, sources)``.
 """
-_library.impl("grouped_scaled_mm", scaled.grouped, _ANY_DEVICE)
+_library.impl("grouped_scaled_mm", grouped.run, _ANY_DEVICE)
 
-
-def _fake_gemm_kernel(a: Tensor, b: Tensor, *rest: Any) -> list[Tensor]:
-    *_, program, _, _, keeps_result = rest
-    result = a.new_empty((a.shape[0], b.shape[-2]), dtype=torch.bfloat16)
-    return _fake_kernel(program, [a], ()) + [result] * keeps_result
-
-
-def _run_gemm_kernel(*args: Any) -> list[Tensor]:
-    gemm, (program, *rest) = epilogue.Operands(*args[:6]), args[6:]
-    if not gemm.a.is_cuda:
-        return epilogue.run_reference(gemm, _decode(program, ()), *rest)
-    with torch.cuda.device(gemm.a.device):
-        return epilogue.run(gemm, _decode(program, ()), *rest)
-
-
-gemm_kernel = _define(
-    "gemm_kernel(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? offs,"
-    " str program, Tensor[] inputs, int parts, bool keeps_result) -> Tensor[]",
-    _fake_gemm_kernel,
-)
-"""The GEMM of an `epilogue.Operands`, with an encoded `Program` fused in as its epilogue."""
-_library.impl("gemm_kernel", _run_gemm_kernel, _ANY_DEVICE)
 
 scaled_addmm = _define(
     "scaled_addmm(Tensor c, Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, bool fast_accum)"

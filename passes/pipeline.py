@@ -14,7 +14,6 @@ from .comms.reuse_fp8 import reuse_fp8
 from .fusion.absorb import absorb_producers
 from .fusion.column_sums import fuse_column_sums
 from .fusion.defer_scales import defer_scales
-from .fusion.epilogues import fuse_epilogues
 from .fusion.merge import merge_amaxes, merge_casts, merge_small_casts
 from .fusion.norms import fuse_norms
 from .fusion.one_pass import cast_in_one_pass
@@ -28,7 +27,6 @@ from .lowering.accumulators import pool_accumulators
 from .lowering.launches import lower
 from .moe.biases import sum_bias_gradients
 from .moe.dispatch import cast_before_dispatch
-from .moe.gather_in_gemm import gather_in_gemms
 from .moe.gathers import sink_gathers
 from .moe.grouped import rewrite_grouped_gemms
 from .moe.pairs import split_pairs
@@ -101,8 +99,6 @@ STAGES = {
         Pass(cast_in_one_pass, outline_casts),
         Pass(merge_casts, outline_casts),
         Pass(merge_small_casts, outline_casts),
-        Pass(fuse_epilogues, outline_casts),
-        Pass(gather_in_gemms, outline_casts),
         Pass(accumulate_gradients),
         Pass(lower, outline_casts, refresh_views_again),
         Pass(pool_accumulators, lower),

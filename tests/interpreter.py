@@ -21,7 +21,6 @@ from triton.runtime import interpreter
 
 from fp8inductor.compat import inductor
 from fp8inductor.kernels import launch, tiling
-from fp8inductor.kernels.gemm import tma
 from fp8inductor.passes.lowering import inductor_lowerings
 
 SM90 = GPUTarget("cuda", 90, 32)
@@ -49,7 +48,9 @@ def _convert_float(data, source, target, rounding_mode):
     return x.to(target).view(_BITS[target.itemsize]).numpy()
 
 
-def _through_torch(function, dtype=tl.float32):
+def _through_torch(function):
+    dtype = tl.float32
+
     def call(*args):
         result = function(*(torch.from_numpy(np.array(x.handle.data)) for x in args)).numpy()
         handle = interpreter.TensorHandle(result, dtype)
@@ -59,21 +60,9 @@ def _through_torch(function, dtype=tl.float32):
     return call
 
 
-def _add_to_words(words, even, odd):
-    pairs = torch.stack([even, odd], -1).flatten(1).bfloat16()
-    return (words.view(torch.bfloat16) + pairs).view(torch.int32)
-
-
-def _add_through_tma(descriptor, offsets, value):
-    total = descriptor.load(offsets).to(tl.float32) + value.to(tl.float32)
-    descriptor.store(offsets, total.to(value.dtype))
-
-
 def _assembly(assembly, constraints, args, dtype, **_):
     if "ex2" in assembly:
         return 1 / (1 + tl.exp2(args[0]))
-    if "bf16x2" in assembly:
-        return _through_torch(_add_to_words, tl.int32)(*args)
     if len(args) == 4:
         fp8 = tl.float8e4nv if "e4m3" in assembly else tl.float8e5
         a, b, c, d = (x.to(fp8).to(tl.uint8, bitcast=True).to(tl.int32) for x in args)
@@ -108,7 +97,6 @@ def _interpreting():
         patch(mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor))
         patch(mock.patch.object(triton.JITFunction, "__call__", _call_device_function))
         patch(mock.patch.object(tl, "inline_asm_elementwise", _assembly))
-        patch(mock.patch.object(tl.core.tensor_descriptor_base, "atomic_add", _add_through_tma))
         for name, reference in (_LIBDEVICE | {"rint": "round"}).items():
             patch(mock.patch.object(libdevice, name, _through_torch(getattr(torch, reference))))
         # The interpreter rebinds names in triton.language, which would break a later real compile.
@@ -132,7 +120,7 @@ def _interpret(function, blocks, args):
 
 @contextlib.contextmanager
 def launching():
-    """Any Triton kernel takes CPU tensors, on a GPU of three SMs."""
+    """Any Triton kernel takes CPU tensors."""
 
     def launcher(function, grid):
         def start(*args, num_warps=None, num_stages=None, **named):
@@ -141,10 +129,7 @@ def launching():
 
         return start
 
-    with (
-        mock.patch.object(triton.JITFunction, "__getitem__", launcher),
-        mock.patch.object(tma, "multiprocessors", lambda device: 3),
-    ):
+    with mock.patch.object(triton.JITFunction, "__getitem__", launcher):
         yield
 
 
@@ -164,7 +149,6 @@ def compiling(target=SM90):
     with (
         mock.patch.object(triton.JITFunction, "__getitem__", launcher),
         mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(tma, "multiprocessors", lambda device: 132),
     ):
         yield compiled
 

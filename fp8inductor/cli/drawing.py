@@ -58,7 +58,7 @@ def draw(graph: fx.Graph, sites: Sequence[str]) -> Drawing:
 
 def _kind(node: fx.Node) -> str:
     name = target_name(node)
-    if node.target in (ops.emulated_scaled_mm, ops.gemm_kernel) or "_scaled_m" in name:
+    if node.target is ops.emulated_scaled_mm or "_scaled_m" in name:
         return "fp8-gemm"
     if node.target in (ops.kernel, ops.concat):
         return "fp8-kernel"

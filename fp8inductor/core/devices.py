@@ -73,8 +73,6 @@ class Gemms(NamedTuple):
     rowwise_to_any_dtype: bool = True
     """If False, the output is bf16: torch's CUTLASS kernel had no fp32 before pytorch#187569."""
     blockwise: bool = True
-    triton: bool = True
-    """Our epilogue GEMMs, which are written for Hopper."""
     mxfp8: bool = True
     rowwise_on_any_stream: bool = True
     """On sm_89 before torch 2.12, the rowwise GEMM ignores the current stream (pytorch#177651)."""
@@ -93,7 +91,7 @@ class Gemms(NamedTuple):
         cublas = is_hopper and cuda >= _CUBLAS_SCALES
         mxfp8 = capability[0] >= 10 and cuda >= _CUBLAS_MX
         any_stream = capability != (8, 9) or torch.__version__ >= "2.12"
-        return cls(cublas or not windows, cublas, cublas, is_hopper, mxfp8, any_stream)
+        return cls(cublas or not windows, cublas, cublas, mxfp8, any_stream)
 
 
 def gemms(device: torch.device, target: str | None) -> Gemms:

@@ -26,7 +26,7 @@ _ATEN = {
 }
 _GRADIENTS = {"weight_gradient", "grouped_weight_gradient"}
 _OURS = {
-    *("concat", "block_scaled_mm", "grouped_scaled_mm", "gemm_kernel"),
+    *("concat", "block_scaled_mm", "grouped_scaled_mm"),
     *("scaled_addmm", "scaled_addmm_", "varlen_attention", "varlen_attention_backward"),
     *_GRADIENTS,
 }

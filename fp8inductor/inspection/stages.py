@@ -9,7 +9,6 @@ from torch import fx
 from .. import ops
 from ..compat import monkeypatches, symbolic
 from ..kernels import codegen, tiling
-from ..kernels.gemm import epilogue
 from ..kernels.program import Program
 from ..passes import runner
 from ..passes.ir import graphs
@@ -68,26 +67,17 @@ def record(fake_run: FakeRun) -> list[Compilation]:
         current = compilations[-1]
         current.steps = [step._replace(graph=step.graph or kind) for step in current.steps]
         current.results[kind] = module.graph
-        sources = {ops.kernel: _triton_source, ops.gemm_kernel: _gemm_source}
         for part in module.modules():
             if isinstance(part, fx.GraphModule):
                 path = "" if part is module else f"{len(current.kernels)}_"
                 current.kernels += [
-                    Kernel(f"{kind}_{path}{node.name}", source(node))
-                    for op, source in sources.items()
-                    for node in graphs.find(part.graph, op)
+                    Kernel(f"{kind}_{path}{node.name}", _triton_source(node))
+                    for node in graphs.find(part.graph, ops.kernel)
                 ]
 
     with runner.observe_passes(on_pass), monkeypatches.stop_before_codegen(on_result):
         fake_run.trace(compile_graph, fake_run.repeats(keep_ends=False))
     return compilations
-
-
-def _gemm_source(node: fx.Node) -> str:
-    arguments: Any = fx.map_arg(node.args, graphs.val)
-    text, *rest = arguments[6:]
-    kernel = epilogue.generate(epilogue.Operands(*arguments[:6]), Program.decode(text, ()), *rest)
-    return f"# {node_line(node)}\n{kernel.source}"
 
 
 def _triton_source(node: fx.Node) -> str:

@@ -5,15 +5,13 @@ priced together, because they share its casts and run as one GEMM.
 """
 
 import bisect
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..compat import symbolic
-from ..core.devices import TARGETS, Gpu
+from ..core.devices import Gpu
 from ..core.recipes import GemmRole, Recipe
-from ..kernels.program import Program
 from . import routes
 from .sites import Site
 
@@ -35,20 +33,6 @@ _GROUPED_EXTRA_K = {1: 400, 2: 160}
 """The cost of a grouped GEMM tile's prologue and epilogue, as extra K, by operand itemsize."""
 _GROUPED_LAUNCHES = 8
 """The overhead of a grouped site's offsets, mask and Python launchers, counted in launches."""
-_GATHER_SLOWDOWN = 0.1
-"""The slowdown of a grouped GEMM that gathers its rows by index."""
-_FP8_PERMUTE = 1.7
-"""Bytes moved per element to permute tokens in FP8. Some of the reads hit the L2 cache."""
-
-# What an epilogue adds to a GEMM, as measured on Llama's gate and up projections.
-_TRITON_SLOWDOWN = 0.045
-_EPILOGUE_SECONDS = 0.15e-12  # per element, for any epilogue
-_EPILOGUE_CAST_SECONDS = 0.3e-12  # per element, if it also casts
-_EPILOGUE_AMAX_SECONDS = 0.6e-12  # per element, if it also finds row or column amaxes
-_EPILOGUE_MIN_K = 4096
-"""At smaller K, the Triton GEMM falls further behind cuBLAS."""
-_EPILOGUE_GEMM_SECONDS = 500e-6
-"""A faster GEMM would finish before Python had launched the next kernel."""
 
 
 class HostShare(NamedTuple):
@@ -127,30 +111,6 @@ def _with_host(gpu: Gpu, share: HostShare, cuda_graphs: bool, work: Work) -> Gpu
         launch_seconds=share.launches * gpu.launch_seconds,
         step_seconds=share.call * gpu.step_seconds if len(work.roles) > 1 else 0,
     )
-
-
-def should_fuse_epilogue(k: int, n: int, program: Program, keeps_output: bool, gpu: Gpu) -> bool:
-    """Return whether fusing `program` into a GEMM with `n` columns saves more time than it adds.
-
-    `keeps_output` says that the GEMM's own output must still be materialized.
-    """
-    m, elements = int(program.shape[0]), int(math.prod(program.shape))
-    gemm = 2 * m * k * n / gpu.fp8_flops
-    casts = any(value.op == "scale" for value in program.values)
-    reduces = any(value.op == "amax" and len(value.attr) == 1 for value in program.values)
-    each = _EPILOGUE_SECONDS + casts * _EPILOGUE_CAST_SECONDS + reduces * _EPILOGUE_AMAX_SECONDS
-    added = _TRITON_SLOWDOWN * gemm + elements * each
-    written = sum(int(math.prod(x.shape)) * x.dtype.itemsize for x in program.outputs)
-    # A GEMM overlaps its write with compute, so skipping the write saves only half of its time.
-    saved_bytes = (2 if keeps_output else 3) * m * n + written
-    is_large = k >= _EPILOGUE_MIN_K and gemm >= _EPILOGUE_GEMM_SECONDS
-    return is_large and saved_bytes / gpu.bandwidth > added
-
-
-def should_fuse_gather(n: int, gpu: Gpu | None) -> bool:
-    """Return whether a fused gather beats a separate permute, for GEMMs with `n` total columns."""
-    gpu = gpu or TARGETS["h100"]
-    return _GATHER_SLOWDOWN * 2 * n / gpu.fp8_flops < _FP8_PERMUTE / gpu.bandwidth
 
 
 def should_fuse_accumulation(gradient_bytes: int, gpu: Gpu | None) -> bool:

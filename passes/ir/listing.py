@@ -19,7 +19,6 @@ _LISTED = (
     ops.amax,
     ops.quantize,
     ops.kernel,
-    ops.gemm_kernel,
     ops.concat,
     ops.emulated_scaled_mm,
     *ops.FP8_GEMMS,
@@ -83,8 +82,6 @@ def node_line(node: fx.Node) -> str:
     args = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
     if node.target is ops.kernel:
         del args[0]  # the whole encoded program
-    elif node.target is ops.gemm_kernel:
-        del args[6]
     call = f"{target_name(node)}({', '.join(args)})" if node.op.startswith("call") else node.op
     policy = node.meta.get("recompute")
     note = f"  # {policy.name}" if policy else ""
@@ -95,8 +92,7 @@ def node_line(node: fx.Node) -> str:
 
 def target_name(node: fx.Node) -> str:
     if "fp8_program" in node.meta:
-        name = "gemm_kernel" if node.target is ops.gemm_kernel else "kernel"
-        return f"fp8inductor.{name}{_summary(node.meta['fp8_program'])}"
+        return f"fp8inductor.kernel{_summary(node.meta['fp8_program'])}"
     if isinstance(node.target, schemas.OpOverload):
         return str(node.target).removesuffix(".default")
     return getattr(node.target, "__name__", str(node.target))

@@ -1,10 +1,8 @@
 """The benchmarks' own logic. The slow tests run each script at a tiny size."""
 
 import importlib.util
-import inspect
 import json
 import os
-import re
 import subprocess
 import sys
 import time
@@ -22,7 +20,7 @@ from bench.common.models import DENSE, LlamaBlock
 from fp8inductor.core.formats import ALL, Format
 from fp8inductor.inspection import measure
 from fp8inductor.kernels import casts, indexing, writer
-from fp8inductor.kernels.gemm import epilogue, k_grouped, m_grouped, m_grouped_gather
+from fp8inductor.kernels.gemm import edges, groups, hopper, portable
 from fp8inductor.kernels.tiling import Tiling
 from tests.helpers import fusing_small_losses
 
@@ -184,18 +182,10 @@ def test_generated_casts_do_not_count_as_gemms(program):
     assert measure.category(name) == "other"
 
 
-def test_gemms_with_an_epilogue_count_as_gemms():
-    program, matrix, scale = casts.amax(_SHAPE), torch.empty(_SHAPE), torch.ones(())
-    gemm = epilogue.Operands(matrix, matrix, scale, scale, None)
-    assert measure.category(epilogue.generate(gemm, program, [], 1, True).name) == "gemm"
-
-
 def test_grouped_kernels_count_as_gemms_if_they_multiply_matrices():
-    members = vars(m_grouped) | vars(m_grouped_gather) | vars(k_grouped)
-    kernels = [x.fn for name, x in members.items() if name[:4] == "fp8_"]
-    calls_template = re.compile(r"mainloop\(").search
-    sources = {x.__name__: inspect.getsource(x) for x in kernels}
-    kinds = {(measure.category(name), bool(calls_template(text))) for name, text in sources.items()}
+    members = vars(edges) | vars(groups) | vars(hopper) | vars(portable)
+    kernels = {name: x.arg_names for name, x in members.items() if name[:4] == "fp8_"}
+    kinds = {(measure.category(name), "scale_a" in names) for name, names in kernels.items()}
     assert kinds == {("gemm", True), ("other", False)}
 
 

@@ -91,8 +91,6 @@ def _compiled(reference, name, options, codegen):
             enter(torch._dynamo.config.patch(capture_scalar_outputs=True))
         if not codegen:
             enter(monkeypatches.stop_before_codegen(lambda module, _: module.recompile()))
-        if getattr(program, "EPILOGUES", False):
-            enter(mock.patch.object(cost, "should_fuse_epilogue", lambda *_: True))
         if getattr(program, "FUSED_LOSS", False):
             enter(fusing_small_losses(rows=16))
             enter(mock.patch.object(fused_loss, "min_tokens", lambda *_: 1))

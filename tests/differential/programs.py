@@ -28,7 +28,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 OPTIONS = {options}
 SHAPES = {shapes}  # of the input, in each step
 DTYPE, AUTOCAST, DYNAMIC = torch.{s.dtype}, {s.autocast}, {s.dynamic}
-TRAINS, INPUT_REQUIRES_GRAD, EPILOGUES = {s.trains}, {s.input_requires_grad}, {s.epilogues}
+TRAINS, INPUT_REQUIRES_GRAD = {s.trains}, {s.input_requires_grad}
 UNUSED_OUTPUTS, FUSED_LOSS = {unused}, {s.fused_loss}
 TP_PLAN, EXPERT_PARALLEL = {{{plan}}}, {exchanges}
 
@@ -57,8 +57,7 @@ class Settings:
     input_requires_grad: bool = True
     head: str = "high"
     fast_accum: bool | None = None
-    epilogues: bool = False
-    """Whether to fuse every epilogue that can be fused. At these sizes none would pay."""
+    has_target: bool = False
     emulate_precision_casts: bool = False
     async_tp: bool = False
     fp8_all_gather: bool = False
@@ -109,7 +108,7 @@ def generate(seed):
         input_requires_grad=rng.random() < 0.8,
         head=rng.choice(["high", "backward", "all"]),
         fast_accum=(None, None, None, True, True, False)[int(rng.random() * 6)],
-        epilogues=rng.random() < 0.6,
+        has_target=rng.random() < 0.6,
         emulate_precision_casts=rng.random() < 0.1,
         async_tp=rng.random() < 0.5,
         fp8_all_gather=seed % 3 != 0,
@@ -215,7 +214,7 @@ class Writer:
         for name in ("head", *switches):
             if getattr(s, name) != getattr(Settings(), name):
                 options[name] = getattr(s, name)
-        if s.epilogues:
+        if s.has_target:
             options["target"] = "h100"
         if s.fp8_all_gather and (self.plan or self.exchanges):
             options["fp8_all_gather"] = True

@@ -9,7 +9,7 @@ _PURE = []
 
 _STATIC_BF16 = {"dtype": "bfloat16", "autocast": False, "dynamic": False, "trains": True}
 FAVOURABLE = {
-    "mlp": _STATIC_BF16 | {"recipe": "tensorwise", "epilogues": True, "fast_accum": True},
+    "mlp": _STATIC_BF16 | {"recipe": "tensorwise", "has_target": True, "fast_accum": True},
     "adapters": _STATIC_BF16 | {"recipe": "rowwise", "width": 64},
     "gate": _STATIC_BF16 | {"recipe": "rowwise"},
     "fused_gate": _STATIC_BF16 | {"recipe": "rowwise", "fp8_activations": True},

@@ -123,7 +123,6 @@ def test_a_faster_card_needs_more_tokens_to_gain():
 def test_a_block_fits_the_card(monkeypatch, target, block, recipe, dtype):
     gpu = devices.TARGETS[target]
     traced = trace(*BLOCKS[block], dtype=dtype, policy="always", target=target, recipe=recipe)
-    assert not any(graphs.find(graph, ops.gemm_kernel) for graph in traced.graphs)
     for args in gemms_in(traced):
         assert_legal_on_cuda(*args)
         assert recipe == "tensorwise" or args[-1] == torch.bfloat16

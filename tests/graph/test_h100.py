@@ -17,14 +17,10 @@ from fp8inductor.compat import symbolic
 from fp8inductor.core.devices import TARGETS
 from fp8inductor.core.formats import E4M3, E5M2
 from fp8inductor.kernels import codegen, launch, tiling
-from fp8inductor.kernels.gemm import epilogue, scaled
-from fp8inductor.kernels.program import Program
+from fp8inductor.kernels.gemm import scaled
 from fp8inductor.passes.ir import graphs
-from fp8inductor.planning import cost
-from tests.backend.test_epilogues import mlp
 from tests.helpers import Lambda
-from tests.interpreter import compiling
-from tools.tracing import random_like, trace
+from tools.tracing import trace
 
 H100 = TARGETS["h100"]
 MODELS = {
@@ -198,22 +194,6 @@ def test_a_row_sum_of_one_hot_labels_is_spread_over_the_threads():
     kernels = trace(build, (4096, 256), policy="always", target="h100", head="backward").kernels()
     (summing,) = (x for x in kernels if any(value.op == "sum" for value in x[0].values))
     assert compile_for(H100, *summing).asm["ptx"].count(";\n") < 2000
-
-
-@pytest.mark.parametrize("activation", ["gelu", "checkpointed"])
-@pytest.mark.slow
-def test_every_epilogue_fits_in_shared_memory(activation, monkeypatch):
-    def operand(node):
-        return random_like(graphs.val(node), "cpu")
-
-    monkeypatch.setattr(cost, "should_fuse_epilogue", lambda *_: True)
-    options = {"policy": "always", "target": "h100", "recipe": "tensorwise"}
-    traced = trace(lambda: mlp(activation, "meta"), (2, 72, 96), **options)
-    with compiling() as kernels:
-        for node in (x for graph in traced.graphs for x in graphs.find(graph, ops.gemm_kernel)):
-            args = torch.fx.map_arg(node.args, operand)
-            epilogue.run(epilogue.Operands(*args[:6]), Program.decode(args[6], ()), *args[7:])
-    assert 0 < max(kernel.metadata.shared for kernel in kernels) <= H100.shared_bytes
 
 
 def test_the_threads_share_a_lone_token():

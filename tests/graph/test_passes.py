@@ -565,37 +565,6 @@ def test_split_gradients():
     )
 
 
-def test_fuse_epilogues():
-    wide = model(lambda s, x: s.down(F.gelu(s.up(x))), up=(4096, 16384), down=(16384, 4096))
-    assert_expected_inline(
-        after(
-            "fuse_epilogues",
-            wide,
-            (8192, 4096),
-            recipe="tensorwise",
-            target="h100",
-            fast_accum=True,
-        ),
-        """\
-%0 = kernel<amax>(bf16[8192,4096]) -> f32[]
-%1 = kernel<scale>(bf16[8192,4096], %0.0) -> e4m3[8192,4096] f32[]
-%2 = kernel<amax>(bf16[16384,4096]) -> f32[]
-%3 = kernel<scale>(bf16[16384,4096], %2.0) -> e4m3[16384,4096] f32[]
-%4 = gemm_kernel<amax>(%1.0, %3.0, %1.1, %3.1) -> f32[] bf16[8192,16384]
-%5 = kernel<scale>(%4.1, %4.0) -> e4m3[8192,16384] f32[]
-%6 = kernel<amax>(bf16[4096,16384]) -> f32[]
-%7 = kernel<scale>(bf16[4096,16384], %6.0) -> e4m3[4096,16384] f32[]
-%8 = scaled_mm(%5.0, %7.0, %5.1, %7.1, fast_accum) -> bf16[8192,4096]""",
-    )
-
-
-def test_an_epilogue_that_would_be_slower_is_left_out():
-    shallow = model(lambda s, x: s.down(F.gelu(s.up(x))), up=(1024, 16384), down=(16384, 1024))
-    assert "gemm_kernel" not in after(
-        "lower", shallow, (32768, 1024), recipe="tensorwise", target="h100"
-    )
-
-
 def test_a_broadcast_of_a_merged_result_is_not_saved():
     def attend(self, x):
         q = self.q(x).view(1, 32, 2, 16).transpose(1, 2)

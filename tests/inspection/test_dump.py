@@ -106,14 +106,3 @@ def test_a_list_that_names_a_file_outside_the_folder_does_not_remove_it(tmp_path
     manifest.write_text(manifest.read_text().replace('"page"', '"../page"'))
     Folder(tmp_path / "out").write({})
     assert (tmp_path / "page").exists()
-
-
-def test_dump_writes_a_gemm_with_its_epilogue(cli):
-    source = """
-        def build():
-            layers = nn.Linear(4096, 16384), nn.GELU(), nn.Linear(16384, 4096)
-            return nn.Sequential(*layers).bfloat16(), (torch.randn(8192, 4096).bfloat16(),)
-    """
-    flags = "--target h100 --recipe tensorwise --fast-accum"
-    assert cli(f"dump model.py:build --out out {flags}", source).status == 0
-    assert any("mainloop(" in file.read_text() for file in Path("out").rglob("*.py"))

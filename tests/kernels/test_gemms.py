@@ -1,20 +1,22 @@
-"""The Triton GEMMs against their references."""
+"""The grouped GEMMs against their reference. Those of the cards that are not at hand compile for
+their card, and the same kernels give their results here.
+"""
 
 import contextlib
 import re
+from unittest import mock
 
 import pytest
 import torch
+from triton.backends.compiler import GPUTarget
 
-from fp8inductor.core.formats import ALL, E4M3, Format
-from fp8inductor.kernels import casts
-from fp8inductor.kernels.gemm import epilogue, k_grouped, m_grouped, m_grouped_gather, scaled
-from fp8inductor.kernels.gemm.template import CONFIGS
-from fp8inductor.kernels.indexing import matrix_index
-from fp8inductor.kernels.program import Builder, Output, aligned
+from fp8inductor.core.devices import TARGETS
+from fp8inductor.core.formats import E4M3
+from fp8inductor.kernels.gemm import grouped, hopper, portable
+from fp8inductor.kernels.program import aligned
 from tests import interpreter
-from tests.helpers import error
-from tests.kernels.compare import assert_within_one_step
+from tests.graph.test_h100 import spills
+from tests.helpers import error, our_warnings
 
 GROUPS = {
     "skewed": [0, 5, 44, 15],
@@ -22,10 +24,25 @@ GROUPS = {
     "empty": [0, 0],
     "long": [1290, 3, 1280],
 }
+CARDS = {"l40s": "mma.sync", "b200": "tcgen05.mma", "rtx5090": "mma.sync", "h100": "wgmma"}
 
 
-def _launching(device):
-    return interpreter.launching() if device == "cpu" else contextlib.nullcontext()
+@pytest.fixture(params=[*hopper.CHUNKS, *CARDS])
+def gemms(request, device):
+    """The kernels' module and an accumulation: one of Hopper's, or else any for a card's config."""
+    if request.param in hopper.CHUNKS:
+        if device == "cpu" or torch.cuda.get_device_capability()[0] != 9:
+            pytest.skip("Gluon has no interpreter, and this kernel needs a Hopper GPU")
+        yield hopper, request.param
+        return
+    launching = interpreter.launching() if device == "cpu" else contextlib.nullcontext()
+    with _configured_for(request.param), launching:
+        yield portable, "chunked"
+
+
+def _configured_for(card):
+    config = portable.config_for(TARGETS[card].capability)
+    return mock.patch.object(portable, "config_on", lambda _: config)
 
 
 def _operand(*shape, device):
@@ -39,171 +56,131 @@ def _offs(sizes, device):
     return torch.tensor(sizes, device=device).cumsum(0).int()
 
 
-@pytest.mark.parametrize(
-    ("accumulation", "k", "width"),
-    [("fast", 144, 264), ("chunked", 1424, 37), ("promoted", 144, 264)],
-)
+@pytest.mark.parametrize(("k", "width"), [(144, 272), (1424, 37)])
 @pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
-def test_m_grouped_gemm(device, sizes, accumulation, k, width):
+def test_m_grouped_gemm(device, gemms, sizes, k, width):
     a, scale_a = _operand(sum(sizes) + 9, k, device=device)
     b, scale_b = _operand(len(sizes), width, k, device=device)
-    if accumulation != "fast":  # any strides
+    if width % 2:  # any strides
         b, scale_b = b.transpose(0, 1).contiguous().transpose(0, 1), scale_b[0].expand_as(scale_b)
     args = (a, b, scale_a, scale_b, _offs(sizes, device))
-    with _launching(device):
-        actual = m_grouped.run(*args, CONFIGS[accumulation])
-    assert torch.equal(actual[: sum(sizes)], scaled.grouped_reference(*args)[: sum(sizes)])
+    actual = gemms[0].m_grouped(*args, gemms[1])
+    assert torch.equal(actual[: sum(sizes)], grouped.reference(*args)[: sum(sizes)])
 
 
 @pytest.mark.parametrize(
-    ("accumulation", "k", "width"),
-    [("fast", 144, 264), ("chunked", 1424, 37), ("promoted", 256, 136)],
+    ("dtype", "accumulate"),
+    [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, True)],
 )
 @pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
-def test_m_grouped_gemm_with_a_fused_gather(device, sizes, accumulation, k, width):
-    a, _ = _operand(41, k, device=device)
-    b, scale_b = _operand(len(sizes), width, k, device=device)
-    a.view(torch.uint8)[::2] = 0x7F  # NaN, around each row that is taken
-    indices = 2 * torch.randint(-2, 20, (sum(sizes) + 9,), device=device, dtype=torch.int32) + 1
-    args = (b, _operand(len(indices), 1, device=device)[1], scale_b, _offs(sizes, device))
-    with _launching(device):
-        actual = m_grouped_gather.run(a, *args, CONFIGS[accumulation], indices)
-    expected = scaled.grouped_reference(scaled.gather_rows(a, indices), *args)
-    assert torch.equal(actual[: sum(sizes)], expected[: sum(sizes)])
-
-
-@pytest.mark.gpu
-def test_rows_are_gathered_from_beyond_two_gigabytes():
-    (row, one), (b, scale_b) = (_operand(*x, 512, device="cuda") for x in [(1,), (1, 64)])
-    a = torch.zeros(2**22 + 1, 512, device="cuda", dtype=torch.uint8).view(E4M3)
-    a[-1:] = row
-    args, last = (b, one, scale_b, _offs([1], "cuda")), _offs([2**22], "cuda")
-    actual = m_grouped_gather.run(a, *args, CONFIGS["fast"], last)
-    assert torch.equal(actual, scaled.grouped_reference(row, *args))
-
-
-@pytest.mark.parametrize(
-    ("accumulation", "dtype", "accumulate"),
-    [
-        ("chunked", torch.bfloat16, False),
-        ("chunked", torch.bfloat16, True),
-        ("chunked", torch.float32, True),
-        ("promoted", torch.float32, False),
-    ],
-)
-@pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
-def test_k_grouped_gemm_ignores_trailing_columns(device, sizes, accumulation, dtype, accumulate):
-    heights = (136, 40 - 3 * (not accumulate))
+def test_k_grouped_gemm_ignores_trailing_columns(device, gemms, sizes, dtype, accumulate):
+    heights = (136, 48 - 11 * (not accumulate))
     a, b = (_operand(height, aligned(sum(sizes) + 1), device=device)[0] for height in heights)
     scale_a, scale_b = (_operand(len(sizes), height, 1, device=device)[1] for height in heights)
     for x in (a, b):
         x.view(torch.uint8)[:, sum(sizes) :] = 0x7F  # NaN
     args = (a, b, scale_a, scale_b, _offs(sizes, device))
-    expected = scaled.grouped_reference(*args, dtype)
+    expected = grouped.reference(*args, dtype)
     total = torch.randn_like(expected) if accumulate else None
     expected = expected + total if accumulate else expected
-    with _launching(device):
-        actual = k_grouped.run(*args, CONFIGS[accumulation], dtype, total)
+    actual = gemms[0].k_grouped(*args, gemms[1], dtype, total)
     assert torch.equal(total if accumulate else actual, expected)
 
 
-def test_a_very_long_sum_compensates_for_bf16_rounding(device):
+@pytest.mark.gpu
+@pytest.mark.parametrize("accumulation", ["chunked", "promoted"])
+def test_many_tiles_for_each_multiprocessor(accumulation):
+    sizes = torch.randint(1500, (24,)).tolist()
+    tokens, offs = aligned(sum(sizes)), _offs(sizes, "cuda")
+    (a, scale_a), (b, scale_b) = (_operand(*x, 1424, device="cuda") for x in ([tokens], [24, 1040]))
+    gemm = a, b, scale_a, scale_b, offs
+    actual, expected = grouped.run(*gemm, accumulation), grouped.reference(*gemm)
+    assert torch.equal(actual[: sum(sizes)], expected[: sum(sizes)])
+    a, b = (_operand(height, tokens, device="cuda")[0] for height in (1040, 784))
+    gemm = a, b, scale_b, scale_b[:, :784], offs
+    total = grouped.k_grouped(*gemm, accumulation, add_to=grouped.run(*gemm, accumulation))
+    assert torch.equal(total, 2 * grouped.reference(*gemm))
+
+
+@pytest.mark.gpu
+def test_a_very_long_sum_compensates_for_bf16_rounding():
     """One chunk takes the sum past 2**18, where each of the others adds half of bf16's step."""
-    a, one = torch.ones(16, 44 * 1024, device=device), torch.ones(16, 1, device=device)
+    a, one = torch.ones(16, 44 * 1024, device="cuda"), torch.ones(1, 16, 1, device="cuda")
     a[:, 2**15 : 2**15 + 1024] = 16
-    operands = (a.to(E4M3), a.to(E4M3), one[None], one[None], _offs([44 * 1024], device))
-    with _launching(device):
-        total = k_grouped.run(*operands, CONFIGS["chunked"])
+    total = grouped.run(a.to(E4M3), a.to(E4M3), one, one, _offs([44 * 1024], "cuda"), "chunked")
     assert error(total[0], a @ a.t()) < 0.01
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("accumulation", "limit"), [("promoted", 0.004), ("chunked", 0.015)])
+@pytest.mark.parametrize(
+    ("kernels", "accumulation", "limit"),
+    [(hopper, "promoted", 0.004), (hopper, "chunked", 0.015), (portable, "fast", 0.004)],
+)
 @pytest.mark.parametrize("length", [8192, 2**18])
-def test_sums_of_one_sign_are_kept(accumulation, limit, length):
+def test_sums_of_one_sign_are_kept(kernels, accumulation, limit, length):
+    if kernels is hopper and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("this kernel needs a Hopper GPU")
     a, b = (torch.rand(128, length, device="cuda").add(1).to(E4M3) for _ in range(2))
     one, offs = torch.ones(128, 1, device="cuda"), _offs([length], "cuda")
-    config, exact = CONFIGS[accumulation], a.double() @ b.double().t()
-    assert error(k_grouped.run(a, b, one[None], one[None], offs, config)[0], exact) < limit
-    assert error(m_grouped.run(a, b[None], one, one[None], offs, config), exact) < limit
-
-
-@pytest.mark.parametrize("accumulation", CONFIGS)
-def test_the_gemms_compile_for_sm90(accumulation):
-    (a, scale), offs = _operand(256, 2048, device="cpu"), _offs([100, 156], "cpu")
-    stack, scales, config = a.repeat(2, 1, 1), scale.repeat(2, 1, 1), CONFIGS[accumulation]
-    with interpreter.compiling() as kernels:
-        m_grouped.run(a, stack, scale, scales, offs, config)
-        m_grouped_gather.run(a, stack, scale, scales, offs, config, torch.arange(256).int())
-        if accumulation == "fast":
-            gemm = epilogue.Operands(a, stack, scale, scales, None, offs)
-            epilogue.run(gemm, _epilogue((256, 128), 2, True, "amax"), [], 2, True)
-        else:
-            k_grouped.run(a, a, scales, scales, offs, config, add_to=torch.empty(2, 256, 256))
-    gemms = [kernel for kernel in kernels if "gemm" in kernel.name]
-    assert len(gemms) == 3
-    assert re.search(r"cp\.async\.cg.*0x10", gemms[1].asm["ptx"])  # 16 bytes at a time
-    for kernel in gemms:
-        assert "wgmma" in kernel.asm["ptx"]
-        assert (kernel.metadata.shared + 1024) * config.ctas_per_sm <= 228 * 1024
-
-
-def _epilogue(shape, parts, per_row, emits):
-    builder, index = Builder(shape), matrix_index(shape)
-    gate, *up = (builder.load(part, index) for part in range(parts))
-    value = builder.add("mul", builder.add("sigmoid", gate), *(up or [gate]))
-
-    def load(name, at):
-        return value if name == "x" else builder.load(name, at)
-
-    if emits == "amax":
-        outputs = builder.replay(casts.amax(shape), ["x"], load)
-        outputs.append(Output(value, torch.bfloat16, index))
-    else:
-        cast = casts.quantize(shape, Format(E4M3, (1 if per_row else ALL, ALL)), False, False)
-        outputs = builder.replay(cast, ["x", "amax"], load)
-    return builder.finish(outputs)[0]
-
-
-def _check_epilogue(device, *args):
-    with _launching(device):
-        actual = epilogue.run(*args)
-    for pair in zip(actual, epilogue.run_reference(*args), strict=True):
-        assert_within_one_step(*pair)
+    exact = a.double() @ b.double().t()
+    assert (
+        error(kernels.k_grouped(a, b, one[None], one[None], offs, accumulation)[0], exact) < limit
+    )
+    assert error(kernels.m_grouped(a, b[None], one, one[None], offs, accumulation), exact) < limit
 
 
 @pytest.mark.parametrize(
-    ("parts", "width", "per_row", "emits"),
+    ("capability", "fault", "expected"),
     [
-        (1, 400, True, "amax"),
-        (2, 144, False, "amax"),
-        (1, 256, False, "fp8"),
-        (2, 384, True, "fp8"),
+        ((9, 0), None, hopper),
+        ((9, 0), AttributeError("renamed"), portable),
+        ((9, 0), lambda *gemm: 2 * grouped.reference(*gemm[:5]), portable),
+        ((8, 9), None, portable),
     ],
 )
-def test_epilogues(device, parts, width, per_row, emits):
-    (a, scale_a), (b, scale_b) = (_operand(n, 272, device=device) for n in (200, parts * width))
-    bias = torch.randn(len(b), device=device).bfloat16() if parts == 1 else None
-    scales = (scale_a, scale_b.t()) if per_row else (scale_a[0, 0], scale_b[0, 0])
-    inputs = [torch.full_like(scales[0], 8)] * (emits == "fp8")
-    program = _epilogue((200, width), parts, per_row, emits)
-    assert epilogue.fits(program, parts)
-    gemm = epilogue.Operands(a, b, *scales, bias)
-    _check_epilogue(device, gemm, program, inputs, parts, per_row)
+def test_hoppers_kernel_is_used_only_if_it_is_right(monkeypatch, capability, fault, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(hopper, "m_grouped", lambda *gemm: grouped.reference(*gemm[:5]))
+    monkeypatch.setattr(hopper, "k_grouped", mock.Mock(side_effect=fault or hopper.m_grouped))
+    with our_warnings() as said:
+        assert grouped.kernels_for.__wrapped__(torch.device("cpu")) is expected
+    assert len(said) == bool(fault)
 
 
-@pytest.mark.parametrize(("parts", "emits"), [(2, "amax"), (2, "fp8"), (1, "routed")])
-@pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
-def test_m_grouped_epilogues(device, sizes, parts, emits):
-    height, width = sum(sizes) + 9, 256
-    a, scale_a = _operand(height, 144, device=device)
-    b, scale_b = _operand(len(sizes), parts * width, 144, device=device)
-    if emits == "routed":
-        builder, index = Builder((height, width)), matrix_index((height, width))
-        value = builder.add("mul", builder.load(0, index), builder.load("w", (index[0], ())))
-        program = builder.finish([Output(value, torch.bfloat16, index)])[0]
-    else:
-        program = _epilogue((height, width), parts, True, emits)
-    inputs = [torch.rand_like(scale_a) + 8] * (emits != "amax")
-    gemm = epilogue.Operands(a, b, scale_a, scale_b, None, _offs(sizes, device))
-    _check_epilogue(device, gemm, program, inputs, parts, True)
+@pytest.mark.gpu
+def test_hoppers_kernel_passes_its_check():
+    is_hopper = torch.cuda.get_device_capability()[0] == 9
+    assert grouped.kernels_for(torch.device("cuda", 0)) is (hopper if is_hopper else portable)
+
+
+def _compiled(kernels, accumulation, target):
+    (a, scale), offs = _operand(256, 2048, device="cpu"), _offs([100, 156], "cpu")
+    stack, scales = a.repeat(2, 1, 1), scale.repeat(2, 1, 1)
+    with interpreter.compiling(target) as compiled:
+        kernels.m_grouped(a, stack, scale, scales, offs, accumulation)
+        kernels.k_grouped(a, a, scales, scales, offs, accumulation, add_to=torch.empty(2, 256, 256))
+    found = [kernel for kernel in compiled if "gemm" in kernel.name]
+    assert len(found) == 2
+    return found
+
+
+@pytest.mark.parametrize("accumulation", ["chunked", "promoted"])
+def test_hoppers_kernel_compiles_within_its_shared_memory(monkeypatch, accumulation):
+    monkeypatch.setattr(hopper, "multiprocessors", lambda _: 132)
+    for kernel in _compiled(hopper, accumulation, interpreter.SM90):
+        assert "wgmma" in kernel.asm["ptx"] and "setmaxnreg" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= TARGETS["h100"].shared_bytes
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_others_compile_for_their_card_within_its_shared_memory(card):
+    gpu = TARGETS[card]
+    target = GPUTarget("cuda", 10 * gpu.capability[0] + gpu.capability[1], 32)
+    with _configured_for(card):
+        compiled = _compiled(portable, "chunked", target)
+    for kernel in compiled:
+        ptx = kernel.asm["ptx"]
+        assert f"sm_{target.arch}" in ptx and CARDS[card] in ptx
+        assert re.search(r"cp\.async\.cg.*0x10", ptx)  # 16 bytes at a time
+        assert card == "b200" or re.search(r"mma.*e4m3\.e4m3", ptx)
+        assert kernel.metadata.shared <= gpu.shared_bytes and not spills(kernel)

@@ -1,1 +1,1 @@
-"""FP8 GEMMs: dense ones call cuBLAS; grouped ones and those with fused epilogues are Triton."""
+"""FP8 GEMMs: dense ones call cuBLAS, and grouped ones are our own kernels."""

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ...compat import autograd, cuda
-from . import cublaslt, tma
-from .scaled import k_grouped, scaled_reference
+from ...core.formats import ALIGNMENT
+from . import cublaslt
+from .grouped import k_grouped
+from .scaled import scaled_reference
 
 
 def addmm_reference(c: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
@@ -50,10 +52,14 @@ def weight_gradient(
     return _scaled_mm(a, b, scale_a, scale_b, dtype, False)
 
 
+def _has_aligned_rows(x: Tensor) -> bool:
+    return not (x.data_ptr() % ALIGNMENT or x.shape[-1] * x.itemsize % ALIGNMENT)
+
+
 def grouped_weight_gradient(place: Sequence[int], dtype: torch.dtype, *args: Any) -> Tensor:
     """Run `weight_gradient` as a K-grouped GEMM, for a stack of weights."""
     gemm = cast(tuple[Tensor, Tensor, Tensor, Tensor, Tensor, str], args)
     grad = autograd.accumulation_target(*place)
-    if grad is None or not (grad.is_contiguous() and tma.is_aligned(grad)):
+    if grad is None or not (grad.is_contiguous() and _has_aligned_rows(grad)):
         return k_grouped(*gemm, dtype=dtype)
     return autograd.Zeros(k_grouped(*gemm, add_to=grad))

@@ -1,9 +1,8 @@
 """The grouped GEMMs for cards other than Hopper: plain loads, and one CTA for each tile.
 
-Their operands are those of `m_grouped.py` and `k_grouped.py`.
+They always add as accurately as the "promoted" accumulation does.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -11,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...compat import cuda
 from ...core.devices import Version
 from ..indexing import ceil_div
-from .m_grouped import apply_scales, group_bounds, load_table_entry, tile_table
-from .template import swizzle_tile
+from .groups import group_bounds, load_table_entry, swizzle_tile, tile_table
 
 
 class Config(NamedTuple):
@@ -22,23 +21,28 @@ class Config(NamedTuple):
     block_n: int
     block_k: int
     promotes: bool
-    """Whether each K step's sum is added outside the tensor cores, as Ada's truncate too."""
+    """Whether each K step's sum is added outside the tensor cores, which truncate before sm_100."""
     num_warps: int
     num_stages: int
 
 
 def config_for(capability: Version) -> Config:
     """sm_89 and sm_120 have 99 KiB of shared memory for a CTA."""
-    if capability[0] in (10, 11):
-        return Config(128, 128, 128, promotes=False, num_warps=8, num_stages=3)
-    return Config(128, 128, 64, promotes=capability[0] < 10, num_warps=8, num_stages=4)
+    block_k, stages = (128, 3) if capability[0] in (9, 10, 11) else (64, 4)
+    return Config(128, 128, block_k, capability[0] < 10, num_warps=8, num_stages=stages)
 
 
-@functools.cache
-def config_on(device: torch.device) -> Config | None:
-    """Return None for Hopper, which has kernels of its own."""
-    capability = torch.cuda.get_device_capability(device)
-    return None if capability[0] == 9 else config_for(capability)
+def config_on(device: torch.device) -> Config:
+    return config_for(torch.cuda.get_device_capability(device))
+
+
+@triton.jit
+def _apply_scales(
+    x: tl.tensor, by_row: tl.tensor, by_column: tl.tensor, inside: tl.tuple
+) -> tl.tensor:
+    return (
+        x * tl.load(by_row, mask=inside[0])[:, None] * tl.load(by_column, mask=inside[1])[None, :]
+    )
 
 
 @triton.jit
@@ -53,7 +57,6 @@ def _add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, promotes: tl.conste
 def fp8_gemm_portable_rows(
     a: tl.tensor,
     b: tl.tensor,
-    indices: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
     scale_a: tl.tensor,
@@ -70,19 +73,15 @@ def fp8_gemm_portable_rows(
         pid_m, pid_n = swizzle_tile(tl.program_id(0), num_pid_m, num_pid_n)
         group, row, end = load_table_entry(table, pid_m)
         r, c = row + tl.arange(0, BLOCK_M), pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
-        if indices is None:
-            a_rows = tl.where(r < end, r, -1)
-        else:
-            a_rows = tl.load(indices + r, mask=r < end, other=-1)
         k = tl.arange(0, BLOCK_K)[None, :]
-        a_at = a + a_rows[:, None].to(tl.int64) * K + k
+        a_at = a + r[:, None].to(tl.int64) * K + k
         b_at = b + (group.to(tl.int64) * N + c[:, None]) * K + k
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for first in range(0, K, BLOCK_K):
-            x = tl.load(a_at + first, mask=(a_rows[:, None] >= 0) & (first + k < K), other=0.0)
+            x = tl.load(a_at + first, mask=(r[:, None] < end) & (first + k < K), other=0.0)
             w = tl.load(b_at + first, mask=(c[:, None] < N) & (first + k < K), other=0.0)
             acc = _add_product(acc, x, w, promotes)
-        acc = apply_scales(acc, scale_a, scale_b + group * N, row, pid_n * BLOCK_N, end, N)
+        acc = _apply_scales(acc, scale_a + r, scale_b + group * N + c, (r < end, c < N))
         inside = (r[:, None] < end) & (c[None, :] < N)
         tl.store(out + r[:, None].to(tl.int64) * N + c[None, :], acc.to(tl.bfloat16), mask=inside)
 
@@ -134,8 +133,7 @@ def fp8_gemm_portable_k(
         y = _load_edge(b_at + at, in_b & (at + k < K), keep)
         acc = _add_product(acc, x, y, promotes)
 
-    scales = scale_a + group * M, scale_b + group * N
-    acc = apply_scales(acc, scales[0], scales[1], pid_m * BLOCK_M, pid_n * BLOCK_N, M, N)
+    acc = _apply_scales(acc, scale_a + group * M + r, scale_b + group * N + c, (r < M, c < N))
     out += (group.to(tl.int64) * M + r[:, None]) * N + c[None, :]
     inside, result = in_a & (c[None, :] < N), acc.to(out.dtype.element_ty)
     if accumulate:
@@ -149,17 +147,15 @@ def m_grouped(
     scale_a: Tensor,
     scale_b: Tensor,
     offs: Tensor,
-    config: Config,
-    indices: Tensor | None = None,
+    accumulation: str,
 ) -> Tensor:
     """The rows after the last group are left uninitialized."""
-    m, (groups, n, k) = len(scale_a), b.shape
-    out = b.new_empty((m, n), dtype=torch.bfloat16)
+    m, (groups, n, k), config = len(scale_a), b.shape, config_on(a.device)
+    out = cuda.empty((m, n), torch.bfloat16, a.device)
     tiles = (m // config.block_m + groups) * ceil_div(n, config.block_n)
     fp8_gemm_portable_rows[(tiles,)](
-        *(a.contiguous(), b.contiguous(), None if indices is None else indices.contiguous()),
-        *(tile_table(offs, m, config.block_m), out, scale_a.contiguous(), scale_b.contiguous()),
-        *(n, k, *config[:4]),
+        *(a.contiguous(), b.contiguous(), tile_table(offs, m, config.block_m), out),
+        *(scale_a.contiguous(), scale_b.contiguous(), n, k, *config[:4]),
         num_warps=config.num_warps,
         num_stages=config.num_stages,
     )
@@ -172,13 +168,13 @@ def k_grouped(
     scale_a: Tensor,
     scale_b: Tensor,
     offs: Tensor,
-    config: Config,
+    accumulation: str,
     dtype: torch.dtype = torch.bfloat16,
     add_to: Tensor | None = None,
 ) -> Tensor:
     """`add_to` must be contiguous."""
-    (groups,), (m, k), (n, _) = offs.shape, a.shape, b.shape
-    out = a.new_empty((groups, m, n), dtype=dtype) if add_to is None else add_to
+    (groups,), (m, k), (n, _), config = offs.shape, a.shape, b.shape, config_on(a.device)
+    out = cuda.empty((groups, m, n), dtype, a.device) if add_to is None else add_to
     tiles = groups * ceil_div(m, config.block_m) * ceil_div(n, config.block_n)
     fp8_gemm_portable_k[(tiles,)](
         *(a.contiguous(), b.contiguous(), out, scale_a.contiguous(), scale_b.contiguous()),

@@ -1,6 +1,5 @@
-"""Scaled GEMMs: operand layouts for cuBLAS, dispatch to Triton, and plain-torch references."""
+"""Dense scaled GEMMs: operand layouts for cuBLAS, and plain-torch references."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from ...core.formats import Format
 
 
-def _matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
+def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
         return a.float() @ b.float()
 
@@ -18,7 +17,7 @@ def scaled_reference(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """Compute ``torch._scaled_mm`` in plain torch."""
-    result = _matmul_fp32(a, b) * scale_a * scale_b
+    result = matmul_fp32(a, b) * scale_a * scale_b
     return (result if bias is None else result + bias).to(dtype)
 
 
@@ -68,80 +67,4 @@ def block_reference(*args: Any) -> Tensor:
 
     a = dequantize(a, scale_a, Format.decode(format_a))
     b = dequantize(b, scale_b, Format.decode(format_b))
-    return _matmul_fp32(a, b.t()).to(dtype)
-
-
-def grouped_reference(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    offs: Tensor,
-    dtype: torch.dtype = torch.bfloat16,
-) -> Tensor:
-    """Compute an M-grouped GEMM if `b` is 3D, or else a K-grouped one with scales per group."""
-    groups = [slice(*bounds) for bounds in itertools.pairwise([0, *offs.tolist()])]
-    if b.dim() == 2:
-        sums = torch.stack([_matmul_fp32(a[:, group], b[:, group].t()) for group in groups])
-        return (sums * scale_a * scale_b.mT).to(dtype)
-    result = a.new_zeros((len(a), b.shape[1]), dtype=dtype)
-    for rows, matrix, scale in zip(groups, b, scale_b, strict=True):
-        result[rows] = _matmul_fp32(a[rows], matrix.t()) * scale_a[rows] * scale.t()
-    return result
-
-
-def gather_rows(a: Tensor, indices: Tensor) -> Tensor:
-    """Return ``a[indices]``, with a row of zeros for each negative index."""
-    rows = a.view(torch.uint8)[indices.clamp(min=0)]
-    return rows.masked_fill(indices[:, None] < 0, 0).view(a.dtype)
-
-
-def grouped(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    offs: Tensor,
-    accumulation: str,
-    indices: Tensor | None = None,
-) -> Tensor:
-    """Run an M-grouped or a K-grouped GEMM. `accumulation` is a key of `template.CONFIGS`."""
-    if b.dim() == 2:
-        return k_grouped(a, b, scale_a, scale_b, offs, accumulation)
-    if not (a.numel() and len(scale_a)):  # TMA cannot describe the tokens of a rank that got none
-        return scale_a.new_zeros((len(scale_a), b.shape[-2]), dtype=torch.bfloat16)
-    if not a.is_cuda:
-        permuted = a if indices is None else gather_rows(a, indices)
-        return grouped_reference(permuted, b, scale_a, scale_b, offs)
-    from . import m_grouped, m_grouped_gather, portable, template
-
-    gemm = (a, b, scale_a, scale_b, offs, template.CONFIGS[accumulation])
-    with torch.cuda.device(a.device):
-        if config := portable.config_on(a.device):
-            return portable.m_grouped(*gemm[:-1], config, indices)
-        return m_grouped.run(*gemm) if indices is None else m_grouped_gather.run(*gemm, indices)
-
-
-def k_grouped(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    offs: Tensor,
-    accumulation: str,
-    dtype: torch.dtype = torch.bfloat16,
-    add_to: Tensor | None = None,
-) -> Tensor:
-    if a.is_cuda and a.numel():
-        from . import k_grouped, portable, template
-
-        gemm = a, b, scale_a, scale_b, offs
-        with torch.cuda.device(a.device):
-            if config := portable.config_on(a.device):
-                return portable.k_grouped(*gemm, config, dtype, add_to)
-            return k_grouped.run(*gemm, template.CONFIGS[accumulation], dtype, add_to)
-    if a.numel():
-        result = grouped_reference(a, b, scale_a, scale_b, offs, dtype)
-    else:
-        result = a.new_zeros((len(offs), len(a), b.shape[-2]), dtype=dtype)
-    return result if add_to is None else add_to.add_(result)
+    return matmul_fp32(a, b.t()).to(dtype)
