@@ -116,12 +116,15 @@ class Compiler:
         """Plan each site. This is the first half of a compile, and all that `explain` runs."""
         setting = plan.Setting(
             cuda_graphs=inductor.setting("triton.cudagraphs", self.patches),
-            is_replayed=bool(self.pace and replayer.is_likely(module)),
+            is_replayed=self._is_replayed(module),
             freezing=inductor.freezes_weights(self.patches),
             stamped=self.stamped,
             repeats=repeats or {},
         )
         return plan.decide(module, self.options, setting)
+
+    def _is_replayed(self, module: fx.GraphModule) -> bool:
+        return bool(self.pace and replayer.is_likely(module))
 
     def compile(
         self, module: fx.GraphModule, inputs: Sequence[Any], decisions: Sequence[plan.Decision]
@@ -136,7 +139,7 @@ class Compiler:
             # A fused op's backward is traced from our source, which only the passes put in a key.
             with inductor.keyed_by(runner.source_hash() if fused else ""):
                 return inductor.run(module, inputs, self.patches)
-        context = Context.of(self.options, used, plans)
+        context = Context.of(self.options, used, plans, self._is_replayed(module))
         patches = runner.install(self.patches, context, self.without)
         experts = [x.site for x in decisions if x.converted and x.site.is_grouped]
         on_cpu = any(x.type == "cpu" for x in used)

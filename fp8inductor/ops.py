@@ -175,12 +175,13 @@ def _fake_grouped(a: Tensor, b: Tensor, scale_a: Tensor, *rest: Any) -> Tensor:
 
 grouped_scaled_mm = _define(
     "grouped_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor offs,"
-    " str accumulation) -> Tensor",
+    " str accumulation, Tensor? sources=None) -> Tensor",
     _fake_grouped,
 )
 """``_grouped_mm(a, b.mT, offs)`` with a scale for each row of `a` and of `b`.
 
 It is M-grouped if `b` is 3D, and otherwise K-grouped, with separate scales for each group.
+An M-grouped one may take int32 row indices, and then multiplies ``gather_rows(a, sources)``.
 """
 _library.impl("grouped_scaled_mm", grouped.run, _ANY_DEVICE)
 

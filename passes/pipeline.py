@@ -27,9 +27,11 @@ from .lowering.accumulators import pool_accumulators
 from .lowering.launches import lower
 from .moe.biases import sum_bias_gradients
 from .moe.dispatch import cast_before_dispatch
+from .moe.gather_in_gemm import gather_in_gemms
 from .moe.gathers import sink_gathers
 from .moe.grouped import rewrite_grouped_gemms
 from .moe.pairs import split_pairs
+from .moe.router_gradients import outline_router_gradients
 from .moe.row_masks import split_row_masks
 from .moe.scatters import expand_weighted_sums, invert_scatters
 from .partition.fp8_activations import save_activations_in_fp8
@@ -92,6 +94,7 @@ STAGES = {
         Pass(defer_scales, trace_fused_collectives),
         Pass(outline_casts, rewrite_gemms, trace_fused_collectives),
         Pass(write_producers, outline_casts),
+        Pass(outline_router_gradients),
         Pass(absorb_producers, outline_casts),
         Pass(fuse_norms, outline_casts),
         Pass(fuse_column_sums, outline_casts),
@@ -99,6 +102,7 @@ STAGES = {
         Pass(cast_in_one_pass, outline_casts),
         Pass(merge_casts, outline_casts),
         Pass(merge_small_casts, outline_casts),
+        Pass(gather_in_gemms, outline_casts),
         Pass(accumulate_gradients),
         Pass(lower, outline_casts, refresh_views_again),
         Pass(pool_accumulators, lower),

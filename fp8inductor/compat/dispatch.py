@@ -69,6 +69,12 @@ def without_meta_default() -> Iterator[None]:
         dynamo_utils.set_torch_function_mode_stack(modes)
 
 
+def remove_function_mode(mode: Any) -> None:
+    """Unlike the mode's ``__exit__``, this leaves any that were entered after it."""
+    modes = dynamo_utils.get_torch_function_mode_stack()
+    dynamo_utils.set_torch_function_mode_stack([x for x in modes if x is not mode])
+
+
 def call_as_plain_tensor(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call a function without the `__torch_function__` of its arguments' classes."""
     with torch._C.DisableTorchFunctionSubclass():

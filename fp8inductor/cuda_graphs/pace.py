@@ -10,6 +10,8 @@ from . import tally
 _WINDOW = 64
 """In calls of a graph. The first so many, which allocate and tune, do not count."""
 _CLOSE_SHARE = 1 / 3
+_AFTER_A_WAIT = 2
+"""After any wait for the GPU, so many calls find it close however long their kernels take."""
 
 
 class Pace:
@@ -18,6 +20,7 @@ class Pace:
         """Once true it stays so, as the replays remove the evidence."""
         self._calls, self._was_close = 0, deque[bool](maxlen=_WINDOW)
         self._last_start: Any = None
+        self._streak = 0
 
     def is_close(self) -> bool:
         """Return whether the GPU has reached the last graph that asked, ahead of its launches.
@@ -31,6 +34,7 @@ class Pace:
     def observe(self) -> None:
         self._calls += 1
         tally.lessons += self._calls <= 2 * _WINDOW
-        self._was_close.append(self.is_close())
+        self._streak = self._streak + 1 if self.is_close() else 0
+        self._was_close.append(self._streak > _AFTER_A_WAIT)
         if self._calls >= 2 * _WINDOW and sum(self._was_close) >= _CLOSE_SHARE * _WINDOW:
             self.is_waiting = True

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..compat import symbolic
-from ..core.devices import Gpu
+from ..core.devices import TARGETS, Gpu
 from ..core.recipes import GemmRole, Recipe
 from . import routes
 from .sites import Site
@@ -33,6 +33,10 @@ _GROUPED_EXTRA_K = {1: 400, 2: 160}
 """The cost of a grouped GEMM tile's prologue and epilogue, as extra K, by operand itemsize."""
 _GROUPED_LAUNCHES = 8
 """The overhead of a grouped site's offsets, mask and Python launchers, counted in launches."""
+_GATHER_SLOWDOWN = 0.1
+"""The slowdown of a grouped GEMM that gathers its rows by index."""
+_FP8_PERMUTE = 1.7
+"""Bytes moved per element to permute tokens in FP8. Some of the reads hit the L2 cache."""
 
 
 class HostShare(NamedTuple):
@@ -113,9 +117,18 @@ def _with_host(gpu: Gpu, share: HostShare, cuda_graphs: bool, work: Work) -> Gpu
     )
 
 
-def should_fuse_accumulation(gradient_bytes: int, gpu: Gpu | None) -> bool:
+def should_fuse_gather(n: int, gpu: Gpu | None) -> bool:
+    """Return whether a fused gather beats a separate permute, for GEMMs with `n` total columns."""
+    gpu = gpu or TARGETS["h100"]
+    return _GATHER_SLOWDOWN * 2 * n / gpu.fp8_flops < _FP8_PERMUTE / gpu.bandwidth
+
+
+def should_fuse_accumulation(gradient_bytes: int, gpu: Gpu | None, is_replayed: bool) -> bool:
     """Return whether accumulating into ``.grad`` takes longer than a GEMM launch from Python."""
-    return gpu is not None and 3 * gradient_bytes / gpu.bandwidth > gpu.launch_seconds
+    if gpu is None:
+        return False
+    launch = gpu.kernel_seconds if is_replayed else gpu.launch_seconds
+    return 3 * gradient_bytes / gpu.bandwidth > launch
 
 
 def _roofline(

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from .. import backend
-from ..compat import dispatch, dynamo, monkeypatches
+from ..compat import dispatch, dynamo, inductor, monkeypatches
 from ..core.diagnostics import fp8_did_not_run, say_once
 from ..model import names
 from ..model.roles import Finding
@@ -43,6 +43,12 @@ def compile_function(
     region = Region(torch.compile(function, backend=compiler))
     region.hooks.append(functools.partial(_configure_dynamo, count))
     return region
+
+
+def plain_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Compile without the user's options: CUDA graphs would copy the logits."""
+    with inductor.without_donated_buffers():
+        return inductor.run(module, inputs, {"triton.cudagraphs": False})
 
 
 def _announce(_: Call) -> contextlib.AbstractContextManager[None]:

@@ -10,14 +10,14 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from ..compat import dynamo, inductor, saved_tensors
+from ..compat import dynamo, saved_tensors
 from ..core.diagnostics import warn_once
 from . import audit, compiling
 from .adapters import losses
@@ -231,10 +231,4 @@ def _apply(loss: Any, logits: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
 @functools.cache
 @dynamo.untraced
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, backend=CheckingLabels(_plain_inductor))
-
-
-def _plain_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Compile without the user's options: CUDA graphs would copy the logits."""
-    with inductor.without_donated_buffers():
-        return inductor.run(module, inputs, {"triton.cudagraphs": False})
+    return torch.compile(function, backend=CheckingLabels(compiling.plain_inductor))

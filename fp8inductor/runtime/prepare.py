@@ -13,7 +13,7 @@ from ..core.diagnostics import fp8_did_not_run
 from ..core.options import is_given, parse
 from ..cuda_graphs.pace import Pace
 from ..planning import torchao_layers
-from . import audit, compiling, frozen, head_loss, monitor, stats, user_hooks, weights
+from . import audit, compiling, final_norm, frozen, head_loss, monitor, stats, user_hooks, weights
 from .adapters import checkpoints, kv_cache, trainer, trl
 from .masks import feature as masks
 from .prepared import PreparedModel, owners
@@ -32,6 +32,7 @@ FEATURES = (
     weights.install_cache,
     weights.install_release,
     compiling.install,
+    final_norm.install,
     masks.install,
     checkpoints.install,
     kv_cache.install,

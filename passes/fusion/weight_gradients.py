@@ -87,7 +87,8 @@ def _accumulate(result: fx.Node, place: list[int], context: Context) -> bool:
     if not gemm or gemm.role is not GemmRole.GRAD_WEIGHT or gemm.is_blockwise or gemm.bias:
         return False
     gpu, gemms = context.target(gemm.node)
-    if not (gemms.accumulating and cost.should_fuse_accumulation(graphs.stored_bytes(result), gpu)):
+    pays = cost.should_fuse_accumulation(graphs.stored_bytes(result), gpu, context.is_replayed)
+    if not (gemms.accumulating and pays):
         return False
     if not _is_unshared(gemm.node) or shape(gemm.node) != shape(result):
         return False

@@ -28,16 +28,22 @@ class Context:
     """By tag."""
     symmetric_groups: tuple[str, ...]
     """Async TP fuses only these process groups' collectives. Inductor's own key lacks them."""
+    is_replayed: bool = False
+    """Whether CUDA graphs are expected to hide the launches."""
 
     @classmethod
     def of(
-        cls, options: Options, used: Iterable[torch.device], sites: Mapping[str, SitePlan]
+        cls,
+        options: Options,
+        used: Iterable[torch.device],
+        sites: Mapping[str, SitePlan],
+        is_replayed: bool = False,
     ) -> "Context":
         targets = {
             x: Target(devices.planning_target(x, options.target), devices.gemms(x, options.target))
             for x in sorted(used, key=str)
         }
-        return cls(options, targets, sites, distributed.symmetric_groups())
+        return cls(options, targets, sites, distributed.symmetric_groups(), is_replayed)
 
     def target(self, node: fx.Node) -> Target:
         return self.targets[val(node).device]

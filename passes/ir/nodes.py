@@ -183,4 +183,4 @@ class GroupedMm(View):
     targets = (ops.grouped_scaled_mm,)
     a, b, offs = _Argument("a"), _Argument("b"), _Argument("offs")
     scale_a, scale_b = _Argument("scale_a"), _Argument("scale_b")
-    accumulation = _Argument("accumulation")
+    accumulation, sources = _Argument("accumulation"), _Argument("sources")

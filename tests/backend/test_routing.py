@@ -14,6 +14,7 @@ from fp8inductor import ops
 from fp8inductor.passes import runner
 from fp8inductor.passes.ir import graphs
 from fp8inductor.passes.ir.nodes import GroupedMm
+from fp8inductor.planning import cost
 from tests.helpers import Lambda, error, fp8, step
 from tests.interpreter import inductor_launches_triton
 from tools.tracing import trace
@@ -135,7 +136,7 @@ def _tokens(count, device="cpu"):
 def test_each_token_is_cast_once_however_it_is_routed(device, unsort, weigh, masks):
     model = Layer(UNSORTS[unsort], weigh, masks).to(device, torch.bfloat16)
     matches = _check(model, _tokens(101, device))
-    assert matches["cast_before_dispatch"] == 2
+    assert matches["cast_before_dispatch"] == matches["gather_in_gemms"] == 2
     assert matches["split_row_masks"] == 2 * masks
 
 
@@ -170,7 +171,10 @@ def test_no_copies_of_tokens_are_scattered_or_saved_and_casts_gather_them(unsort
     of_tokens = [x.target for x in saved if graphs.shape(x)[0] == 64 * TOP]
     assert of_tokens == [ops.grouped_scaled_mm] * 2
     for cast in graphs.find(backward, ops.kernel):
-        assert (64 * TOP, WIDTH) not in map(graphs.shape, graphs.arg(cast, 1))
+        read = (x for x in graphs.arg(cast, 1) if x.op != "placeholder")
+        assert (64 * TOP, WIDTH) not in map(graphs.shape, read)
+    sums = (graphs.arg(x, 0) for x in graphs.find(backward, aten.sum.dim_IntList))
+    assert (64 * TOP, WIDTH) not in map(graphs.shape, sums)  # the router's gradient is ours
 
 
 @pytest.mark.parametrize(("tokens", "converted"), [(4096, False), (8192, True), (16384, True)])
@@ -198,6 +202,27 @@ def test_auto_counts_the_saving_on_copies_once_and_only_where_casts_see_them():
     assert speedup(factor=(65536, 1)) == speedup() > speedup(shared=True) > speedup(factor=(2048,))
 
 
+@interpreted
+@pytest.mark.parametrize("layer", ["masked", "padded"])
+def test_gemms_that_gather_equal_those_that_read_copies(device, layer, monkeypatch):
+    model = Layer(weigh="after", masks=True) if layer == "masked" else Padded()
+    model.scores.requires_grad_(False)  # this layer's own lookup of them takes atomics
+    model, x, found = model.to(device, torch.bfloat16), _tokens(101, device), []
+    for pays in (False, True):
+        torch.compiler.reset()
+        monkeypatch.setattr(cost, "should_fuse_gather", lambda *_, pays=pays: pays)
+        compiled = fp8(model)
+        assert _check(model, x, compiled)["gather_in_gemms"] == 2 * pays
+        found.append(step(compiled, x, x)[0])
+    assert all(torch.equal(found[1][name], value) for name, value in found[0].items())
+
+
+@pytest.mark.parametrize(("block", "gathers"), [("fine-grained", [1, 1]), ("mixtral", [0, 0])])
+def test_only_narrow_experts_gather_their_tokens(block, gathers):
+    traced = trace(*BLOCKS[block], target="h100")
+    assert [sum(bool(x.sources) for x in GroupedMm.all(y)) for y in traced.graphs] == gathers
+
+
 class Padded(Layer):
     """As torchtitan does it: spare rows point at a row of zeros, and a bmm weighs the results."""
 
@@ -220,7 +245,7 @@ class Padded(Layer):
 def test_padded_groups_and_a_bmm_of_weights(device, dynamic):
     model = Padded().to(device, torch.bfloat16)
     matches = _check(model, _tokens(101, device), fp8(model, dynamic=dynamic))
-    assert matches["cast_before_dispatch"] == 2
+    assert matches["cast_before_dispatch"] == matches["gather_in_gemms"] == 2
     assert matches["expand_weighted_sums"] in (2, 3)  # torch 2.13 expands the outer product itself
 
 

@@ -156,7 +156,8 @@ def _mesh(device):
 class _Reference:
     def __init__(self, program, device):
         self.program, self.device = program, device
-        self.results = _run(program, device)
+        with _SumsInFp32():
+            self.results = _run(program, device)
         assert all(x.isfinite().all() for x in self.results.values())
         self._noises = []
 
@@ -213,7 +214,18 @@ def _overlaps(results):
     }
 
 
-class _Rounding(TorchDispatchMode):
+class _SumsInFp32(TorchDispatchMode):
+    """A CPU's scatter rounds to bf16 after each row, which on a few thousand loses 3%."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if op is aten.index_put.default and any(args[3:]) and args[0].dtype == torch.bfloat16:
+            return op(args[0].float(), args[1], args[2].float(), True).bfloat16()
+        return op(*args, **kwargs or {})
+
+
+class _Rounding(_SumsInFp32):
     """Rounds every GEMM's operands to FP8's mantissa, with no limit on their exponents."""
 
     def __init__(self, trial, has_e5m2):
@@ -221,13 +233,11 @@ class _Rounding(TorchDispatchMode):
         self.scale, self.has_e5m2 = 1 + trial * 0.618 % 1, has_e5m2
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented
-        if op.overloadpacket in _GEMMS:
+        if op.overloadpacket in _GEMMS and DTensor not in types:
             args = list(args)
             for at in _factors(op):
                 args[at] = torch.empty_like(args[at]).copy_(self._round(args[at]))
-        return op(*args, **kwargs or {})
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
     def _round(self, x):
         steps = 8 if self.has_e5m2 and dispatch.current_sequence_nr() is not None else 16

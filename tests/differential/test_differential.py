@@ -18,7 +18,7 @@ from tests.differential.steps import STEPS
 
 def test_random_programs_agree_with_eager_and_reach_every_pass():
     """In a process of its own, because tensor parallelism joins a process group."""
-    count = 2 * len(STEPS) - 1  # seed 61 has a gradient that is 2.4% from eager
+    count = 2 * len(STEPS)
     command = [sys.executable, "-m", "tests.differential.run", "--programs", str(count)]
     command += ["--codegen-every", "25", "--workers", "1"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from fp8inductor.core.devices import TARGETS
 from fp8inductor.core.formats import E4M3
 from fp8inductor.kernels.gemm import grouped, hopper, portable
+from fp8inductor.kernels.gemm.scaled import gather_rows
 from fp8inductor.kernels.program import aligned
 from tests import interpreter
 from tests.graph.test_h100 import spills
@@ -68,6 +69,16 @@ def test_m_grouped_gemm(device, gemms, sizes, k, width):
     assert torch.equal(actual[: sum(sizes)], grouped.reference(*args)[: sum(sizes)])
 
 
+@pytest.mark.parametrize("k", [144, 1424])
+def test_rows_are_gathered_by_index(device, gemms, k):
+    sizes = GROUPS["around-steps"]
+    (tokens, _), (b, scale_b) = (_operand(*x, k, device=device) for x in ([77], [len(sizes), 48]))
+    sources = torch.randint(-1, 77, (sum(sizes),), dtype=torch.int32, device=device)
+    rest = b, _operand(len(sources), 1, device=device)[1], scale_b, _offs(sizes, device)
+    expected = grouped.reference(gather_rows(tokens, sources), *rest)
+    assert torch.equal(gemms[0].m_grouped(tokens, *rest, gemms[1], sources), expected)
+
+
 @pytest.mark.parametrize(
     ("dtype", "accumulate"),
     [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, True)],
@@ -95,6 +106,10 @@ def test_many_tiles_for_each_multiprocessor(accumulation):
     (a, scale_a), (b, scale_b) = (_operand(*x, 1424, device="cuda") for x in ([tokens], [24, 1040]))
     gemm = a, b, scale_a, scale_b, offs
     actual, expected = grouped.run(*gemm, accumulation), grouped.reference(*gemm)
+    assert torch.equal(actual[: sum(sizes)], expected[: sum(sizes)])
+    sources = torch.randint(-1, 999, (tokens,), dtype=torch.int32, device="cuda")
+    actual = grouped.run(*gemm, accumulation, sources)
+    expected = grouped.reference(gather_rows(a, sources), *gemm[1:])
     assert torch.equal(actual[: sum(sizes)], expected[: sum(sizes)])
     a, b = (_operand(height, tokens, device="cuda")[0] for height in (1040, 784))
     gemm = a, b, scale_b, scale_b[:, :784], offs
@@ -140,7 +155,12 @@ def test_sums_of_one_sign_are_kept(kernels, accumulation, limit, length):
 )
 def test_hoppers_kernel_is_used_only_if_it_is_right(monkeypatch, capability, fault, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(hopper, "m_grouped", lambda *gemm: grouped.reference(*gemm[:5]))
+
+    def right(a, b, scale_a, scale_b, offs, _, sources=None):
+        rows = a if sources is None else gather_rows(a, sources)
+        return grouped.reference(rows, b, scale_a, scale_b, offs)
+
+    monkeypatch.setattr(hopper, "m_grouped", right)
     monkeypatch.setattr(hopper, "k_grouped", mock.Mock(side_effect=fault or hopper.m_grouped))
     with our_warnings() as said:
         assert grouped.kernels_for.__wrapped__(torch.device("cpu")) is expected
@@ -158,9 +178,10 @@ def _compiled(kernels, accumulation, target):
     stack, scales = a.repeat(2, 1, 1), scale.repeat(2, 1, 1)
     with interpreter.compiling(target) as compiled:
         kernels.m_grouped(a, stack, scale, scales, offs, accumulation)
+        kernels.m_grouped(a, stack, scale, scales, offs, accumulation, torch.zeros(256).int())
         kernels.k_grouped(a, a, scales, scales, offs, accumulation, add_to=torch.empty(2, 256, 256))
     found = [kernel for kernel in compiled if "gemm" in kernel.name]
-    assert len(found) == 2
+    assert len(found) == 3
     return found
 
 

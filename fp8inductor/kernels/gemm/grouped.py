@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core.diagnostics import warn_once
 from ...core.formats import E4M3
-from .scaled import matmul_fp32
+from .scaled import gather_rows, matmul_fp32
 
 
 def reference(
@@ -33,7 +33,13 @@ def reference(
 
 
 def run(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor, accumulation: str
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    offs: Tensor,
+    accumulation: str,
+    sources: Tensor | None = None,
 ) -> Tensor:
     """Run an M-grouped or a K-grouped GEMM. `accumulation` is "fast", "chunked" or "promoted"."""
     gemm = a, b, scale_a, scale_b, offs
@@ -42,9 +48,9 @@ def run(
     if not (a.numel() and len(scale_a)):  # TMA cannot describe the tokens of a rank that got none
         return scale_a.new_zeros((len(scale_a), b.shape[-2]), dtype=torch.bfloat16)
     if not a.is_cuda:
-        return reference(*gemm)
+        return reference(a if sources is None else gather_rows(a, sources), *gemm[1:])
     with torch.cuda.device(a.device):
-        return kernels_for(a.device).m_grouped(*gemm, accumulation)
+        return kernels_for(a.device).m_grouped(*gemm, accumulation, sources)
 
 
 def k_grouped(
@@ -99,5 +105,11 @@ def _is_exact(kernels: Any, device: torch.device) -> bool:
         (a, b.view(2, -1, length), ones[0], ones[:, ::2], offs),
         (a, b, ones, ones, offs),
     )
-    pairs = (kernels.m_grouped, by_rows), (kernels.k_grouped, by_k)
-    return all(torch.equal(kernel(*gemm, "chunked"), reference(*gemm)) for kernel, gemm in pairs)
+    backwards = torch.arange(length, dtype=torch.int32, device=device).flip(0)
+    flipped = values[0].flip(0).to(device, E4M3)
+    pairs = (
+        (kernels.m_grouped(*by_rows, "chunked"), by_rows),
+        (kernels.m_grouped(flipped, *by_rows[1:], "chunked", backwards), by_rows),
+        (kernels.k_grouped(*by_k, "chunked"), by_k),
+    )
+    return all(torch.equal(result, reference(*gemm)) for result, gemm in pairs)

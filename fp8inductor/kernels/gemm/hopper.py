@@ -1,7 +1,8 @@
 """The grouped GEMMs on Hopper: one persistent, warp-specialised kernel in Gluon.
 
 One warp loads operands with TMA into a ring of stages. Two warpgroups take tiles in turn, so that
-one's epilogue overlaps the other's products.
+one's epilogue overlaps the other's products. Hopper's TMA cannot gather, so rows that are given by
+index are copied by a whole warpgroup, with cp.async.
 
 Hopper's tensor cores accumulate FP8 products with about 14 bits, so a long sum has to be promoted:
 moved out of their accumulator from time to time.
@@ -15,13 +16,14 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...compat import cuda
 from ...core.formats import ALIGNMENT, E4M3, E5M2
 from . import edges
 from .groups import group_bounds, load_table_entry, swizzle_tile, tile_table
+from .scaled import gather_rows
 
 CHUNKS = {"fast": 1 << 20, "chunked": 8, "promoted": 1}
 """K steps between promotions. On terms of one sign, chunks of 8 lose 1.4% of the sum."""
@@ -37,6 +39,7 @@ _TYPES[torch.float32] = gl.float32
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 _tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
+_copy = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 
 
 @gluon.jit
@@ -99,8 +102,37 @@ def _produce(problem: gl.tuple, operands: gl.tuple, ring: gl.tuple, BY_K: gl.con
 
 
 @gluon.jit
+def _gather(problem: gl.tuple, operands: gl.tuple, ring: gl.tuple) -> None:
+    a, b, sources = operands
+    a_stages, b_stages, full, empty = ring
+    N, K = problem[3], problem[4] // 16 * 16  # which tells the compiler that rows are aligned
+    BLOCK_M: gl.constexpr = a_stages.shape[1]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0])
+    stage, phase = 0, 1
+    for tile in range(gl.program_id(0), _count_tiles(problem, BLOCK_M, False), gl.num_programs(0)):
+        group, row, end, col, _start, _stop = _locate(problem, tile, BLOCK_M, False)
+        r = row + gl.arange(0, BLOCK_M, gl.SliceLayout(1, LAYOUT))
+        offsets = gl.load(sources + r, r < end, other=-1)[:, None] * K
+        for first in range(0, K, _BLOCK):
+            k, loaded = first + gl.arange(0, _BLOCK, gl.SliceLayout(0, LAYOUT)), full.index(stage)
+            mbarrier.wait(empty.index(stage), phase)
+            mbarrier.expect(loaded, _BLOCK * _BLOCK)
+            _tma_load(b, [group * N + col, first], loaded, b_stages.index(stage))
+            inside = (offsets >= 0) & (k < K)[None, :]
+            _copy(a_stages.index(stage), a + (offsets + k[None, :]), inside)
+            async_copy.mbarrier_arrive(loaded, increment_count=False)
+            stage, phase = _advance(stage, phase, a_stages.shape[0])
+
+
+@gluon.jit
 def _multiply(
-    ring: gl.tuple, at: gl.tuple, acc: gl.tensor, keeps: gl.tensor, steps: gl.tensor, then: gl.tuple
+    ring: gl.tuple,
+    at: gl.tuple,
+    acc: gl.tensor,
+    keeps: gl.tensor,
+    steps: gl.tensor,
+    then: gl.tuple,
+    GATHERS: gl.constexpr,
 ) -> gl.tuple:
     # Add so many steps to `acc`, or to zero. `then` is a barrier, and whether to signal it at last.
     a_stages, b_stages, full, empty = ring
@@ -109,6 +141,8 @@ def _multiply(
     pending = hopper.warpgroup_mma_init(acc)
     for step in range(steps):
         mbarrier.wait(full.index(stage), phase)
+        if GATHERS:  # cp.async writes through another proxy than the one that wgmma reads
+            hopper.fence_async_shared()
         a, b = a_stages.index(stage), b_stages.index(stage).permute((1, 0))
         pending = hopper.warpgroup_mma(a, b, pending, use_acc=keeps | (step > 0), is_async=True)
         pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[pending]))
@@ -156,6 +190,7 @@ def _sum_tile(
     steps: gl.tensor,
     turn: gl.shared_memory_descriptor,
     CHUNK: gl.constexpr,
+    GATHERS: gl.constexpr,
 ) -> gl.tensor:
     STAGES: gl.constexpr = ring[0].shape[0]
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _BLOCK, 32])
@@ -165,13 +200,13 @@ def _sum_tile(
     if CHUNK == 1:
         total = acc
         for step in range(steps):
-            at, acc = _multiply(ring, at, acc, False, 1, (turn, step == steps - 1))
+            at, acc = _multiply(ring, at, acc, False, 1, (turn, step == steps - 1), GATHERS)
             total += acc
         return total
     else:
         packed = _pairs(acc.to(gl.int32, bitcast=True))[0]
         while steps - done > CHUNK + _SLACK:
-            at, acc = _multiply(ring, at, acc, keeps, CHUNK, (turn, False))
+            at, acc = _multiply(ring, at, acc, keeps, CHUNK, (turn, False), GATHERS)
             done += CHUNK
             keeps = done > _UNCOMPENSATED_STEPS
             if keeps:  # bf16's rounding error would build up, so it stays in the accumulator
@@ -180,7 +215,7 @@ def _sum_tile(
                 acc -= _unpack_bf16x2(packed, LAYOUT)
             else:
                 packed = _add_bf16x2(packed, acc)
-        at, acc = _multiply(ring, at, acc, keeps, steps - done, (turn, True))
+        at, acc = _multiply(ring, at, acc, keeps, steps - done, (turn, True), GATHERS)
         return acc + _unpack_bf16x2(packed, LAYOUT)
 
 
@@ -230,6 +265,7 @@ def _consume(
     BY_K: gl.constexpr,
     ADDS: gl.constexpr,
     CHUNK: gl.constexpr,
+    GATHERS: gl.constexpr,
 ) -> None:
     out, out_pointer, scale_a, scale_b = results
     staged, turns, fetched = own[0].index(WHO), own[1], own[2].index(WHO)
@@ -248,7 +284,7 @@ def _consume(
                 mbarrier.expect(fetched, out.block_type.nbytes)
                 _tma_load(out, [row, col], fetched, staged)
             mbarrier.wait(turns.index(WHO), phase ^ (1 - WHO))
-            acc = _sum_tile(ring, position, steps, turns.index(1 - WHO), CHUNK)
+            acc = _sum_tile(ring, position, steps, turns.index(1 - WHO), CHUNK, GATHERS)
             if ADDS:
                 mbarrier.wait(fetched, phase)
             else:
@@ -269,10 +305,10 @@ def _consume(
 
 
 @gluon.jit
-def _barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr = 1) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for at in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(at), count=1)
+        mbarrier.init(barriers.index(at), count=ARRIVALS)
     return barriers
 
 
@@ -289,6 +325,8 @@ def fp8_gemm_groups(
     b_edges: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     out_pointer: gl.tensor,
+    a_pointer: gl.tensor,
+    sources: gl.tensor,
     scale_a: gl.tensor,
     scale_b: gl.tensor,
     groups: gl.tensor,
@@ -304,16 +342,26 @@ def fp8_gemm_groups(
 ) -> None:
     # `groups` are the offsets if they are along K, and otherwise the table of tiles.
     problem, results = (groups, G, M, gl.to_tensor(N), K), (out, out_pointer, scale_a, scale_b)
-    ring = _buffers(a, STAGES), _buffers(b, STAGES), _barriers(STAGES), _barriers(STAGES)
+    GATHERS: gl.constexpr = sources is not None
+    full, empty = _barriers(STAGES, 1 + 128 * GATHERS), _barriers(STAGES)
+    ring = _buffers(a, STAGES), _buffers(b, STAGES), full, empty
     own = _buffers(out, 2), _barriers(2), _barriers(2)
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (_consume, (gl.constexpr(0), problem, results, ring, own, stride, BY_K, ADDS, CHUNK)),
-            (_consume, (gl.constexpr(1), problem, results, ring, own, stride, BY_K, ADDS, CHUNK)),
-            (_produce, (problem, (a, b, a_edges, b_edges), ring, BY_K)),
+            (
+                _consume,
+                (gl.constexpr(0), problem, results, ring, own, stride, BY_K, ADDS, CHUNK, GATHERS),
+            ),
+            (
+                _consume,
+                (gl.constexpr(1), problem, results, ring, own, stride, BY_K, ADDS, CHUNK, GATHERS),
+            ),
+            (_gather, (problem, (a_pointer, b, sources), ring))
+            if GATHERS
+            else (_produce, (problem, (a, b, a_edges, b_edges), ring, BY_K)),
         ],
-        worker_num_warps=[4, 1],
+        worker_num_warps=[4, 4 if GATHERS else 1],
         worker_num_regs=[232, 40],
     )
 
@@ -351,6 +399,7 @@ def _launch(
     problem: tuple[Any, ...],
     accumulation: str,
     adds: bool = False,
+    sources: Tensor | None = None,
 ) -> None:
     """`operands` are A and B, and for groups along K their edges too."""
     rows, size = _block_m(accumulation), _BLOCK.value
@@ -358,7 +407,8 @@ def _launch(
     stages = (_SHARED_BYTES - 2 * rows * size * out.itemsize) // ((rows + size) * size)
     fp8_gemm_groups[(multiprocessors(out.device),)](
         *(loads * 2)[:4],
-        *(_descriptor(out, rows), out, *(x.contiguous() for x in scales), *problem),
+        *(_descriptor(out, rows), out, loads[0].base, sources),
+        *(*(x.contiguous() for x in scales), *problem),
         *(out.stride(0), len(operands) > 2, adds, CHUNKS[accumulation], stages),
         num_warps=4,
         maxnreg=168,
@@ -366,13 +416,23 @@ def _launch(
 
 
 def m_grouped(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor, accumulation: str
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    offs: Tensor,
+    accumulation: str,
+    sources: Tensor | None = None,
 ) -> Tensor:
     """The rows after the last group are left uninitialized."""
     m, (groups, n, k) = len(scale_a), b.shape
+    if sources is not None and a.numel() < 2**31 - _BLOCK.value and not k % ALIGNMENT:
+        a, sources = a.contiguous(), sources.contiguous()
+    elif sources is not None:
+        a, sources = gather_rows(a, sources), None
     out = _padded_output(a, m, n, torch.bfloat16)
     problem = tile_table(offs, m, _block_m(accumulation)), groups, m, n, k
-    _launch((a, b.flatten(0, 1)), out, (scale_a, scale_b), problem, accumulation)
+    _launch((a, b.flatten(0, 1)), out, (scale_a, scale_b), problem, accumulation, sources=sources)
     return out if out.shape[1] == n else out[:, :n].contiguous()
 
 

@@ -57,6 +57,7 @@ def _add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, promotes: tl.conste
 def fp8_gemm_portable_rows(
     a: tl.tensor,
     b: tl.tensor,
+    sources: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
     scale_a: tl.tensor,
@@ -74,11 +75,15 @@ def fp8_gemm_portable_rows(
         group, row, end = load_table_entry(table, pid_m)
         r, c = row + tl.arange(0, BLOCK_M), pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
         k = tl.arange(0, BLOCK_K)[None, :]
-        a_at = a + r[:, None].to(tl.int64) * K + k
+        source, has_row = r, r < end
+        if sources is not None:
+            source = tl.load(sources + r, mask=has_row, other=-1)
+            has_row = source >= 0
+        a_at = a + source[:, None].to(tl.int64) * K + k
         b_at = b + (group.to(tl.int64) * N + c[:, None]) * K + k
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for first in range(0, K, BLOCK_K):
-            x = tl.load(a_at + first, mask=(r[:, None] < end) & (first + k < K), other=0.0)
+            x = tl.load(a_at + first, mask=has_row[:, None] & (first + k < K), other=0.0)
             w = tl.load(b_at + first, mask=(c[:, None] < N) & (first + k < K), other=0.0)
             acc = _add_product(acc, x, w, promotes)
         acc = _apply_scales(acc, scale_a + r, scale_b + group * N + c, (r < end, c < N))
@@ -148,13 +153,15 @@ def m_grouped(
     scale_b: Tensor,
     offs: Tensor,
     accumulation: str,
+    sources: Tensor | None = None,
 ) -> Tensor:
     """The rows after the last group are left uninitialized."""
     m, (groups, n, k), config = len(scale_a), b.shape, config_on(a.device)
     out = cuda.empty((m, n), torch.bfloat16, a.device)
     tiles = (m // config.block_m + groups) * ceil_div(n, config.block_n)
     fp8_gemm_portable_rows[(tiles,)](
-        *(a.contiguous(), b.contiguous(), tile_table(offs, m, config.block_m), out),
+        *(a.contiguous(), b.contiguous(), None if sources is None else sources.contiguous()),
+        *(tile_table(offs, m, config.block_m), out),
         *(scale_a.contiguous(), scale_b.contiguous(), n, k, *config[:4]),
         num_warps=config.num_warps,
         num_stages=config.num_stages,

@@ -68,3 +68,9 @@ def block_reference(*args: Any) -> Tensor:
     a = dequantize(a, scale_a, Format.decode(format_a))
     b = dequantize(b, scale_b, Format.decode(format_b))
     return matmul_fp32(a, b.t()).to(dtype)
+
+
+def gather_rows(a: Tensor, sources: Tensor) -> Tensor:
+    """Return ``a[sources]``, with a row of zeros for each negative index."""
+    rows = a.view(torch.uint8)[sources.clamp(min=0)]
+    return rows.masked_fill(sources[:, None] < 0, 0).view(a.dtype)

@@ -11,6 +11,7 @@ from ...compat import dynamo
 from ...inspection.masks import IGNORED, SKIPPED
 from . import padding, probe, spans
 from .blocks import Survey
+from .constants import Constants
 from .inputs import Inputs, is_cache, is_plain_cache, view_of
 from .interface import Ranges
 from .padding import Lengthened, RealTokens, Rows
@@ -47,11 +48,15 @@ class Batch:
         self._read_ahead: list[tuple[Tensor, Any, tuple[spans.Spans | None, np.ndarray]]] = []
         self.survey = functools.cache(Survey.of)
         self.has_surveyed = False
+        self.constants: Constants | None = None
+        """Only in a call without an `attention_mask`."""
 
     def close(self) -> None:
         """Layouts live as long as their masks, and refer to this, so it must hold no mask."""
         self._mask = self._shifted = self._labels = None
         self._read_ahead = []
+        if self.constants:
+            self.constants.stop()
         lengthened = [x.rows for x in self.unmasked.values() if x.rows]
         for rows in (*self._tokens.values(), *lengthened):
             rows.forget()
@@ -108,9 +113,15 @@ class Batch:
                 return result
         masks = [inputs.mask, *(inputs.other_masks() if self._is_whole_call else ())]
         marks = (self._mask, 0), (self._labels, IGNORED)
-        flags = [x != unused for x, unused in marks if _is_by_token(x, inputs)]
-        batch = len(inputs.hidden)
-        found, on_host = spans.read_all([x[:, 0].expand(batch, -1, -1) for x in masks], flags)
+        marked = marks if _is_by_token(self._mask, inputs) else ()  # or padding stays in any case
+
+        def read() -> tuple[list[spans.Spans | None], np.ndarray]:
+            flags = [x != unused for x, unused in marked if _is_by_token(x, inputs)]
+            batch = len(inputs.hidden)
+            return spans.read_all([x[:, 0].expand(batch, -1, -1) for x in masks], flags)
+
+        key = [len(inputs.hidden), *masks]
+        found, on_host = self.constants.recall(key, read) if self.constants else read()
         pairs = zip(masks[1:], found[1:], strict=True)
         self._read_ahead = [(mask, view_of(mask), (x, on_host)) for mask, x in pairs]
         return found[0], on_host

@@ -24,10 +24,12 @@ from ..region import Call
 from . import interface, outside, padding, probe
 from .batch import Batch, Layout, lengthen
 from .blocks import Verdicts
+from .constants import Constants, Memo
 from .inputs import NO_MASK, Inputs, mark_length_dynamic, view_of
 
 _FEW_SHAPES = 8
 """So many shapes of batch repeat often enough as they are."""
+_MAX_TRUTHS, _MAX_SPANS = 4096, 32
 
 
 def install(prepared: PreparedModel) -> None:
@@ -44,6 +46,8 @@ def install(prepared: PreparedModel) -> None:
         prepared.add_hook(prepared.model, masks.in_model)
         for module in masks.embeddings:
             prepared.add_hook(module, masks.in_embedding)
+        for module in prepared.compiled:
+            prepared.region(module).hooks.insert(0, masks.in_compiled)
         prepared.recomputation_hooks.append(masks.in_recomputation)
 
 
@@ -75,6 +79,7 @@ class _Masks:
         self._forms: dict[tuple[nn.Module, bool], set[bool]] = defaultdict(set)
         self._shapes: set[torch.Size] = set()
         self._needs_surveys = False
+        self._truths, self._spans = Memo(_MAX_TRUTHS), Memo(_MAX_SPANS)
         self._notes = Notes()
         self._parameters = list(inspect.signature(prepared.model.forward).parameters)
 
@@ -93,6 +98,8 @@ class _Masks:
     def in_model(self, call: Call) -> Iterator[None]:
         arguments = dict(zip(self._parameters, call.args, strict=False)) | call.kwargs
         batch = Batch(arguments, self._prepared.options.skip_padding, self._unknown_code)
+        if arguments.get("attention_mask") is None and arguments.get("position_ids") is None:
+            batch.constants = Constants(self._truths, self._spans)
         token = self._batch.set(batch)
         try:
             yield
@@ -101,11 +108,19 @@ class _Masks:
             self._needs_surveys = batch.has_surveyed
             batch.close()
 
-    def in_embedding(self, _: Call) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def in_embedding(self, _: Call) -> Iterator[None]:
         """Survey the blocks now, since the GPU is idle after the model has built its mask."""
-        if self._needs_surveys and (batch := self._batch.get()):
+        if (batch := self._batch.get()) and self._needs_surveys:
             for block in self._prepared.blocks:
                 batch.survey(block)
+        yield
+        if batch and batch.constants:
+            batch.constants.start()
+
+    def in_compiled(self, _: Call) -> contextlib.AbstractContextManager[None]:
+        if (batch := self._batch.get()) and batch.constants:
+            batch.constants.stop()
         return contextlib.nullcontext()
 
     def in_recomputation(self, call: Call) -> contextlib.AbstractContextManager[None]:
