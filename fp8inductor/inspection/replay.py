@@ -147,17 +147,18 @@ class _CastObserver(OpObserver):
                 functools.partial(self._measure, lean, Operand.GRAD_OUTPUT, "gradient")
             )
 
-    def _check(self, gemm: WeightGemm, label: str, x: Tensor) -> None:
+    def _check(self, gemm: WeightGemm, label: str, x: Tensor) -> Tensor:
+        """Return the part of `x` that counts."""
         x = _own_rows(distributed.local_tensor(x.detach()), gemm, label)
         if x.is_floating_point() and x.numel():  # a -inf is taken for a mask
             self._maxima.append((gemm.site, label, x.max().float()))
+        return x
 
     def _measure(self, gemm: WeightGemm, operand: Operand, label: str, x: Tensor | None) -> None:
         if x is None:
             return
-        self._check(gemm, label, x)
-        x = distributed.local_tensor(x.detach())
-        x = _own_rows((x if gemm.weight_side else x.mT).flatten(0, -2), gemm, label)
+        x = self._check(gemm, label, x)
+        x = (x if gemm.weight_side else x.mT).flatten(0, -2)
         recipe = self._recipes[gemm.site]
         for role in recipe.roles if x.numel() else ():
             by_column = role is GemmRole.GRAD_WEIGHT
@@ -189,4 +190,6 @@ class _CastObserver(OpObserver):
 
 def _own_rows(x: Tensor, gemm: WeightGemm, label: str) -> Tensor:
     """Rows past the last group are garbage."""
-    return x if gemm.offs is None or label == "weight" else x[: int(gemm.offs[-1])]
+    if gemm.offs is None or label == "weight":
+        return x
+    return x[: int(gemm.offs[-1])] if gemm.weight_side else x[..., : int(gemm.offs[-1])]

@@ -9,14 +9,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..compat import symbolic
 from ..core.devices import TARGETS, Gpu
 from ..core.recipes import GemmRole, Recipe
 from . import routes
 from .sites import Site
 
 MIN_SPEEDUP = 1.03
-_TOKEN_STEPS = [4**power for power in range(1, 12)]
+_TOKEN_STEPS = [2**power for power in range(2, 23)]
 
 # Bytes moved per element of an operand.
 _CAST = 3  # a read in 16 bits and a write in 8
@@ -27,10 +26,12 @@ _BF16_PERMUTE = 7  # bf16's token permute and combine around the experts, which 
 _BLOCK_RATES = {GemmRole.FORWARD: 0.87, GemmRole.GRAD_INPUT: 0.87, GemmRole.GRAD_WEIGHT: 0.71}
 """cuBLAS's blockwise GEMMs, as a fraction of `Gpu.fp8_flops`. The wgrad has only 1x128 blocks."""
 
-_GROUPED_RATES = {GemmRole.FORWARD: 1.1, GemmRole.GRAD_INPUT: 0.98, GemmRole.GRAD_WEIGHT: 1.03}
-"""Our grouped GEMMs at large K, as a fraction of `Gpu.fp8_flops`."""
-_GROUPED_EXTRA_K = {1: 400, 2: 160}
+_HOPPER_GROUPED_RATE, _PORTABLE_GROUPED_RATE = 1.03, 0.8
+"""Our grouped GEMMs at large K, as a fraction of `Gpu.fp8_flops`. Both are from an H200."""
+_GROUPED_EXTRA_K = {1: 220, 2: 160}
 """The cost of a grouped GEMM tile's prologue and epilogue, as extra K, by operand itemsize."""
+_GROUPED_EXTRA_TOKENS = 64
+"""Each expert's last tile is half empty on average."""
 _GROUPED_LAUNCHES = 8
 """The overhead of a grouped site's offsets, mask and Python launchers, counted in launches."""
 _GATHER_SLOWDOWN = 0.1
@@ -67,10 +68,12 @@ def predict(
     gpu: Gpu,
     cuda_graphs: bool,
     work: Work | None = None,
+    may_guard: bool = False,
 ) -> float:
     """Return the predicted speedup over bf16. With `cuda_graphs`, there is no host overhead.
 
-    `work` defaults to the GEMMs that the sites run, with all their casts.
+    `work` defaults to the GEMMs that the sites run, with all their casts. With `may_guard`,
+    the graph is compiled again when its tokens cross break-even.
     """
     priced = work or Work(siblings[0].roles)
     gpu = _with_host(gpu, share, cuda_graphs, priced)
@@ -79,7 +82,7 @@ def predict(
         return _speedup(siblings, tokens, recipe, gpu, priced)
 
     site = siblings[0]
-    if not symbolic.can_guard(site.symbolic_tokens):
+    if not may_guard:
         return speedup_at(site.tokens)
     # A dynamic graph would otherwise keep, at every size, the decision for the first size it saw.
     # The comparison below adds a guard. Coarse steps let most sites of a model share one threshold.
@@ -88,7 +91,7 @@ def predict(
         return speedup_at(site.tokens)
     if site.symbolic_tokens >= threshold:
         return max(speedup_at(site.tokens), speedup_at(threshold))
-    return min(speedup_at(site.tokens), speedup_at(threshold // 4))
+    return min(speedup_at(site.tokens), speedup_at(threshold // 2))
 
 
 def break_even(
@@ -137,7 +140,7 @@ def _roofline(
     k = site.in_features
     if site.is_grouped:
         contraction = {GemmRole.FORWARD: k, GemmRole.GRAD_INPUT: n, GemmRole.GRAD_WEIGHT: m}[role]
-        flops /= 1 + _GROUPED_EXTRA_K[itemsize] / contraction
+        flops /= (1 + _GROUPED_EXTRA_K[itemsize] / contraction) * (1 + _GROUPED_EXTRA_TOKENS / m)
     traffic = itemsize * (m * k + k * n) + 2 * m * n
     return max(2 * m * k * n / flops, traffic / gpu.bandwidth)
 
@@ -176,7 +179,10 @@ def _speedup(siblings: Sequence[Site], m: int, recipe: Recipe, gpu: Gpu, work: W
             traffic += m * n * (_AMAX + len(backward))
         casts += (1 if is_blockwise else 2) * len(siblings)
 
-    rates = _GROUPED_RATES if site.is_grouped else _BLOCK_RATES if is_blockwise else {}
+    rates = _BLOCK_RATES if is_blockwise else {}
+    if site.is_grouped:
+        is_hopper = gpu.capability[0] == 9
+        rates = dict.fromkeys(roles, _HOPPER_GROUPED_RATE if is_hopper else _PORTABLE_GROUPED_RATE)
     if recipe.weight_format.is_mx:  # tensor cores apply these scales, at the data sheet's full rate
         rates = {}
     in_bf16 = {role: _roofline(site, role, m, n, 2, gpu.bf16_flops, gpu) for role in work.roles}

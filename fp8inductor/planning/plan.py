@@ -141,13 +141,15 @@ def _decide(module: fx.GraphModule, options: Options, setting: Setting) -> list[
         if by_rule[-1] is None:
             siblings[_sibling_key(site)].append(site)
     host_time = HostTime(found, provenance, setting.repeats)
+    # Asked ahead, because one site's guard narrows the range as a user's `mark_dynamic` does.
+    guardable = [symbolic.can_guard(site.symbolic_tokens) for site in found]
     decisions = []
-    for site, decision in zip(found, by_rule, strict=True):
+    for site, decision, may_guard in zip(found, by_rule, guardable, strict=True):
         if decision is None:
             group = siblings[_sibling_key(site)]
             work = _work(group, provenance, options, setting)
             is_graphed = setting.cuda_graphs or setting.is_replayed
-            decision = _decide_by_size(site, group, work, host_time, options, is_graphed)
+            decision = _decide_by_size(site, group, work, host_time, options, is_graphed, may_guard)
         held = stored.frozen_format(site, provenance)
         if decision.converted and options.cache_weights and not (setting.freezing or held):
             decision = _with_cache(decision, provenance, options, setting)
@@ -299,6 +301,7 @@ def _decide_by_size(
     host_time: HostTime,
     options: Options,
     cuda_graphs: bool,
+    may_guard: bool,
 ) -> Decision:
     # A skinny sibling, such as a LoRA adapter, gains nothing, even if its siblings run in FP8.
     large = layers.is_large((site.in_features, site.out_features))
@@ -307,11 +310,11 @@ def _decide_by_size(
         share = cost.HostShare(0, 0) if site.is_dispatched else host_time.share_of(siblings)
         siblings = [shards.largest_shard(x) for x in siblings if x.out_features >= MIN_WEIGHT]
         setting = (siblings, share, site.recipe(options.recipe), gpu, cuda_graphs)
-        gain = speedup = cost.predict(*setting, work)
+        gain = speedup = cost.predict(*setting, work, may_guard)
         reason = f"predicted {speedup:.2f}x on {gpu.name}"
         if site.is_loop:
             itemsize = value_of(site.weight).itemsize
-            gain = cost.predict(*setting, work._replace(loop_itemsize=itemsize))
+            gain = cost.predict(*setting, work._replace(loop_itemsize=itemsize), may_guard)
             reason += f", and {gain:.2f}x over the loop that it replaces"
         worthwhile = gain >= cost.MIN_SPEEDUP
         if site.is_grouped and site.tokens and not (worthwhile or site.is_loop):

@@ -198,9 +198,11 @@ def test_the_planner_counts_on_replays_unless_an_op_prevents_them(no_inductor):
     assert not converted(Counting)
 
 
-@pytest.mark.parametrize(("idle_every", "is_waiting"), [(2, True), (4, False)])
-def test_the_pace_is_judged_after_the_warm_up(monkeypatch, idle_every, is_waiting):
-    was_idle = [True] * 64 + [at % idle_every == 0 for at in range(200)] + [False] * 200
+@pytest.mark.parametrize(
+    ("idle", "of", "is_waiting"), [(6, 8, True), (2, 3, False), (4, 16, False)]
+)
+def test_the_pace_is_judged_after_the_warm_up(monkeypatch, idle, of, is_waiting):
+    was_idle = [True] * 64 + [at % of < idle for at in range(200)] + [False] * 200
     stream = mock.Mock(record_event=lambda: mock.Mock(query=answers.__next__))
     answers = iter(was_idle[1:])
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)

@@ -326,6 +326,20 @@ def test_auto_plans_again_when_a_dynamic_size_crosses_break_even(plan):
     assert plans == [False, "reused", True, "reused"]
 
 
+@pytest.mark.filterwarnings("ignore:.*converted nothing")
+def test_every_site_is_planned_again_at_its_own_break_even(plan):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        wide, narrow = nn.Linear(8192, 8192), nn.Linear(2048, 2048)
+        model = Lambda(lambda s, x: s.narrow(s.wide(x)[:, :2048]), wide=wide, narrow=narrow)
+        options = {"target": "h100", "triton.cudagraphs": True}
+        compiled, plans = torch.compile(model, backend="fp8", dynamic=True, options=options), []
+        for tokens in (1100, 50_000):
+            with logged_sites() as sites:
+                compiled(torch.empty(tokens, 8192, requires_grad=True))
+            plans.append(converted(sites))
+    assert plans == [{"wide"}, {"wide", "narrow"}]
+
+
 def _decisions(monkeypatch, tokens, *, frozen=False, grad=True, prepared=True, **options):
     for name in ("run", "run_with_inner_compile"):
         monkeypatch.setattr(inductor, name, lambda *args: args[-3].forward)
