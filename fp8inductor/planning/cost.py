@@ -34,7 +34,7 @@ _GROUPED_EXTRA_TOKENS = 64
 """Each expert's last tile is half empty on average."""
 _GROUPED_LAUNCHES = 8
 """The overhead of a grouped site's offsets, mask and Python launchers, counted in launches."""
-_GATHER_SLOWDOWN = 0.1
+_GATHER_SLOWDOWN = 0.14
 """The slowdown of a grouped GEMM that gathers its rows by index."""
 _FP8_PERMUTE = 1.7
 """Bytes moved per element to permute tokens in FP8. Some of the reads hit the L2 cache."""
