@@ -76,6 +76,8 @@ def test_replays_change_no_number(case, replays, monkeypatch):
     monkeypatch.setattr(cost, "should_fuse_accumulation", lambda *_: True)
     monkeypatch.setattr(placement, "_MIN_BYTES", 0)
     monkeypatch.setattr(recording, "_LARGE_BYTES", 2048)
+    gc.collect()  # what earlier tests left in the allocator can keep addresses from returning
+    torch.cuda.empty_cache()
     build, options = CASES[case]
     model = build().to("cuda", torch.bfloat16)
     model.get_input_embeddings().requires_grad_(False)  # a GPU adds its gradient in any order
@@ -99,8 +101,8 @@ def test_replays_change_no_number(case, replays, monkeypatch):
         actual = train(model, start, batches, generators)
     said = {call.args[1] for call in say.call_args_list}
     assert said == {"is replayed"}
-    assert replays.call_count > 40 and (fixed.call_count or case == "monitored")  # it shifts them
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert replays.call_count > 40 and (fixed.call_count or case == "monitored")  # it shifts them
 
 
 @torch.library.custom_op("fp8_tests::counted", mutates_args=())

@@ -129,7 +129,8 @@ def test_an_error_ahead_of_the_blocks_leaves_no_mode(uncompiled):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_the_host_never_waits_ahead_of_the_loss(family):
-    _, model = twins(build(family).to("cuda", torch.bfloat16), policy="always", cuda_graphs="never")
+    plain = build(family, output_router_logits=False).to("cuda", torch.bfloat16)
+    _, model = twins(plain, policy="always", cuda_graphs="never")
     batch = on("cuda", {"input_ids": unmasked(2, 32)["input_ids"], "use_cache": False})
     expected = step(model, batch)[0].logits
     try:
