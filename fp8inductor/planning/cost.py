@@ -139,8 +139,9 @@ def _roofline(
 ) -> float:
     k = site.in_features
     if site.is_grouped:
-        contraction = {GemmRole.FORWARD: k, GemmRole.GRAD_INPUT: n, GemmRole.GRAD_WEIGHT: m}[role]
-        flops /= (1 + _GROUPED_EXTRA_K[itemsize] / contraction) * (1 + _GROUPED_EXTRA_TOKENS / m)
+        padded = m + _GROUPED_EXTRA_TOKENS
+        contraction = {GemmRole.FORWARD: k, GemmRole.GRAD_INPUT: n}.get(role, padded)
+        flops *= m / padded / (1 + _GROUPED_EXTRA_K[itemsize] / contraction)
     traffic = itemsize * (m * k + k * n) + 2 * m * n
     return max(2 * m * k * n / flops, traffic / gpu.bandwidth)
 

@@ -118,6 +118,9 @@ class Site:
             return self.tokens
         elements = value_of(self.input).numel()
         per_token = self.in_features * self.stack
+        if self.is_grouped:  # the experts' average is rounded up
+            tokens = (elements + per_token - 1) // per_token
+            return tokens if symbolic.hint(tokens) == self.tokens else self.tokens
         is_exact = symbolic.hint(elements) == self.tokens * per_token
         return elements // per_token if is_exact else self.tokens
 

@@ -46,5 +46,6 @@ def _in_norm(
     if type(x) is Tensor and not x.is_nested and x.numel() >= _MIN_ELEMENTS:
         is_watched = dynamo.has_hooks(norm) or "forward" in vars(norm)
         if not (is_watched or dynamo.is_in_checkpoint() or dispatch.has_transforms()):
-            call.function = compiled
+            # The graph saves its input, which the caller may edit: eager saves a copy in fp32.
+            call.function, call.args = compiled, (x.clone() if torch.is_grad_enabled() else x,)
     return contextlib.nullcontext()

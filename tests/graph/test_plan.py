@@ -340,6 +340,20 @@ def test_every_site_is_planned_again_at_its_own_break_even(plan):
     assert plans == [{"wide"}, {"wide", "narrow"}]
 
 
+@pytest.mark.filterwarnings("ignore:.*converted nothing", "ignore:.*too few tokens")
+def test_experts_are_planned_again_whatever_their_rows_divide_by(plan):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        stack = torch.empty(128, 1536, 2048, dtype=torch.bfloat16)
+        model = Lambda(lambda s, x, offs: F.grouped_mm(x, s.w.mT, offs=offs), w=stack)
+        options, offs = {"target": "h100", "triton.cudagraphs": True}, torch.zeros(128).int()
+        compiled, plans = torch.compile(model, backend="fp8", options=options), []
+        for rows in (128, 2**19 + 8, 8200):
+            with logged_sites() as sites:
+                compiled(torch.empty(rows, 2048, dtype=torch.bfloat16, requires_grad=True), offs)
+            plans.append(sites["w"][0])
+    assert plans == [False, True, False]
+
+
 def _decisions(monkeypatch, tokens, *, frozen=False, grad=True, prepared=True, **options):
     for name in ("run", "run_with_inner_compile"):
         monkeypatch.setattr(inductor, name, lambda *args: args[-3].forward)

@@ -101,6 +101,15 @@ def test_a_mask_that_is_edited_later_is_read_again():
     assert constants.recall([mask], lambda: 3) == 3
 
 
+def test_a_long_computation_is_named_and_a_large_number_still_overflows():
+    with naming(Memo(1)) as constants:
+        x = torch.arange(8)
+        for _ in range(100):
+            x = torch.where(x > 3, x - 1, x)
+        assert torch.tensor(1e40, device="cpu", dtype=torch.float32).isinf()
+    assert [constants.recall([x], lambda at=at: at) for at in (1, 2)] == [1, 1]
+
+
 def test_other_modes_stay_in_place():
     with naming(Memo(1)) as constants, TorchFunctionMode() as inner:
         constants.stop()

@@ -43,3 +43,12 @@ def test_a_small_input_and_a_hooked_norm_run_in_eager(norm):
     assert not _is_compiled(norm(_input(norm, 1)))
     norm.register_forward_hook(lambda _, args, y: y * 0)
     assert not norm(_input(norm, 32)).any()
+
+
+def test_its_input_may_be_edited_afterwards(norm):
+    leaf, gradients = _input(norm, 32), []
+    for function in (norm, norm.forward):
+        x = leaf * 1
+        x += function(x)
+        gradients += torch.autograd.grad(x.square().sum(), leaf)
+    assert error(*gradients) < 0.01

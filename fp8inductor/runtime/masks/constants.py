@@ -8,6 +8,7 @@ Each such tensor is named by the expression that made it. Equal names have equal
 been read once need not be read again.
 """
 
+import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -109,8 +110,8 @@ class Constants(TorchFunctionMode):
 
     @torch.compiler.disable
     def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        is_scalar = func is torch.tensor and len(args) == 1 and type(args[0]) is float
-        if is_scalar and kwargs.keys() == {"device", "dtype"}:  # its copy waits for the GPU
+        is_zero = func is torch.tensor and len(args) == 1 and type(args[0]) is float and not args[0]
+        if is_zero and kwargs.keys() == {"device", "dtype"}:  # its copy waits for the GPU
             func, args = torch.full, ((), *args)
         if func not in _PURE or "out" in kwargs:
             self._forget(dispatch.tensors_in([*args, *kwargs.values()]))
@@ -121,7 +122,8 @@ class Constants(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name and type(result) is Tensor and not result.is_inference():
             state = dispatch.storage_of(result), dispatch.version_of(result)
-            name = func, name, result.dtype, result.device
+            text = repr((func, name, result.dtype, result.device))
+            name = hashlib.blake2b(text.encode()).digest()  # or names could double at each op
             self._entries[id(result)] = _Entry(weakref.ref(result), *state, name)
         return result
 
