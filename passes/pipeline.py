@@ -94,7 +94,7 @@ STAGES = {
         Pass(defer_scales, trace_fused_collectives),
         Pass(outline_casts, rewrite_gemms, trace_fused_collectives),
         Pass(write_producers, outline_casts),
-        Pass(outline_router_gradients),
+        Pass(outline_router_gradients, outline_casts),
         Pass(absorb_producers, outline_casts),
         Pass(fuse_norms, outline_casts),
         Pass(fuse_column_sums, outline_casts),

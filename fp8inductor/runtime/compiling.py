@@ -32,8 +32,7 @@ def install(prepared: PreparedModel) -> None:
             _FindingsRecorder(prepared, module),
         ]
     for linear in filter(dynamo.is_stock, prepared.inner_linears):
-        forward = dynamo.in_own_frame(_forward, linear)
-        prepared.add_hook(linear, functools.partial(_give_own_frame, linear, forward))
+        prepared.add_hook(linear, functools.partial(_give_own_frame, linear, own_forward(linear)))
 
 
 def compile_function(
@@ -45,8 +44,13 @@ def compile_function(
     return region
 
 
+def own_forward(module: nn.Module) -> Callable[..., Any]:
+    """Return the `forward` of the module's class, in a frame that no other module shares."""
+    return dynamo.in_own_frame(_forward, module)
+
+
 def plain_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Compile without the user's options: CUDA graphs would copy the logits."""
+    """Compile without the user's options: CUDA graphs would copy its large inputs."""
     with inductor.without_donated_buffers():
         return inductor.run(module, inputs, {"triton.cudagraphs": False})
 

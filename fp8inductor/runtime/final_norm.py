@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import dispatch, dynamo
-from .compiling import plain_inductor
+from .compiling import own_forward, plain_inductor
 from .prepared import PreparedModel
 from .region import Call
 
@@ -24,7 +24,7 @@ def install(prepared: PreparedModel) -> None:
     inside = {x for block in prepared.blocks for x in block.modules()}
     kinds = {type(x) for x in inside if _is_norm(x)}
     for norm in (x for x in prepared.names if x not in inside and type(x) in kinds):
-        compiled = torch.compile(dynamo.in_own_frame(_forward, norm), backend=plain_inductor)
+        compiled = torch.compile(own_forward(norm), backend=plain_inductor)
         prepared.add_hook(norm, functools.partial(_in_norm, norm, compiled))
 
 
@@ -32,10 +32,6 @@ def _is_norm(module: nn.Module) -> bool:
     """torch's own norms have fused kernels."""
     ranks = {x.dim() for x in module.parameters()}
     return ranks == {1} and not (dynamo.is_stock(module) or any(module.children()))
-
-
-def _forward(self: nn.Module, x: Tensor) -> Any:
-    return type(self).forward(self, x)
 
 
 def _in_norm(

@@ -111,7 +111,8 @@ class Inputs(NamedTuple):
             frame = frame.f_back  # a reentrant checkpoint has a static `forward`
         for found in frame.f_locals.values() if frame else ():
             if type(found) is dict and any(x is mask for x in found.values()):
-                tensors = {x: 0 for x in found.values() if type(x) is Tensor and x is not mask}
+                others = (x for x in found.values() if type(x) is Tensor and x is not mask)
+                tensors = dict.fromkeys(others)  # in order, as they are part of a key
                 kind = mask.shape, mask.dtype, mask.device, False
                 return [x for x in tensors if (x.shape, x.dtype, x.device, x.requires_grad) == kind]
         return []
